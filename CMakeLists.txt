@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.24)
+project(lazuli LANGUAGES C CXX)
+
+option(LAZULI_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(cmake/llvm.cmake)
+include(cmake/torch.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+function(sources variable)
+  list(TRANSFORM ARGN PREPEND csrc/)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${files} PARENT_SCOPE)
+endfunction()
+
+# The compiler does not know PyTorch: its headers are not even on the include path.
+sources(compiler_sources base observe ir passes cpu)
+add_library(lazuli_compiler STATIC ${compiler_sources})
+target_include_directories(lazuli_compiler PUBLIC csrc)
+target_compile_options(lazuli_compiler PUBLIC -Wall -Wextra -Wno-missing-field-initializers
+                                              -Wno-sign-compare -ffp-contract=off)
+target_link_libraries(lazuli_compiler PUBLIC lazuli_llvm OpenMP::OpenMP_CXX)
+
+sources(extension_sources trace lower runtime device fx python)
+Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
+target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
+# The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.
+target_link_options(_C PRIVATE LINKER:--build-id LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+install(TARGETS _C DESTINATION _lazuli)
+
+if(LAZULI_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(lazuli_tests ${test_sources})
+  target_link_libraries(lazuli_tests PRIVATE lazuli_compiler GTest::gtest_main)
+endif()

@@ -1,0 +1,27 @@
+# Defines lazuli_llvm: LLVM 22's code generator for this processor, linked statically.
+find_program(LLVM_CONFIG NAMES llvm-config-22 llvm-config)
+if(LLVM_CONFIG)
+  execute_process(COMMAND ${LLVM_CONFIG} --version OUTPUT_VARIABLE llvm_version)
+endif()
+if(NOT llvm_version MATCHES "^22\\.")
+  message(FATAL_ERROR "Lazuli needs LLVM 22: install llvm-22-dev, or set LLVM_CONFIG.")
+endif()
+
+function(ask_llvm variable)
+  execute_process(COMMAND ${LLVM_CONFIG} --link-static ${ARGN} OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  separate_arguments(answer UNIX_COMMAND "${answer}")
+  set(${variable} ${answer} PARENT_SCOPE)
+endfunction()
+
+ask_llvm(llvm_include --includedir)
+ask_llvm(llvm_bin --bindir)
+ask_llvm(llvm_libraries --libfiles orcjit nativecodegen)
+
+add_library(lazuli_llvm INTERFACE)
+target_include_directories(lazuli_llvm SYSTEM INTERFACE ${llvm_include})
+target_link_libraries(lazuli_llvm INTERFACE ${llvm_libraries} z zstd ${CMAKE_DL_LIBS})
+# lld links these archives several times faster than the default linker.
+if(EXISTS ${llvm_bin}/ld.lld)
+  target_link_options(lazuli_llvm INTERFACE -B${llvm_bin} -fuse-ld=lld)
+endif()

@@ -1,0 +1,97 @@
+#include "base/settings.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <mutex>
+#include <stdexcept>
+
+#include "base/dims.h"
+#include "base/text.h"
+
+namespace lazuli::settings {
+namespace {
+
+using Kind = Setting::Kind;
+
+std::mutex text_mutex;
+
+std::vector<Setting*>& table() {
+  static std::vector<Setting*> rows;
+  return rows;
+}
+
+std::string default_cache_dir() {
+  const char* xdg = std::getenv("XDG_CACHE_HOME");
+  if (xdg != nullptr && xdg[0] == '/') return str(xdg, "/lazuli");
+  const char* home = std::getenv("HOME");
+  return home != nullptr && home[0] == '/' ? str(home, "/.cache/lazuli") : "";
+}
+
+std::string normalized(const std::string& text) {
+  const size_t begin = text.find_first_not_of(" \t\r\n");
+  if (begin == std::string::npos) return "";
+  std::string word = text.substr(begin, text.find_last_not_of(" \t\r\n") + 1 - begin);
+  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return word;
+}
+
+}  // namespace
+
+Setting::Setting(const char* name, Kind kind, const std::string& initial, const char* help,
+                 std::vector<std::string> choices)
+    : name(name), kind(kind), help(help), choices_(std::move(choices)) {
+  if (kind == Kind::Flag) choices_ = {"0", "1", "false", "true", "off", "on", "no", "yes"};
+  set(initial);
+  table().push_back(this);
+}
+
+void Setting::set(const std::string& text) {
+  const std::string word = kind == Kind::Path ? text : normalized(text);
+  const auto refuse = [&](const std::string& valid) {
+    throw std::invalid_argument(str("the setting ", name, " cannot be '", text, "': use ", valid));
+  };
+  int64_t number = 0;
+  if (kind == Kind::Count) {
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+    if (error != std::errc() || end != word.data() + word.size() || number < 0) {
+      refuse("a whole number, 0 or more");
+    }
+  } else if (kind != Kind::Path) {
+    number = std::find(choices_.begin(), choices_.end(), word) - choices_.begin();
+    if (number == length(choices_)) refuse("one of " + join(choices_, ", "));
+    if (kind == Kind::Flag) number %= 2;
+  }
+  const std::scoped_lock lock(text_mutex);
+  text_ = word;
+  number_ = number;
+}
+
+std::string Setting::text() const {
+  const std::scoped_lock lock(text_mutex);
+  return text_;
+}
+
+Setting backend("backend", Kind::Choice, "cpu", "What runs a trace.",
+                {"cpu", "aten", "interpreter"});
+Setting strict("strict", Kind::Flag, "0", "A fallback raises FallbackError.");
+Setting cache_size("cache_size", Kind::Count, "1024", "Compiled traces kept in memory.");
+Setting cache_bytes("cache_bytes", Kind::Count, "268435456", "Bytes of compiled traces kept.");
+Setting cache_dir("cache_dir", Kind::Path, default_cache_dir(),
+                  "The folder of the disk cache; empty turns it off.");
+Setting disk_cache_bytes("disk_cache_bytes", Kind::Count, "268435456", "Bound on the disk cache.");
+Setting max_pending_ops("max_pending_ops", Kind::Count, "20000",
+                        "A step ends at this many recorded operators.");
+Setting max_pending_bytes("max_pending_bytes", Kind::Count, "1073741824",
+                          "A step ends when it keeps this many bytes of dropped tensors alive.");
+Setting vector_bits("vector_bits", Kind::Choice, "host", "The widest vectors that kernels use.",
+                    {"host", "128", "256", "512"});
+Setting winograd("winograd", Kind::Flag, "1", "3x3 convolutions may use Winograd's algorithm.");
+Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 also kernel plans.");
+
+const std::vector<Setting*>& all() { return table(); }
+
+int64_t fingerprint() {
+  return backend.number() | vector_bits.number() << 8 | winograd.number() << 16;
+}
+
+}  // namespace lazuli::settings

@@ -1,0 +1,290 @@
+// Elementwise, reduction and row kernels. A reduction's result is known only after a whole pass
+// over the reduced axes, so code that uses it runs in a later pass and recomputes what it needs.
+#include "cpu/codegen/emitter.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using llvm::Value;
+using Values = Emitter::Values;
+
+constexpr uint64_t kRowsOnly = 1;
+constexpr uint64_t kOuterAxes = 3;
+// Sums restart after this many steps and are added up afterwards, which bounds rounding error.
+constexpr int64_t kCascadeSteps = 64;
+
+class LoopEmitter {
+ public:
+  LoopEmitter(llvm::Module& module, const Target& target, const LoopKernel& kernel)
+      : e(module, target, "ppii"), kernel_(kernel), code_(kernel.code), lanes_(target.lanes()) {}
+
+  void run() {
+    analyze();
+    Scope scope = read_arguments();
+    emit_ready(scope, 0, 0);
+    e.loop(e.integer(0), e.argument(2), 1, {}, [&](Value* row, const Values&) {
+      Scope in_row = enter(scope, LoopKernel::kRows, row, nullptr);
+      emit_ready(in_row, kRowsOnly, 0);
+      return e.vector_loop(e.integer(0), e.argument(3), lanes_on(LoopKernel::kColumns), {},
+                           [&](Value* column, Value* mask, const Values&) {
+                             emit_point(enter(in_row, LoopKernel::kColumns, column, mask));
+                             return Values();
+                           });
+    });
+    e.CreateRetVoid();
+  }
+
+ private:
+  // What is known at one depth of the loops.
+  struct Scope {
+    std::vector<Value*> values;
+    std::vector<Value*> addresses;
+    Value* mask = nullptr;
+  };
+
+  // What one pass over the reduced axes does.
+  struct Pass {
+    std::vector<bool> runs;
+    Small<int> accumulators;
+  };
+
+  [[nodiscard]] int lanes_on(int axis) const { return axis == kernel_.vector_axis ? lanes_ : 1; }
+  [[nodiscard]] bool is_inner(int i) const { return (axes_[i] & ~kOuterAxes) != 0; }
+  [[nodiscard]] static bool accumulates(const Instr& instr) { return instr.kind >= Instr::Reduce; }
+  [[nodiscard]] int group_of(const Instr& instr) const {
+    return kernel_.group_of_access[instr.access];
+  }
+
+  void analyze() {
+    for (const Instr& instr : code_) {
+      uint64_t axes = 0;
+      int pass = 0;
+      for (const int operand : instr.operands) {
+        if (operand < 0) continue;
+        axes |= axes_[operand];
+        pass = std::max(pass, ready_[operand]);
+      }
+      for (int axis = 0; instr.access >= 0 && axis < kernel_.axes; ++axis) {
+        if (kernel_.groups[group_of(instr)].strides[axis] != LoopKernel::Zero) {
+          axes |= uint64_t{1} << axis;
+        }
+      }
+      if (instr.kind == Instr::Store) axes |= kOuterAxes;
+      if (instr.kind == Instr::Reduce) axes = kOuterAxes;
+      if (instr.kind == Instr::Scan) axes = ~uint64_t{0};
+      axes_.push_back(axes);
+      ready_.push_back(instr.kind == Instr::Reduce ? pass + 1 : pass);
+      if (accumulates(instr) || (instr.kind == Instr::Store && is_inner(length(axes_) - 1))) {
+        passes_ = std::max(passes_, pass + 1);
+      }
+    }
+  }
+
+  Scope read_arguments() {
+    int next = 0;
+    const auto number = [&] { return e.word(e.argument(1), next++); };
+    extents_.resize(2);
+    for (int axis = 2; axis < kernel_.axes; ++axis) extents_.push_back(number());
+    for (const LoopKernel::Group& group : kernel_.groups) {
+      Values& strides = strides_.emplace_back();
+      for (const LoopKernel::Stride stride : group.strides) {
+        strides.push_back(stride == LoopKernel::Any ? number() : e.integer(group.element_bytes));
+      }
+    }
+    Scope scope{std::vector<Value*>(code_.size()),
+                std::vector<Value*>(kernel_.group_of_access.size())};
+    for (int i = 0; i < length(code_); ++i) {
+      const Instr& instr = code_[i];
+      if (instr.kind == Instr::Literal) {
+        scope.values[i] = e.load(instr.dtype, 1, e.at(e.argument(1), int64_t{8} * next++));
+      } else if (instr.access >= 0) {
+        scope.addresses[instr.access] = e.word(
+            e.argument(0), instr.access, instr.kind == Instr::Index ? nullptr : e.getPtrTy());
+      }
+    }
+    return scope;
+  }
+
+  Scope enter(Scope scope, int axis, Value* i, Value* mask) {
+    if (axis == kernel_.vector_axis) scope.mask = mask;
+    std::vector<Value*> moves(kernel_.groups.size());
+    for (int access = 0; access < length(scope.addresses); ++access) {
+      const int group = kernel_.group_of_access[access];
+      if (kernel_.groups[group].strides[axis] == LoopKernel::Zero) continue;
+      if (moves[group] == nullptr) moves[group] = e.CreateMul(i, strides_[group][axis]);
+      Value*& address = scope.addresses[access];
+      address = address->getType()->isPointerTy() ? e.at(address, moves[group])
+                                                  : e.CreateAdd(address, moves[group]);
+    }
+    return scope;
+  }
+
+  // Emits, as early as they can run, the instructions that need only the open axes and passes.
+  void emit_ready(Scope& scope, uint64_t open_axes, int passes_done) {
+    for (int i = 0; i < length(code_); ++i) {
+      const bool waits = code_[i].kind == Instr::Store && passes_done < passes_;
+      if (scope.values[i] == nullptr && (axes_[i] & ~open_axes) == 0 && !waits &&
+          ready_[i] <= passes_done) {
+        scope.values[i] = emit(code_[i], scope);
+      }
+    }
+  }
+
+  void emit_point(Scope scope) {
+    for (int number = 0; number < passes_; ++number) {
+      emit_ready(scope, kOuterAxes, number);
+      const Pass pass = plan_pass(number);
+      const Values totals = emit_reduced(scope, pass, 2);
+      for (int k = 0; k < length(totals); ++k) {
+        const Instr& instr = code_[pass.accumulators[k]];
+        scope.values[pass.accumulators[k]] =
+            kernel_.vector_axis > LoopKernel::kColumns
+                ? emit_across_lanes(e, instr.op, instr.dtype, totals[k])
+                : totals[k];
+      }
+    }
+    emit_ready(scope, kOuterAxes, ready_.empty() ? 0 : std::max(passes_, std::ranges::max(ready_)));
+  }
+
+  // Stores wait for the last pass, so that a kernel may overwrite what it reads.
+  [[nodiscard]] Pass plan_pass(int number) const {
+    Pass pass{std::vector<bool>(code_.size()), {}};
+    for (int i = length(code_) - 1; i >= 0; --i) {
+      const Instr& instr = code_[i];
+      if (accumulates(instr) && ready_[instr.operands[0]] == number) {
+        pass.accumulators.insert(pass.accumulators.begin(), i);
+        pass.runs[i] = true;
+      }
+      if (instr.kind == Instr::Store && is_inner(i) && number == passes_ - 1) pass.runs[i] = true;
+      for (const int operand : instr.operands) {
+        if (pass.runs[i] && operand >= 0 && is_inner(operand)) pass.runs[operand] = true;
+      }
+    }
+    return pass;
+  }
+
+  Value* combine(const Instr& instr, Value* total, Value* value) {
+    return emit_scalar(e, instr.op, instr.dtype, instr.dtype, {total, value});
+  }
+
+  Values emit_reduced(const Scope& scope, const Pass& pass, int axis) {
+    Values identities;
+    bool sums_floats = false;
+    for (const int i : pass.accumulators) {
+      const Instr& instr = code_[i];
+      identities.push_back(e.splat(e.constant(instr.dtype, identity(instr.op, instr.dtype)),
+                                   kernel_.vector_axis < 0 ? 1 : lanes_));
+      sums_floats |= instr.kind == Instr::Reduce && instr.op == Op::Add && is_float(instr.dtype);
+    }
+    const auto over_parts = [&](int64_t step, const auto& part) {
+      return e.loop(e.integer(0), extents_[axis], step, identities, [&](Value* i, Values totals) {
+        const Values parts = part(i);
+        for (int k = 0; k < length(totals); ++k) {
+          totals[k] = combine(code_[pass.accumulators[k]], totals[k], parts[k]);
+        }
+        return totals;
+      });
+    };
+    if (axis + 1 < kernel_.axes) {
+      return over_parts(
+          1, [&](Value* i) { return emit_reduced(enter(scope, axis, i, nullptr), pass, axis + 1); });
+    }
+    const auto innermost = [&](Value* begin, Value* end) {
+      return e.vector_loop(begin, end, lanes_on(axis), identities,
+                           [&](Value* i, Value* mask, const Values& totals) {
+                             return emit_inner(enter(scope, axis, i, mask), pass, totals);
+                           });
+    };
+    if (!sums_floats) return innermost(e.integer(0), extents_[axis]);
+    const int64_t block = kCascadeSteps * lanes_on(axis);
+    return over_parts(block, [&](Value* begin) {
+      return innermost(begin, e.smaller(e.CreateAdd(begin, e.integer(block)), extents_[axis]));
+    });
+  }
+
+  Values emit_inner(Scope scope, const Pass& pass, Values totals) {
+    const bool masks_totals = scope.mask != nullptr && kernel_.vector_axis > LoopKernel::kColumns;
+    for (int i = 0, k = 0; i < length(code_); ++i) {
+      if (!pass.runs[i]) continue;
+      const Instr& instr = code_[i];
+      if (accumulates(instr)) {
+        Value* total = combine(instr, totals[k], scope.values[instr.operands[0]]);
+        totals[k] = masks_totals ? e.CreateSelect(scope.mask, total, totals[k]) : total;
+        scope.values[i] = totals[k++];
+      } else {
+        scope.values[i] = emit(instr, scope);
+      }
+    }
+    return totals;
+  }
+
+  [[nodiscard]] LoopKernel::Stride lane_stride(const Instr& instr) const {
+    return kernel_.vector_axis < 0 ? LoopKernel::Zero
+                                   : kernel_.groups[group_of(instr)].strides[kernel_.vector_axis];
+  }
+
+  Value* lane_offsets(const Instr& instr) {
+    return e.CreateMul(e.lane_numbers(e.getInt64Ty(), lanes_),
+                       e.splat(strides_[group_of(instr)][kernel_.vector_axis], lanes_));
+  }
+
+  // The address, or addresses, of an access, and how many lanes it spans.
+  std::pair<Value*, int> locate(const Instr& instr, const Scope& scope, int moved_by) {
+    Value* address = scope.addresses[instr.access];
+    if (moved_by >= 0) {
+      address = e.CreateGEP(e.getIntNTy(8 * size_of(instr.dtype)), address, scope.values[moved_by]);
+    }
+    const LoopKernel::Stride stride = lane_stride(instr);
+    if (stride == LoopKernel::Zero) return {address, Emitter::lanes_of(address)};
+    const bool adjacent = stride == LoopKernel::Unit && Emitter::lanes_of(address) == 1;
+    return {adjacent ? address : e.at(address, lane_offsets(instr)), lanes_};
+  }
+
+  Value* emit(const Instr& instr, const Scope& scope) {
+    switch (instr.kind) {
+      case Instr::Constant: return e.constant(instr.dtype, instr.word);
+      case Instr::Index: {
+        Value* first = scope.addresses[instr.access];
+        if (lane_stride(instr) == LoopKernel::Zero) return first;
+        return e.CreateAdd(e.splat(first, lanes_), lane_offsets(instr));
+      }
+      case Instr::Load: {
+        const auto [address, lanes] = locate(instr, scope, instr.operands[0]);
+        return e.load(instr.dtype, lanes, address, scope.mask);
+      }
+      case Instr::Store: {
+        const auto [address, lanes] = locate(instr, scope, instr.operands[1]);
+        Value* value = e.splat(scope.values[instr.operands[0]], lanes);
+        if (instr.op != ir::kReplace) {
+          value = combine(instr, e.load(instr.dtype, lanes, address, scope.mask), value);
+        }
+        e.store(instr.dtype, value, address, scope.mask);
+        return value;
+      }
+      default: {
+        Values operands;
+        for (int k = 0; k < arity(instr.op); ++k) operands.push_back(scope.values[instr.operands[k]]);
+        const DType operand_type = code_[instr.operands[arity(instr.op) - 1]].dtype;
+        return emit_scalar(e, instr.op, instr.dtype, operand_type, operands);
+      }
+    }
+  }
+
+  Emitter e;
+  const LoopKernel& kernel_;
+  const std::vector<Instr>& code_;
+  const int lanes_;
+  std::vector<uint64_t> axes_;  // For each instruction, the axes it varies along.
+  std::vector<int> ready_;      // For each instruction, how many passes must be over.
+  int passes_ = 0;
+  Values extents_;
+  std::vector<Values> strides_;
+};
+
+}  // namespace
+
+void emit_kernel(llvm::Module& module, const Target& target, const LoopKernel& kernel) {
+  LoopEmitter(module, target, kernel).run();
+}
+
+}  // namespace lazuli::cpu

@@ -1,0 +1,207 @@
+// Single-precision functions that models spend time in are emitted inline; the rest call the C
+// library. scripts/fit_polynomials.py makes the coefficients.
+#include <limits>
+#include <numbers>
+
+#include "cpu/codegen/emitter.h"
+#include "cpu/codegen/library.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using llvm::Value;
+namespace intrinsic = llvm::Intrinsic;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// ln 2 in two parts; a multiple of the first by an exponent is exact.
+constexpr double kLn2High = 0.693145751953125;
+constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
+
+Value* call_library(Emitter& e, Op op, DType dtype, const Emitter::Values& operands) {
+  llvm::Type* type = operands[0]->getType();
+  const std::array slots{e.stack_slot(type), e.stack_slot(type)};
+  e.CreateStore(operands.front(), slots[0]);
+  e.CreateStore(operands.back(), slots[1]);
+  const llvm::FunctionCallee function = e.GetInsertBlock()->getModule()->getOrInsertFunction(
+      library_symbol(op, dtype), e.getVoidTy(), e.getPtrTy(), e.getPtrTy(), e.getInt64Ty());
+  e.CreateCall(function, {slots[0], slots[1], e.integer(Emitter::lanes_of(operands[0]))});
+  return e.CreateLoad(type, slots[0]);
+}
+
+class Single {
+ public:
+  Single(Emitter& e, int lanes)
+      : e(e), float_(e.type_of(DType::F32, lanes)), int_(e.type_of(DType::I32, lanes)) {}
+
+  Value* exp(Value* x) {
+    // Lanes that round to 0 are set aside: some processors are slow to produce an underflow.
+    Value* vanishes = less(x, -104);
+    Value* inside = select(vanishes, number(0), at_most(x, 89));
+    auto [mantissa, exponent] = exp_parts(inside);
+    // Two factors, since 2^exponent alone may be out of range where the result is not.
+    Value* half = e.CreateAShr(exponent, 1);
+    Value* result = mul(mul(mantissa, power_of_two(half)), power_of_two(e.CreateSub(exponent, half)));
+    return select(vanishes, number(0), result);
+  }
+
+  Value* expm1(Value* x) {
+    Value* small = copysign(expm1_near_zero(x), x);
+    return select(less(abs(x), 0.35), small, e.CreateFSub(exp(x), number(1)));
+  }
+
+  Value* log(Value* x, bool base_two = false) {
+    Value* denormal = less(x, std::numeric_limits<float>::min());
+    Value* bits = e.CreateBitCast(select(denormal, mul(x, number(0x1p24)), x), int_);
+    // x = m * 2^k with m between sqrt(1/2) and sqrt(2).
+    Value* k = e.CreateAShr(e.CreateSub(bits, integer(0x3F3504F3)), 23);
+    Value* m = e.CreateBitCast(e.CreateSub(bits, e.CreateShl(k, 23)), float_);
+    Value* power = e.CreateSIToFP(select(denormal, e.CreateSub(k, integer(24)), k), float_);
+    // log m = 2 atanh(s) = f - s f + s^3 P(s^2), where f = m - 1 is exact.
+    Value* f = e.CreateFSub(m, number(1));
+    Value* s = e.CreateFDiv(f, e.CreateFAdd(m, number(1)));
+    Value* s2 = mul(s, s);
+    Value* series = polynomial(s2, {0.666666853, 0.399887024, 0.295830703});
+    Value* log_m = fma(s, fma(s2, series, e.CreateFNeg(f)), f);
+    Value* result = base_two ? fma(log_m, number(std::numbers::log2e), power)
+                             : fma(power, number(kLn2High), fma(power, number(kLn2Low), log_m));
+    result = select(less(x, kInfinity), result, x);
+    result = select(less(x, 0), number(std::numeric_limits<double>::quiet_NaN()), result);
+    return select(e.CreateFCmpOEQ(x, number(0)), number(-kInfinity), result);
+  }
+
+  Value* log1p(Value* x) {
+    Value* sum = e.CreateFAdd(x, number(1));
+    Value* lost = e.CreateFDiv(e.CreateFSub(x, e.CreateFSub(sum, number(1))), sum);
+    Value* result = e.CreateFAdd(log(sum), select(e.CreateFCmpORD(lost, lost), lost, number(0)));
+    return select(e.CreateFCmpOEQ(sum, number(1)), x, result);
+  }
+
+  Value* tanh(Value* x) {
+    Value* size = abs(x);
+    Value* x2 = mul(x, x);
+    Value* series =
+        polynomial(x2, {-0.333333289, 0.133327699, -0.053850939, 0.0209973084, -0.00609688577});
+    Value* grown = exp_in_range(mul(at_most(size, 10), number(2)));
+    Value* large = e.CreateFSub(number(1), e.CreateFDiv(number(2), e.CreateFAdd(grown, number(1))));
+    return copysign(select(less(size, 0.625), fma(mul(series, x2), size, size), large), x);
+  }
+
+  Value* erf(Value* x) {
+    Value* size = at_most(abs(x), 4);
+    Value* series = polynomial(mul(x, x), {0.128379142, -0.37612482, 0.112819193, -0.0267756643,
+                                           0.00501192631, -0.000610727718});
+    Value* log_erfc =
+        mul(size, polynomial(size, {-1.12881841, -0.634456428, -0.107395105, 0.0247741824,
+                                    -0.00413716134, 0.000455005866, -2.82155107e-05,
+                                    6.85510893e-07}));
+    Value* large = e.CreateFSub(number(1), exp_in_range(log_erfc));
+    return copysign(select(less(size, 0.9), fma(series, size, size), large), x);
+  }
+
+  Value* sin_or_cos(Op op, Value* x) {
+    Value* huge = e.CreateFCmpOGT(abs(x), number(0x1p28));
+    return e.branch(
+        emit_across_lanes(e, Op::Max, DType::Bool, huge),
+        [&] { return Emitter::Values{call_library(e, op, DType::F32, {x})}; },
+        [&] { return Emitter::Values{reduced_sine(x, op == Op::Cos)}; })[0];
+  }
+
+ private:
+  Value* number(double value) { return llvm::ConstantFP::get(float_, value); }
+  Value* integer(int value) { return llvm::ConstantInt::getSigned(int_, value); }
+  Value* mul(Value* a, Value* b) { return e.CreateFMul(a, b); }
+  Value* less(Value* x, double bound) { return e.CreateFCmpOLT(x, number(bound)); }
+  Value* select(Value* condition, Value* a, Value* b) { return e.CreateSelect(condition, a, b); }
+  Value* abs(Value* x) { return e.CreateUnaryIntrinsic(intrinsic::fabs, x); }
+  Value* copysign(Value* x, Value* sign) { return e.CreateCopySign(x, sign); }
+  Value* fma(Value* a, Value* b, Value* c) {
+    return e.CreateIntrinsic(a->getType(), intrinsic::fmuladd, {a, b, c});
+  }
+  // Keeps NaN.
+  Value* at_most(Value* x, double bound) {
+    return select(e.CreateFCmpOLT(number(bound), x), number(bound), x);
+  }
+  Value* power_of_two(Value* exponent) {
+    return e.CreateBitCast(e.CreateShl(e.CreateAdd(exponent, integer(127)), 23), float_);
+  }
+
+  Value* polynomial(Value* x, std::initializer_list<double> coefficients) {
+    Value* sum = nullptr;
+    for (const double c : llvm::reverse(coefficients)) {
+      sum = sum == nullptr ? number(c) : fma(sum, x, number(c));
+    }
+    return sum;
+  }
+
+  Value* expm1_near_zero(Value* r) {
+    Value* series = polynomial(
+        r, {0.500000001, 0.166666665, 0.0416664575, 0.00833336181, 0.00139344865, 0.000198581274});
+    return fma(mul(r, r), series, r);
+  }
+
+  // e^x as a mantissa near 1 and an integer power of two.
+  std::pair<Value*, Value*> exp_parts(Value* x) {
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    Value* shifted = fma(x, number(std::numbers::log2e), number(0x1.8p23));
+    Value* n = e.CreateFSub(shifted, number(0x1.8p23));
+    Value* r = fma(n, number(-kLn2Low), fma(n, number(-kLn2High), x));
+    return {e.CreateFAdd(expm1_near_zero(r), number(1)),
+            e.CreateSub(e.CreateBitCast(shifted, int_), integer(0x4B400000))};
+  }
+
+  // For |x| < 87.
+  Value* exp_in_range(Value* x) {
+    auto [mantissa, exponent] = exp_parts(x);
+    return mul(mantissa, power_of_two(exponent));
+  }
+
+  Value* reduced_sine(Value* x, bool quarter_turn_ahead) {
+    // Whole quarter turns are removed in double precision, where few bits cancel.
+    llvm::Type* wide = float_->getWithNewType(e.getDoubleTy());
+    const auto precise = [&](double value) { return llvm::ConstantFP::get(wide, value); };
+    Value* angle = e.CreateFPExt(x, wide);
+    Value* turns = e.CreateUnaryIntrinsic(intrinsic::roundeven,
+                                          mul(angle, precise(2 * std::numbers::inv_pi)));
+    for (const double part : {0x1.921fb4p+0, 0x1.4442dp-24, 0x1.8469898cc517p-48}) {
+      angle = fma(turns, precise(-part), angle);
+    }
+    Value* r = e.CreateFPTrunc(angle, float_);
+    Value* r2 = mul(r, r);
+    Value* odd = polynomial(r2, {-0.166666667, 0.00833333182, -0.000198400556, 2.72459634e-06});
+    Value* cosine = polynomial(r2, {1, -0.5, 0.0416666498, -0.00138875485, 2.44587794e-05});
+    Value* quadrant = e.CreateAdd(e.CreateFreeze(e.CreateFPToSI(turns, int_)),
+                                  integer(quarter_turn_ahead ? 1 : 0));
+    const auto bit = [&](int mask) { return e.CreateIsNotNull(e.CreateAnd(quadrant, mask)); };
+    Value* result = select(bit(1), cosine, fma(mul(r2, odd), r, r));
+    result = select(bit(2), e.CreateFNeg(result), result);
+    return quarter_turn_ahead ? result : select(e.CreateFCmpOEQ(x, number(0)), x, result);
+  }
+
+  Emitter& e;
+  llvm::Type* float_;
+  llvm::Type* int_;
+};
+
+}  // namespace
+
+Value* emit_math(Emitter& e, Op op, DType dtype, const Emitter::Values& operands) {
+  Value* x = operands[0];
+  if (dtype == DType::F32) {
+    Single single(e, Emitter::lanes_of(x));
+    switch (op) {
+      case Op::Exp: return single.exp(x);
+      case Op::Expm1: return single.expm1(x);
+      case Op::Log: return single.log(x);
+      case Op::Log2: return single.log(x, true);
+      case Op::Log1p: return single.log1p(x);
+      case Op::Tanh: return single.tanh(x);
+      case Op::Erf: return single.erf(x);
+      case Op::Sin:
+      case Op::Cos: return single.sin_or_cos(op, x);
+      default: break;
+    }
+  }
+  return call_library(e, op, dtype, operands);
+}
+
+}  // namespace lazuli::cpu

@@ -1,0 +1,171 @@
+// The register tiles from which every matmul and convolution is made.
+#include "cpu/codegen/emitter.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using llvm::Value;
+using Values = Emitter::Values;
+
+#define NUMBER(field) e.word(e.argument(0), offsetof(TileArguments, field) / 8)
+#define POINTER(field) e.word(e.argument(0), offsetof(TileArguments, field) / 8, e.getPtrTy())
+
+class TileEmitter {
+ public:
+  TileEmitter(llvm::Module& module, const Target& target, const TileKernel& kernel)
+      : e(module, target, "p"),
+        kernel_(kernel),
+        lanes_(target.lanes(kernel.dtype)),
+        row_bytes_(int64_t{target.panel_vectors()} * target.vector_bytes) {}
+
+  void run() {
+    if (kernel_.vectors == TileKernel::kFewRows) {
+      e.for_count(NUMBER(rows), e.target.few_rows(), [&](int rows) { along_depth(rows); });
+    } else {
+      e.for_count(NUMBER(rows), Target::kTileRows, [&](int rows) { along_columns(rows); });
+    }
+    e.CreateRetVoid();
+  }
+
+ private:
+  Value* fma(Value* a, Value* b, Value* c) {
+    return e.CreateIntrinsic(a->getType(), llvm::Intrinsic::fmuladd, {a, b, c});
+  }
+
+  Value* load_b(Value* address, Value* mask) {
+    return emit_convert(e, e.load(kernel_.b_dtype, lanes_, address, mask), kernel_.b_dtype,
+                        kernel_.dtype);
+  }
+
+  Values zeros(int count) {
+    return Values(count, llvm::Constant::getNullValue(e.type_of(kernel_.dtype, lanes_)));
+  }
+
+  Values row_addresses(int rows) {
+    Values addresses;
+    for (int i = 0; i < rows; ++i) {
+      addresses.push_back(e.at(POINTER(a), e.word(POINTER(row_offsets), i)));
+    }
+    return addresses;
+  }
+
+  // `body` gets a segment's offset in a, its offset in b, and its length.
+  Values over_segments(const Values& initial, const auto& body) {
+    const auto number = [&](Value* pointer) { return e.CreatePtrToInt(pointer, e.getInt64Ty()); };
+    return e.loop(number(POINTER(segments)), number(POINTER(segments_end)), sizeof(Segment), initial,
+                  [&](Value* address, const Values& carried) {
+                    Value* segment = e.CreateIntToPtr(address, e.getPtrTy());
+                    return body(e.word(segment, 0), e.word(segment, 1), e.word(segment, 2), carried);
+                  });
+  }
+
+  // Each step adds the outer product of a column of a and a row of b.
+  void along_columns(int rows) {
+    const int vectors = kernel_.vectors;
+    const int count = rows * vectors;
+    const Values a = row_addresses(rows);
+    Value* a_step = NUMBER(a_step);
+    Value* b_step = NUMBER(b_step);
+    Value* prefetch_step = NUMBER(prefetch_step);
+    const auto step = [&](Value* /*k*/, Values state) {
+      Value*& prefetch = state[count];
+      Value*& a_offset = state[count + 1];
+      Value*& b = state[count + 2];
+      Values row;
+      for (int64_t j = 0; j < vectors; ++j) {
+        row.push_back(load_b(e.at(b, j * lanes_ * size_of(kernel_.b_dtype)), nullptr));
+      }
+      for (int i = 0; i < rows; ++i) {
+        Value* element = e.splat(e.load(kernel_.dtype, 1, e.at(a[i], a_offset)), lanes_);
+        for (int j = 0; j < vectors; ++j) {
+          state[i * vectors + j] = fma(element, row[j], state[i * vectors + j]);
+        }
+      }
+      e.CreateIntrinsic(e.getVoidTy(), llvm::Intrinsic::prefetch,
+                        {prefetch, e.getInt32(0), e.getInt32(2), e.getInt32(1)});
+      prefetch = e.at(prefetch, prefetch_step);
+      a_offset = e.CreateAdd(a_offset, a_step);
+      b = e.at(b, b_step);
+      return state;
+    };
+    Values sums = zeros(count);
+    sums.push_back(POINTER(prefetch));
+    sums = over_segments(sums, [&](Value* a_offset, Value* b_offset, Value* depth, Values state) {
+      state.append({a_offset, e.at(POINTER(b), b_offset)});
+      state = e.loop(e.CreateNeg(depth), e.integer(0), 1, state, step);
+      state.pop_back_n(2);
+      return state;
+    });
+
+    Value* c = POINTER(c);
+    const auto write = [&](bool accumulate) {
+      for (int k = 0; k < count; ++k) {
+        Value* address =
+            e.at(c, k / vectors * row_bytes_ + int64_t{k % vectors} * e.target.vector_bytes);
+        e.store(kernel_.dtype,
+                accumulate ? e.CreateFAdd(sums[k], e.load(kernel_.dtype, lanes_, address)) : sums[k],
+                address);
+      }
+      return Values();
+    };
+    e.branch(
+        e.CreateIsNotNull(NUMBER(accumulate)), [&] { return write(true); },
+        [&] { return write(false); });
+  }
+
+  // Inner products with four columns at a time, far apart, since one stream cannot fill the bus.
+  void along_depth(int rows) {
+    constexpr int kStreams = 4;
+    const Values a = row_addresses(rows);
+    Value* last = e.CreateSub(NUMBER(columns), e.integer(1));
+    Value* spacing = e.CreateAdd(e.CreateUDiv(last, e.integer(kStreams)), e.integer(1));
+    const auto element = [&](DType dtype, Value* address, Value* i) {
+      return e.CreateGEP(e.type_of(dtype), address, i);
+    };
+    e.loop(e.integer(0), spacing, 1, {}, [&](Value* column, const Values&) {
+      Values columns;
+      Values b;
+      for (int j = 0; j < kStreams; ++j, column = e.CreateAdd(column, spacing)) {
+        columns.push_back(e.smaller(column, last));
+        b.push_back(e.at(POINTER(b), e.CreateMul(columns.back(), NUMBER(b_step))));
+      }
+      const Values sums = over_segments(
+          zeros(rows * kStreams), [&](Value* a_offset, Value* b_offset, Value* depth, Values so_far) {
+            return e.vector_loop(e.integer(0), depth, lanes_, so_far, [&](Value* k, Value* mask,
+                                                                          Values state) {
+              Values left;
+              for (Value* row : a) {
+                Value* address = element(kernel_.dtype, e.at(row, a_offset), k);
+                left.push_back(e.load(kernel_.dtype, lanes_, address, mask));
+              }
+              for (int j = 0; j < kStreams; ++j) {
+                Value* right = load_b(element(kernel_.b_dtype, e.at(b[j], b_offset), k), mask);
+                for (int i = 0; i < rows; ++i) {
+                  state[i * kStreams + j] = fma(left[i], right, state[i * kStreams + j]);
+                }
+              }
+              return state;
+            });
+          });
+      for (int k = 0; k < length(sums); ++k) {
+        Value* row = e.at(POINTER(c), k / kStreams * row_bytes_);
+        e.store(kernel_.dtype, emit_across_lanes(e, Op::Add, kernel_.dtype, sums[k]),
+                element(kernel_.dtype, row, columns[k % kStreams]));
+      }
+      return Values();
+    });
+  }
+
+  Emitter e;
+  const TileKernel& kernel_;
+  const int lanes_;
+  const int64_t row_bytes_;
+};
+
+}  // namespace
+
+void emit_kernel(llvm::Module& module, const Target& target, const TileKernel& kernel) {
+  TileEmitter(module, target, kernel).run();
+}
+
+}  // namespace lazuli::cpu

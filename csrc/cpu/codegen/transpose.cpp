@@ -1,0 +1,59 @@
+#include "cpu/codegen/emitter.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using llvm::Value;
+using Values = Emitter::Values;
+
+// Each round swaps the off-diagonal quarters of blocks twice as large as the last.
+void transpose_in_registers(Emitter& e, Values& rows) {
+  const int lanes = length(rows);
+  for (int half = 1; half < lanes; half *= 2) {
+    Small<int, 16> upper;
+    Small<int, 16> lower;
+    for (int j = 0; j < lanes; ++j) {
+      upper.push_back((j & half) == 0 ? j : lanes + j - half);
+      lower.push_back(upper.back() + half);
+    }
+    for (int i = 0; i < lanes; ++i) {
+      if ((i & half) != 0) continue;
+      Value* first = rows[i];
+      rows[i] = e.CreateShuffleVector(first, rows[i + half], upper);
+      rows[i + half] = e.CreateShuffleVector(first, rows[i + half], lower);
+    }
+  }
+}
+
+}  // namespace
+
+void emit_kernel(llvm::Module& module, const Target& target, const TransposeKernel& kernel) {
+  Emitter e(module, target, "pipiii");
+  const DType dtype = ir::integer_of_size(kernel.element_bytes);
+  const int lanes = std::min(target.lanes(), target.lanes(dtype));
+  Value* rows = e.argument(4);
+  Value* columns = e.argument(5);
+
+  // Lines past an edge repeat the last one: read again, or written first and then overwritten.
+  const auto line = [&](int array, Value* first, int k, Value* count, Value* along) {
+    Value* i = e.smaller(e.CreateAdd(first, e.integer(k)), e.CreateSub(count, e.integer(1)));
+    return e.CreateGEP(e.type_of(dtype), e.at(e.argument(array), e.CreateMul(i, e.argument(array + 1))),
+                       along);
+  };
+  e.vector_loop(e.integer(0), rows, lanes, {}, [&](Value* i, Value* row_mask, const Values&) {
+    return e.vector_loop(e.integer(0), columns, lanes, {}, [&](Value* j, Value* mask, const Values&) {
+      Values block;
+      for (int k = 0; k < lanes; ++k) {
+        block.push_back(e.load(dtype, lanes, line(0, i, k, rows, j), mask));
+      }
+      transpose_in_registers(e, block);
+      for (int k = lanes - 1; k >= 0; --k) {
+        e.store(dtype, block[k], line(2, j, k, columns, i), row_mask);
+      }
+      return Values();
+    });
+  });
+  e.CreateRetVoid();
+}
+
+}  // namespace lazuli::cpu

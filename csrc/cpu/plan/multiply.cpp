@@ -1,0 +1,143 @@
+#include "base/error.h"
+#include "cpu/plan/builder.h"
+
+namespace lazuli::cpu {
+namespace {
+
+// The points along which only `moving` changes.
+int64_t own_extent(const Nest& nest, int end, const Access& moving, const Access& still) {
+  int64_t count = 1;
+  for (int axis = 0; axis < end; ++axis) {
+    if (moving.strides[axis] != 0 && still.strides[axis] == 0) count *= nest.extents[axis];
+  }
+  return count;
+}
+
+// Tags the axes by what moves along them, whatever dimension they came from: a batch that shares
+// its right operand is just more rows. Returns the order that a product wants them in.
+Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
+  const Dims& a = nest.accesses[0].strides;
+  const Dims& b = nest.accesses[1].strides;
+  int64_t wanted_stride = 0;
+  for (int axis = free_axes - 1; axis >= 0; --axis) {
+    nest.tags[axis] = b[axis] == 0 ? kRow : kBatch;
+    if (a[axis] == 0 && b[axis] != 0 && (wanted_stride == 0 || b[axis] == wanted_stride)) {
+      nest.tags[axis] = kColumn;
+      wanted_stride = b[axis] * nest.extents[axis];
+    }
+    if (first_is_batch && axis == 0) nest.tags[axis] = kBatch;
+  }
+  std::fill(nest.tags.begin() + free_axes, nest.tags.end(), kDepth);
+  Dims order = range(0, nest.axes());
+  std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+    if (nest.tags[i] != nest.tags[j]) return nest.tags[i] < nest.tags[j];
+    return nest.tags[i] == kDepth && std::abs(a[i]) > std::abs(a[j]);
+  });
+  return order;
+}
+
+Expr multiply_and_sum(Builder& b, std::array<Expr, 2> operands, const Dims& shape, int summed_dims) {
+  const DType dtype = widened(operands[0].dtype());
+  for (Expr& operand : operands) operand.convert(dtype);
+  Expr sums = reduce(b, b.apply(Op::Mul, dtype, operands), Op::Add, joined(shape, Dims(summed_dims, 1)));
+  b.reshape(sums, shape);
+  return sums;
+}
+
+}  // namespace
+
+Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
+              const ProductHints& hints) {
+  // Both operands are spread over [batch..., m..., n..., k...].
+  const int m_end = left.rank() - summed_dims;
+  const int n_begin = batch_dims + summed_dims;
+  const Dims depth(left.shape.begin() + m_end, left.shape.end());
+  const Dims columns(right.shape.begin() + n_begin, right.shape.end());
+  const Dims rows(left.shape.begin(), left.shape.begin() + m_end);
+  const Dims shape = joined(rows, columns);
+  const DType dtype = widened(left.dtype());
+  left.convert(dtype);
+  b.realize(left);
+  b.realize(right);
+  right.permute(joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
+  Dims right_shape = right.shape;
+  right_shape.insert(right_shape.begin() + batch_dims, m_end - batch_dims, 1);
+  b.reshape(left, joined(rows, Dims(columns.size(), 1), depth));
+  b.reshape(right, right_shape);
+  left.broadcast(joined(shape, depth));
+  right.broadcast(left.shape);
+  if (!align(left, right)) {
+    // Factors that do not nest are rare; a flat copy of the right operand lines up with any.
+    ir::Box distinct = ir::Box::whole(right.shape);
+    for (int dim = batch_dims; dim < m_end; ++dim) distinct.sizes[dim] = 1;
+    b.slice(right, distinct);
+    b.realize_whole(right);
+    right.broadcast(left.shape);
+    LAZULI_ASSERT(align(left, right));
+  }
+
+  const auto count_free = [&] {
+    return static_cast<int>(std::ranges::lower_bound(left.tags, length(shape)) - left.tags.begin());
+  };
+  const int64_t m = own_extent(left, count_free(), left.accesses[0], right.accesses[0]);
+  const int64_t n = own_extent(left, count_free(), right.accesses[0], left.accesses[0]);
+  if (hints.winograd_tile == 0) {
+    if (std::max(m, n) == 1 || product(depth) == 1) {
+      return multiply_and_sum(b, {std::move(left), std::move(right)}, shape, summed_dims);
+    }
+    // Vectors run along the columns, so the columns should fill them.
+    if (n == 1 || (4 * n <= b.target.lanes(dtype) && m > 16 * n)) std::swap(left, right);
+  }
+  if (left.dtype() != dtype) {
+    left.convert(dtype);
+    b.realize(left);
+    LAZULI_ASSERT(align(left, right));
+  }
+
+  const int free_axes = count_free();
+  auto work = std::make_unique<Product>(Product{left, hints.winograd_tile, hints.taps});
+  Nest& nest = work->operands;
+  nest.code.clear();
+  nest.accesses.push_back(right.accesses[0]);
+  const Dims order = classify(nest, free_axes, hints.winograd_tile != 0);
+
+  Dims free_order;
+  std::ranges::copy_if(order, std::back_inserter(free_order),
+                       [&](int64_t axis) { return axis < free_axes; });
+  Dims layout = free_order;
+  if (hints.batch_inside_rows) {
+    std::ranges::stable_partition(layout, [&](int64_t axis) { return nest.tags[axis] == kRow; });
+  }
+  Expr result;
+  result.shape = shape;
+  result.extents.assign(left.extents.begin(), left.extents.begin() + free_axes);
+  result.tags.assign(left.tags.begin(), left.tags.begin() + free_axes);
+  result.load({.buffer = b.new_buffer(result.points() * size_of(dtype)),
+               .dtype = dtype,
+               .strides = dense_strides(result.extents, layout)});
+
+  // The sums are addressed as if their rows were all one panel apart.
+  Nest epilogue{result.extents, {}, {}, {}};
+  Dims sum_strides(free_axes);
+  int64_t row_stride = b.target.panel(dtype);
+  int64_t column_stride = 1;
+  for (const int64_t axis : reversed(free_order)) {
+    int64_t& stride = nest.tags[axis] == kColumn ? column_stride : row_stride;
+    sum_strides[axis] = stride;
+    stride *= nest.extents[axis];
+  }
+  for (int axis = 0; axis < free_axes; ++axis) {
+    epilogue.tags.push_back(nest.tags[axis] == kColumn ? kColumn : kRow);
+  }
+  epilogue.store(result.accesses[0],
+                 epilogue.load({.buffer = kAccumulator, .dtype = dtype, .strides = sum_strides}));
+  epilogue.reorder_axes(free_order);
+  epilogue.coalesce();
+  nest.reorder_axes(order);
+  nest.coalesce();
+  b.emit({.kind = Step::Multiply, .nest = std::move(epilogue), .product = std::move(work)});
+  result.coalesce();
+  return result;
+}
+
+}  // namespace lazuli::cpu

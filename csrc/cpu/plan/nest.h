@@ -1,0 +1,73 @@
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace lazuli::cpu {
+
+// Values of Access::buffer that are not buffers of the program.
+constexpr int kCounter = -1;      // No memory: the position itself is the value.
+constexpr int kParams = -2;       // The scalars given at each run.
+constexpr int kAccumulator = -3;  // A product's block of sums, as its epilogue sees it.
+constexpr int kPanel = -4;        // Where a product's right operand is packed.
+
+// A position that is linear in the loop counters. Everything is counted in elements.
+struct Access {
+  int buffer = kCounter;
+  DType dtype = DType::I64;
+  bool written = false;
+  bool indirect = false;  // Its instruction adds a computed offset.
+  int64_t offset = 0;
+  Dims strides;
+  Small<std::pair<int64_t, int64_t>, 1> moves;  // Each adds a parameter times a stride.
+
+  bool operator==(const Access&) const = default;
+  [[nodiscard]] bool is_memory() const { return buffer != kCounter && buffer != kParams; }
+  // Whether both reach the same element at every step.
+  [[nodiscard]] bool same_place(const Access& other) const {
+    return dtype == other.dtype && !indirect && !other.indirect && offset == other.offset &&
+           strides == other.strides && moves == other.moves;
+  }
+};
+
+// A loop body with its loops. Views never add code: they only change axes and strides.
+struct Nest {
+  Dims extents;
+  Dims tags;  // What each axis belongs to; only axes with equal tags are merged.
+  Small<Access, 2> accesses;
+  Small<Instr, 4> code;
+
+  [[nodiscard]] int axes() const { return length(extents); }
+  [[nodiscard]] int64_t points() const { return product(extents); }
+  // The number of points at which an access is somewhere else.
+  [[nodiscard]] int64_t reach(const Access& access) const;
+  [[nodiscard]] int64_t extent_of(int64_t tag) const;
+
+  // The new axis has stride 0 in every access.
+  void insert_axis(int position, int64_t extent, int64_t tag);
+  // Holds the axis at `index` for good.
+  void fix_axis(int axis, int64_t index);
+  void split_axis(int axis, int64_t inner_extent);
+  void reorder_axes(DimsRef order);
+  // Merges neighbours across which every access moves evenly.
+  void coalesce();
+
+  // These return an equal existing entry if there is one.
+  int add(const Access& access);
+  int add(const Instr& instr);
+  int scalar(Op op, DType dtype, int a, int b = -1, int c = -1);
+  int number(DType dtype, ir::Word word);
+  int load(const Access& access, int moved_by = -1);
+  void store(Access access, int value, int moved_by = -1, Op combine = ir::kReplace);
+
+  // Adds the code of a nest with the same axes, and returns where its last instruction is. With
+  // `forward`, a load of what this nest stores becomes the stored value.
+  int append(const Nest& other, bool forward = false);
+  // Drops what no store needs; without stores, what the last instruction does not need.
+  void remove_dead_code();
+};
+
+// Splits axes of both nests until those in `a_axes` and `b_axes`, outermost first, pair up, and
+// updates the lists. Returns false if no splitting makes them.
+bool refine(Nest& a, Dims& a_axes, Nest& b, Dims& b_axes);
+
+}  // namespace lazuli::cpu

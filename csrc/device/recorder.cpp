@@ -1,0 +1,255 @@
+// The one boxed kernel that turns a call into a node of the pending step.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
+
+#include "base/error.h"
+#include "device/device.h"
+#include "device/step.h"
+#include "lower/lower.h"
+#include "runtime/routes.h"
+#include "trace/invoke.h"
+#include "trace/probe.h"
+
+namespace lazuli::device {
+namespace {
+
+using c10::ScalarType;
+using trace::Argument;
+using trace::Operator;
+using trace::SignatureRef;
+
+// Eager refuses some numbers, such as 300 for a byte. Numbers of one class fare alike.
+uint64_t class_of(double value) {
+  constexpr std::array kEdges{-0x1.FFFFFEp127, -0x1p63, -0x1p31, -65504., -32768., -255., -128., -1., 0., 1.,
+                              127., 255., 32767., 65504., 0x1p31 - 1, 0x1p63, 0x1.FEp127, 0x1.FFFFFEp127};
+  if (!std::isfinite(value)) return std::isnan(value) ? 62 : 63;
+  const auto* edge = std::ranges::lower_bound(kEdges, value);
+  return 2 * (edge - kEdges.begin()) + (edge != kEdges.end() && *edge == value ? 1 : 0);
+}
+
+// A call, taken apart.
+struct Encoded {
+  trace::SignatureKey key;
+  step::Tensors tensors;
+  Small<ir::Word, 8> params;
+  uint64_t number_classes = 0;
+  bool traceable = true;
+
+  Encoded(const Operator& op, std::span<const c10::IValue> arguments) {
+    key.words.reserve(48);
+    key.start(op, c10::get_default_dtype_as_scalartype());
+    for (int i = 0; i < length(arguments); ++i) {
+      add(arguments[i], op.parameters[i].is_number);
+      if (op.parameters[i].written && arguments[i].isTensor() && arguments[i].toTensor().defined()) {
+        traceable &= is_ours(arguments[i].toTensor());
+      }
+    }
+  }
+
+ private:
+  void add_number(Argument::Kind kind, ScalarType type, const c10::Scalar& value) {
+    key.number(kind, type);
+    traceable &= trace::ir_type(type).has_value();
+    if (!traceable) return;
+    params.push_back(value.isFloatingPoint() ? ir::to_word(value.toDouble()) : value.toLong());
+    number_classes = hash_mix(number_classes, class_of(value.toDouble()));
+  }
+
+  void add_tensor(const at::Tensor& tensor) {
+    if (!tensor.defined()) {
+      key.plain(Argument::Undefined);
+    } else if (is_ours(tensor)) {
+      key.tensor(tensor.scalar_type(), tensor.sizes(), tensor.strides());
+      tensors.push_back(&tensor);
+      params.push_back(tensor.numel() == 0 ? 0 : tensor.storage_offset());
+      traceable &= trace::ir_type(tensor.scalar_type()) && !tensor.is_neg() && !tensor._is_zerotensor();
+    } else if (tensor.is_cpu() && tensor.dim() == 0 && trace::ir_type(tensor.scalar_type())) {
+      const ir::DType type = *trace::ir_type(tensor.scalar_type());
+      const ir::Word word = ir::load(tensor.const_data_ptr(), type);
+      add_number(tensor.unsafeGetTensorImpl()->is_wrapped_number() ? Argument::Wrapped : Argument::HostScalar,
+                 tensor.scalar_type(), is_float(type) ? c10::Scalar(ir::to_double(word)) : word);
+    } else {
+      traceable = false;
+    }
+  }
+
+  void add_list(const c10::IValue& list) {
+    const c10::ArrayRef<c10::IValue> items = list.toListRef();
+    if (list.isTensorList() || list.isOptionalTensorList()) {
+      key.list(list.isTensorList() ? Argument::Tensors : Argument::OptionalTensors, items.size());
+      for (const c10::IValue& item : items) {
+        add(item);
+        traceable &= !item.isTensor() || !item.toTensor().defined() || is_ours(item.toTensor());
+      }
+      return;
+    }
+    Dims words;
+    for (const c10::IValue& item : items) {
+      traceable &= item.isInt() || item.isBool() || (item.isDouble() && list.isDoubleList());
+      if (!traceable) return;
+      words.push_back(item.isInt() ? item.toInt() : item.isBool() ? item.toBool() : ir::to_word(item.toDouble()));
+    }
+    key.integers(list.isBoolList() ? Argument::Bools : list.isDoubleList() ? Argument::Floats : Argument::Ints, words);
+  }
+
+  void add(const c10::IValue& value, bool is_number = false) {
+    if (value.isTensor()) {
+      add_tensor(value.toTensor());
+    } else if (value.isNone()) {
+      key.plain(Argument::None);
+    } else if (value.isList()) {
+      add_list(value);
+    } else if (value.isString()) {
+      key.text(value.toStringView());
+    } else if (is_number) {
+      const c10::Scalar number = value.toScalar();
+      add_number(Argument::Number, number.type(), number);
+    } else if (value.isInt() || value.isBool()) {
+      key.integers(value.isInt() ? Argument::Int : Argument::Bool, std::array{value.isInt() ? value.toInt() : value.toBool()});
+    } else {
+      traceable = false;
+    }
+  }
+};
+
+// Null if eager raises on zeros; it may well raise on the real data too.
+SignatureRef signature_of(const Encoded& call) {
+  SignatureRef known = trace::find_signature(call.key);
+  if (known) {
+    const std::scoped_lock lock(known->accepted_mutex);
+    if (!known->traceable || contains(known->accepted, call.number_classes)) return known;
+  }
+  const std::shared_ptr<trace::Signature> fresh = known ? nullptr : call.key.decode();
+  if (fresh) lower::classify(*fresh);
+  try {
+    if (known || fresh->traceable) {
+      trace::Probe found = probe(known ? *known : *fresh, call.params);
+      if (fresh) std::tie(fresh->results, fresh->resized) = std::tie(found.results, found.resized);
+    }
+  } catch (const c10::Error&) {
+    if (known || fresh->route == trace::Route::Generated) return nullptr;
+    fresh->traceable = false;
+  }
+  if (fresh) {
+    for (const trace::Layout& layout : fresh->results) {
+      fresh->traceable &= !layout.defined() || trace::ir_type(layout.dtype).has_value();
+    }
+    known = add_signature(call.key, fresh);
+  }
+  constexpr size_t kMaxClasses = 64;
+  const std::scoped_lock lock(known->accepted_mutex);
+  if (known->accepted.size() == kMaxClasses) known->accepted.clear();
+  known->accepted.push_back(call.number_classes);
+  return known;
+}
+
+bool may_overlap_itself(const trace::Layout& layout) {
+  int64_t reach = 1;
+  const Dims order = stride_order(layout.strides);
+  for (const int64_t dim : reversed(order)) {
+    if (layout.sizes[dim] <= 1 || layout.strides[dim] == 0) continue;
+    if (layout.strides[dim] < reach) return true;
+    reach += (layout.sizes[dim] - 1) * layout.strides[dim];
+  }
+  return false;
+}
+
+// Where an operator writes memory that it also reads, eager may raise, or give a result that
+// depends on its order of work. Only eager itself can say which.
+bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
+  for (const Argument* written : signature.tensors) {
+    if (!written->written) continue;
+    if (may_overlap_itself(written->layout)) return true;
+    const at::TensorBase& target = *tensors[written->tensor];
+    for (const Argument* other : signature.tensors) {
+      if (other == written || !target.is_alias_of(*tensors[other->tensor])) continue;
+      const at::MemOverlapStatus status = at::get_overlap_status(target, *tensors[other->tensor]);
+      const bool same_points = signature.op->pointwise || signature.op->family == "copy";
+      if (status == at::MemOverlapStatus::Partial || (status == at::MemOverlapStatus::Full && !same_points)) return true;
+    }
+  }
+  return false;
+}
+
+// As on other devices, indices may be on the CPU. Otherwise only a 0-d tensor may.
+void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
+  for (int i = 0; i < length(arguments); ++i) {
+    c10::IValue& value = arguments[i];
+    if (value.isOptionalTensorList()) {
+      c10::List<std::optional<at::Tensor>> moved;
+      for (const std::optional<at::Tensor> index : value.toOptionalTensorList()) {
+        moved.push_back(index && index->defined() && index->is_cpu() ? upload(*index) : index);
+      }
+      value = moved;
+      continue;
+    }
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (!item.isTensor() || !item.toTensor().defined() || is_ours(item.toTensor())) continue;
+      const at::Tensor& tensor = item.toTensor();
+      const bool is_size = op.parameters[i].name.ends_with("lengths") || op.parameters[i].name == "batch_sizes";
+      TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_size),
+                  "Expected all tensors to be on the same device, but found at least two devices, lazuli:0 and ",
+                  tensor.device(), " (argument '", op.parameters[i].name, "' of ", op.name, ")");
+    }
+  }
+}
+
+// Draws are eager's own stream, so they are made now. Those into a tensor with pending work go to a
+// new one first, so that the step can go on.
+void draw(const Operator& op, torch::jit::Stack& stack) {
+  c10::IValue& first = stack[stack.size() - op.parameters.size()];
+  if (!op.in_place || !is_ours(first.toTensor()) || !step::is_involved(state_of(first.toTensor().storage()))) {
+    run_now_counted(op, stack, true);
+    return;
+  }
+  const at::Tensor target = first.toTensor();
+  const trace::Layout layout = trace::layout_of(target);
+  first = trace::tensor_on(new_storage(layout.span_bytes()), layout);
+  run_now_counted(op, stack, true);
+  const trace::PlainDispatch plain;
+  stack.back() = target.copy_(stack.back().toTensor());
+}
+
+}  // namespace
+
+void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const Operator& op = Operator::of(handle);
+  const std::span<c10::IValue> arguments = std::span(*stack).last(op.parameters.size());
+  if (!op.traceable || op.random) {
+    if (op.name.starts_with("aten::")) gather_on_device(op, arguments);
+    return op.random ? draw(op, *stack) : run_now_counted(op, *stack, op.library);
+  }
+  Encoded call(op, arguments);
+  if (!call.traceable) {
+    gather_on_device(op, arguments);
+    call = Encoded(op, arguments);
+  }
+  SignatureRef signature = call.traceable ? signature_of(call) : nullptr;
+  if (signature && !signature->resized.empty()) {
+    for (const auto& [tensor, layout] : signature->resized) set_layout(*call.tensors[tensor], layout.sizes, layout.strides);
+    call = Encoded(op, arguments);
+    signature = signature_of(call);
+  }
+  Small<c10::Storage, 3> storages;
+  const bool lazy = signature && signature->traceable && signature->resized.empty() && !overlaps(*signature, call.tensors);
+  if (lazy) runtime::announce(*signature);
+  if (!lazy || step::record(signature, call.tensors, call.params, storages) != step::Outcome::Recorded) {
+    return run_now_counted(op, *stack, op.library || (signature && signature->route == trace::Route::Library));
+  }
+
+  Small<c10::IValue, 3> returns;
+  for (int next = 0, stored = 0; const int parameter : op.returned_parameters) {
+    if (parameter >= 0) {
+      returns.push_back(arguments[parameter]);
+    } else if (const trace::Layout& layout = signature->results[next++]; layout.defined()) {
+      returns.push_back(trace::tensor_on(std::move(storages[stored++]), layout));
+    } else {
+      returns.push_back(at::Tensor());
+    }
+  }
+  torch::jit::drop(*stack, op.parameters.size());
+  for (c10::IValue& value : returns) stack->push_back(std::move(value));
+}
+
+}  // namespace lazuli::device

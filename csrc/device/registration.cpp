@@ -1,0 +1,73 @@
+// Decides, for every operator, which kernel device tensors reach.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "device/device.h"
+#include "lower/lower.h"
+
+namespace lazuli::device {
+namespace {
+
+using c10::DispatchKey;
+using torch::CppFunction;
+
+// Registrations last as long as the process.
+torch::Library& library(const char* space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* /*stack*/) {
+  const char* kind = keys.has(DispatchKey::Quantized) ? "quantized" : keys.has(DispatchKey::NestedTensor) ? "nested" : "sparse";
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "the lazuli device does not support ", kind, " tensors (in ", op.schema().name(), ")");
+}
+
+// Composite kernels that read memory directly, or choose a kernel by device.
+bool needs_the_cpu(const std::string& family) {
+  static const std::vector<std::string_view> families{
+      "_pack_padded_sequence", "linalg_lstsq", "_grid_sampler_2d_cpu_fallback",
+      "_grid_sampler_2d_cpu_fallback_backward", "mkldnn_convolution", "_nnpack_spatial_convolution"};
+  return contains(families, family);
+}
+
+// A kernel for all back ends outranks a fallback. Where eager runs that kernel too, and there is no
+// lowering, it is welcome: it calls other operators, and those are recorded.
+bool outranks_composite(const c10::OperatorHandle& handle) {
+  if (!handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
+      !handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
+      !handle.hasKernelForDispatchKey(DispatchKey::CPU)) {
+    return false;
+  }
+  if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) return false;
+  if (handle.hasKernelForDispatchKey(DispatchKey::CPU)) return true;
+  const trace::Operator& op = trace::Operator::of(handle);
+  const auto& parameters = op.parameters;
+  const auto is_named = [&](const char* name) { return std::ranges::count(parameters, name, &trace::Operator::Parameter::name) > 0; };
+  // Factories make an empty tensor and fill it.
+  if (is_named("device") || op.family == "arange" || op.family == "linspace") return false;
+  const bool generated_out = handle.hasTag(at::Tag::generated) && !op.in_place;
+  return (lower::has_lowering(op.family) && !generated_out) || needs_the_cpu(op.family);
+}
+
+}  // namespace
+
+void register_device() {
+  register_hooks();
+  torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
+  add_memory_ops(aten);
+  add_composites(aten, library("aten", DispatchKey::AutogradPrivateUse1));
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
+    if (!name.name.starts_with("aten::") || !handle || !outranks_composite(*handle)) continue;
+    aten.impl(c10::toString(name).c_str(), CppFunction::makeFromBoxedFunction<&record>());
+  }
+  library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<&record>());
+  for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
+                                DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
+    library("_", key).fallback(CppFunction::makeFromBoxedFunction<&refuse>());
+  }
+  add_autocast(library("aten", DispatchKey::AutocastPrivateUse1));
+  library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
+}
+
+}  // namespace lazuli::device

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <exception>
+
+#include "base/derived.h"
+
+// Laziness lives in the storage. A device tensor is an ordinary strided tensor; its storage's data
+// pointer is only a name, which leads to a State.
+namespace lazuli::device {
+
+constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
+inline c10::Device the_device() { return {kType, 0}; }
+
+struct Buffer {
+  explicit Buffer(memory::Block block) : block(std::move(block)) {}
+  memory::Block block;
+  Derived derived;
+};
+using BufferRef = std::shared_ptr<Buffer>;
+
+// The pending step's lock guards everything but `alive`.
+struct State : c10::intrusive_ptr_target {
+  int64_t bytes = 0;
+  BufferRef buffer;          // The contents as of the last step; null if there have been none.
+  int slot = -1;             // Its place in the pending trace.
+  std::exception_ptr error;  // Why it has no contents, if its operator never ran.
+  std::atomic<bool> alive = true;
+  std::atomic<bool> held_by_step = false;  // The pending step keeps its buffer from being freed.
+
+  uint64_t address = 0;
+  State* previous = nullptr;
+  State* next = nullptr;
+};
+
+c10::Allocator* allocator();
+c10::Storage new_storage(int64_t bytes);
+// Throws if the storage is not the device's.
+State& state_of(const c10::Storage& storage);
+
+// The bytes of buffers that only the pending step keeps alive.
+inline std::atomic<int64_t> orphaned_bytes = 0;
+
+}  // namespace lazuli::device

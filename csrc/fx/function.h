@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+#include "fx/template.h"
+#include "runtime/trace_cache.h"
+
+namespace lazuli::fx {
+
+// A compiled graph, called on CPU or device tensors. Each new set of input sizes binds its template
+// once; after that a call is a look-up and a run.
+class Function {
+ public:
+  struct Input {
+    View view;
+    bool frozen = false;
+  };
+  struct Output {
+    View view;
+    bool on_device = false;
+  };
+
+  struct Binding {
+    Words values;
+    trace::Trace trace;
+    runtime::CompiledRef compiled;
+    std::vector<trace::Layout> input_layouts;
+    std::vector<bool> rearranged;  // Inputs that arrive with other strides than were traced.
+    std::vector<int> watched;      // Inputs from which the executable derives packed weights.
+    std::vector<int> written;
+    std::vector<trace::SignatureRef> run_by_aten;
+  };
+  using BindingRef = std::shared_ptr<const Binding>;
+
+  // Input i has slot i.
+  Function(Template graph, std::vector<Input> inputs, std::vector<Output> outputs)
+      : graph_(std::move(graph)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+
+  // `key` starts with the numbers that the graph is called with.
+  BindingRef find(Words& key, std::span<const at::Tensor> tensors);
+  BindingRef bind(const Words& key, std::span<const at::Tensor> tensors, Words values);
+
+  // The caller holds the GIL. `unlocked` runs its argument without it.
+  using Unlocked = llvm::function_ref<void(llvm::function_ref<void()>)>;
+  Small<at::Tensor> run(const Binding& binding, std::span<const at::Tensor> tensors, Unlocked unlocked) const;
+
+ private:
+  Template graph_;
+  std::vector<Input> inputs_;
+  std::vector<Output> outputs_;
+  std::mutex mutex_;
+  Lru<BindingRef> bindings_;
+};
+
+}  // namespace lazuli::fx

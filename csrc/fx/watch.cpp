@@ -1,0 +1,62 @@
+#include "fx/watch.h"
+
+#include <c10/core/impl/COW.h>
+
+namespace lazuli::fx {
+namespace {
+
+namespace cow = c10::impl::cow;
+
+struct Watched {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It also keeps the address from being reused.
+  const void* data;
+  std::shared_ptr<Derived> derived = std::make_shared<Derived>();
+};
+
+struct Table {
+  std::mutex mutex;
+  std::unordered_map<const c10::StorageImpl*, Watched> watched;
+};
+
+Table& table() {
+  static auto* const instance = new Table;
+  return *instance;
+}
+
+// Being marked is not proof enough: after a write, the user's own lazy clone would mark it again.
+void before_write(c10::StorageImpl* storage) {
+  {
+    const std::scoped_lock lock(table().mutex);
+    table().watched.erase(storage);
+  }
+  cow::materialize_cow(storage);
+}
+
+}  // namespace
+
+std::shared_ptr<Derived> watch(const c10::Storage& storage, bool frozen) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  // Memory that is not resizable belongs to something else too, such as NumPy or a mapped file.
+  const bool visible = impl.resizable() && (cow::is_cow_data_ptr(impl.data_ptr()) || cow::has_simple_data_ptr(impl));
+  if (!visible && !frozen) return nullptr;
+  std::unique_lock lock(table().mutex);
+  const auto found = table().watched.find(&impl);
+  if (found != table().watched.end() && found->second.data == impl.data() && (!visible || impl.has_materializer())) {
+    return found->second.derived;
+  }
+  if (visible) {
+    lock.unlock();
+    if (!cow::is_cow_data_ptr(impl.data_ptr()) && !cow::lazy_clone_storage(impl)) return nullptr;
+    impl.clear_materializer();
+    impl.set_materializer(&before_write);
+    lock.lock();
+  }
+  return table().watched.insert_or_assign(&impl, Watched{storage.getWeakStorageImpl(), impl.data()}).first->second.derived;
+}
+
+void forget_dead_storages() {
+  const std::scoped_lock lock(table().mutex);
+  std::erase_if(table().watched, [](const auto& entry) { return entry.second.storage.expired(); });
+}
+
+}  // namespace lazuli::fx

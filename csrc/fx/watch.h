@@ -1,0 +1,19 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "base/derived.h"
+
+// Lets packed weights be kept for CPU tensors, whose version counters miss writes through `.data`.
+// A storage that is marked copy-on-write, though nothing shares it, tells of its next mutable access.
+namespace lazuli::fx {
+
+// What has been derived from the storage since it was last written; all compiled functions share
+// it. Null if writes to it cannot be seen, unless it is `frozen`: promised not to change.
+// The caller holds the GIL.
+std::shared_ptr<Derived> watch(const c10::Storage& storage, bool frozen);
+
+// Frees what was derived from storages that no longer exist.
+void forget_dead_storages();
+
+}  // namespace lazuli::fx

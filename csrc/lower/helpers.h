@@ -1,0 +1,144 @@
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "lower/call.h"
+
+// Small compositions of primitives that several families use.
+namespace lazuli::lower {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+// The values of at::Reduction.
+enum LossReduction : uint8_t { kNoReduction, kMean, kSum };
+
+inline Value widen(Value x) { return x.to(widened(x.dtype())); }
+inline Dims all_dims(Value x) { return range(0, x.rank()); }
+inline Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
+inline Value flatten(Value x) { return reshape(x, {x.numel()}); }
+
+inline Dims with_size(Dims shape, int64_t dim, int64_t size) {
+  shape[dim] = size;
+  return shape;
+}
+
+inline Value unsqueeze(Value x, int64_t dim) {
+  Dims shape = x.shape();
+  shape.insert(shape.begin() + dim, 1);
+  return reshape(x, shape);
+}
+
+// A vector, laid along one dimension of an array of this rank.
+inline Value along(Value vector, int64_t dim, int rank) {
+  return reshape(vector, with_size(Dims(rank, 1), dim, vector.numel()));
+}
+
+inline Box box_along(const Dims& shape, int64_t dim, int64_t start, int64_t size, int64_t step = 1) {
+  Box box = Box::whole(shape);
+  box.starts[dim] = start;
+  box.sizes[dim] = size;
+  box.steps[dim] = step;
+  return box;
+}
+
+inline Value narrow(Value x, int64_t dim, int64_t start, int64_t size, int64_t step = 1) {
+  return slice(x, box_along(x.shape(), dim, start, size, step));
+}
+
+inline Value flip(Value x, int64_t dim) {
+  return x.size(dim) <= 1 ? x : narrow(x, dim, x.size(dim) - 1, x.size(dim), -1);
+}
+
+inline Value move_dim(Value x, int64_t from, int64_t to) {
+  Dims order = all_dims(x);
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return permute(x, order);
+}
+
+// Swaps the last two dimensions.
+inline Value transposed(Value x) { return move_dim(x, x.rank() - 1, x.rank() - 2); }
+
+// A negative amount crops.
+inline Value pad_or_crop(Value x, Value fill, Dims before, Dims after) {
+  Dims shape = x.shape();
+  Box kept = Box::whole(shape);
+  for (int i = 0; i < x.rank(); ++i) {
+    kept.starts[i] = std::max<int64_t>(-before[i], 0);
+    kept.sizes[i] -= kept.starts[i] + std::max<int64_t>(-after[i], 0);
+    shape[i] += before[i] + after[i];
+    before[i] = std::max<int64_t>(before[i], 0);
+    after[i] = std::max<int64_t>(after[i], 0);
+  }
+  if (std::ranges::any_of(kept.sizes, [](int64_t size) { return size <= 0; })) return broadcast(fill, shape);
+  return pad(slice(x, kept), fill, before, after);
+}
+
+inline Value sum(Value x, const Dims& dims) { return reduce(x, Op::Add, dims); }
+inline int64_t count_of(Value x, const Dims& dims) { return product(pick(x.shape(), dims)); }
+inline Value mean(Value x, const Dims& dims) { return sum(x, dims) / count_of(x, dims); }
+
+inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
+inline Value rsqrt(Value x) { return 1 / sqrt(x); }
+inline Value isinf(Value x) { return eq(abs(x), kInfinity); }
+inline Value sign(Value x) { return (x > 0).to(x.dtype()) - (x < 0).to(x.dtype()); }
+inline Value signbit(Value x) { return reinterpret(x, ir::integer_of_size(size_of(x.dtype()))) < 0; }
+inline Value copysign(Value x, Value from) { return where(signbit(from), -abs(x), abs(x)); }
+inline Value log_sigmoid(Value x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
+
+inline Value lerp(Value from, Value to, Value weight) {
+  const Value near = abs(weight) < 0.5;
+  return fma(where(near, weight, weight - 1), to - from, where(near, from, to));
+}
+
+// `follows` for a gather or scatter that indexes one dimension and keeps the others.
+inline Dims indexing(int rank, int64_t dim) { return with_size(range(0, rank), dim, -1); }
+
+// x[..., index[i], ...] for a vector of indices.
+inline Value take_along(Value x, int64_t dim, Value index) {
+  return gather(x, {along(index, dim, x.rank())}, indexing(x.rank(), dim),
+                with_size(x.shape(), dim, index.numel()));
+}
+
+inline Value put_along(Value base, int64_t dim, Value index, Value updates, Op combine) {
+  return scatter(base, updates, {along(index, dim, base.rank())}, indexing(base.rank(), dim), combine);
+}
+
+// Requires that an argument holds indices into `size` elements.
+inline std::vector<trace::Requirement> indices_below(const Argument& index, int64_t size, bool wraps = false) {
+  if (index.kind != Argument::Tensor) return {};
+  return {{index.tensor, wraps ? -size : 0, size - 1}};
+}
+
+// The size that the "dim" argument selects; 1 if there is no such dimension.
+inline int64_t size_at_dim(const Signature& call, Name tensor = "self") {
+  const Dims& sizes = call[tensor].layout.sizes;
+  const int64_t dim = call["dim"].ints[0] + (call["dim"].ints[0] < 0 ? length(sizes) : 0);
+  return dim >= 0 && dim < length(sizes) ? sizes[dim] : 1;
+}
+
+inline Value wrap_index(Value index, int64_t size) {
+  index = index.to(DType::I64);
+  return where(index < 0, index + size, index);
+}
+
+// Adds an elementwise operator. Its result is rounded to the common type before it goes to `out`.
+template <class Build>
+Lowering& pointwise(Registry& r, Registry::Names families, Build build, bool on_floats = false) {
+  return r.add(families, [=](Call& c) {
+    if (on_floats) c.promote_to_float();
+    const Value value = build(c);
+    return is_float(value.dtype()) && is_float(c.common()) ? value.to(c.common()) : value;
+  });
+}
+
+// The same for one that turns integers into floats.
+template <class Build>
+Lowering& floating(Registry& r, Registry::Names families, Build build) {
+  return pointwise(r, families, build, true);
+}
+
+}  // namespace lazuli::lower

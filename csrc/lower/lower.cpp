@@ -1,0 +1,100 @@
+#include "lower/lower.h"
+
+#include "lower/call.h"
+
+namespace lazuli::lower {
+namespace {
+
+int64_t digit_of(const Assumptions::Digit& digit, ir::Word offset) {
+  return digit.radix == 0 ? offset / digit.unit : offset / digit.unit % digit.radix;
+}
+
+void add_check(Call& call, const trace::Requirement& requirement) {
+  Value x = call.read(*call.signature.tensors[requirement.tensor]);
+  if (requirement.nonzero) {
+    check(eq(x, 0));
+    return;
+  }
+  x = x.to(is_float(x.dtype()) ? widened(x.dtype()) : DType::I64);
+  Value allowed = (x >= requirement.low) & (x <= requirement.high);
+  if (requirement.also_allowed) allowed = allowed | eq(x, *requirement.also_allowed);
+  check(~allowed);
+}
+
+void lower_node(Call& call, const trace::SignatureRef& signature) {
+  if (signature->route != trace::Route::Generated) {
+    lower_as_extern(call, signature);
+    return;
+  }
+  for (const trace::Requirement& requirement : signature->requirements) add_check(call, requirement);
+  bool has_work = call.num_results() == 0;
+  for (int i = 0; i < call.num_results(); ++i) has_work |= call.wants(i);
+  if (!has_work) return;
+  const Values values = Registry::instance().find(signature->op->family)->build(call);
+  for (int i = 0; i < length(values); ++i) call.give(i, values[i]);
+}
+
+}  // namespace
+
+bool Assumptions::hold(std::span<const ir::Word> params) const {
+  return std::ranges::all_of(fixed, [&](const auto& f) { return params[f.first] == f.second; }) &&
+         std::ranges::all_of(digits, [&](const Digit& d) { return digit_of(d, params[d.param]) <= d.most; });
+}
+
+void Assumptions::append_digits(std::vector<ir::Word>& params) const {
+  for (const Digit& digit : digits) params.push_back(digit_of(digit, params[digit.param]));
+}
+
+Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying) {
+  constexpr size_t kTypicalNodesPerOperator = 10;
+  Lowered lowered;
+  ir::Graph& graph = lowered.graph;
+  graph.nodes.reserve(trace.nodes.size() * kTypicalNodesPerOperator);
+  graph.num_inputs = length(trace.slots);
+  Params params(trace.params, varying, lowered.assumptions);
+  std::vector<Storage> storages;
+  storages.reserve(trace.slots.size());
+  for (int slot = 0; slot < length(trace.slots); ++slot) {
+    storages.emplace_back(graph, params, trace.slots[slot], trace.slots[slot].input ? slot : -1);
+  }
+  for (int node = 0; node < length(trace.nodes); ++node) {
+    const ir::Id first = graph.size();
+    Call call(graph, params, storages, trace, node);
+    lower_node(call, trace.nodes[node].signature);
+    for (ir::Id id = first; id < graph.size(); ++id) graph[id].origin = node;
+  }
+  for (int slot = 0; slot < length(trace.slots); ++slot) {
+    const trace::Slot& info = trace.slots[slot];
+    if (!info.is_output() || info.bytes == 0) continue;
+    graph.outputs.push_back({storages[slot].contents().id(), info.input ? slot : -1});
+    lowered.output_slots.push_back(slot);
+  }
+  return lowered;
+}
+
+void classify(Signature& signature) {
+  const Lowering* lowering = Registry::instance().find(signature.op->family);
+  if (lowering != nullptr && lowering->enabled && (!lowering->accepts || lowering->accepts(signature))) {
+    signature.route = trace::Route::Generated;
+    signature.may_fail = lowering->may_fail;
+    if (lowering->requirements) signature.requirements = lowering->requirements(signature);
+    return;
+  }
+  // Indexing with a mask has a shape that depends on data.
+  const bool masked = std::ranges::any_of(signature["indices"].items, [](const Argument& index) {
+    return index.layout.dtype == c10::kBool || index.layout.dtype == c10::kByte;
+  });
+  signature.traceable &= !masked;
+  signature.route = signature.op->library || masked ? trace::Route::Library : trace::Route::Fallback;
+  signature.may_fail = !signature.op->library;
+}
+
+bool has_lowering(const std::string& family) { return Registry::instance().find(family) != nullptr; }
+
+void set_lowering_enabled(const std::string& family, bool enabled) {
+  Lowering* lowering = Registry::instance().find(family);
+  if (lowering == nullptr) throw std::invalid_argument("there is no lowering of " + family);
+  lowering->enabled = enabled;
+}
+
+}  // namespace lazuli::lower

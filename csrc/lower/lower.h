@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "trace/trace.h"
+
+namespace lazuli::lower {
+
+// What a graph assumes about the params of its trace.
+struct Assumptions {
+  // One digit of a varying offset: a start in one dimension, which the graph takes as a new param.
+  struct Digit {
+    int param;
+    int64_t unit;
+    int64_t radix;  // 0 for the leading digit.
+    int64_t most;
+  };
+  std::vector<std::pair<int, ir::Word>> fixed;
+  std::vector<Digit> digits;
+
+  [[nodiscard]] bool hold(std::span<const ir::Word> params) const;
+  void append_digits(std::vector<ir::Word>& params) const;
+};
+
+struct Lowered {
+  ir::Graph graph;  // Its inputs are numbered as the trace's slots.
+  std::vector<int> output_slots;
+  Assumptions assumptions;
+};
+
+// Turns reads and writes of storages into a pure graph. `varying` marks params that have been seen
+// to change; it may be empty.
+Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying);
+
+// Fills in a signature's route, its requirements, and whether it may fail.
+void classify(trace::Signature& signature);
+
+bool has_lowering(const std::string& family);
+// For tests of the checks against silent fallbacks. It affects signatures not yet seen.
+void set_lowering_enabled(const std::string& family, bool enabled);
+
+}  // namespace lazuli::lower

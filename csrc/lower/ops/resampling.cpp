@@ -1,0 +1,174 @@
+// Operators that make each output from a few inputs, one dimension at a time: upsampling, adaptive
+// pooling, and padding by reflection or replication. One description gives each and its gradient.
+#include "lower/helpers.h"
+#include "lower/interpolation.h"
+
+namespace lazuli::lower {
+namespace {
+
+// For one dimension: output i is the sum over taps of weight[i] * input[index[i]].
+struct Tap {
+  Value index;
+  Value weight;  // Null for 1.
+  Value valid;   // Null for everywhere.
+};
+using Taps = Small<Tap>;
+
+struct Axis {
+  int number;  // Among the resampled dimensions, of which there are `count`.
+  int count;
+  int64_t in, out;
+};
+using Describe = std::function<Taps(Call&, const Axis&)>;
+
+Value weighted(Value x, const Tap& tap, int64_t dim) {
+  if (tap.weight) x = x * along(tap.weight, dim, x.rank());
+  return tap.valid ? where(along(tap.valid, dim, x.rank()), x, 0) : x;
+}
+
+void add_resampler(Registry& r, const std::string& family, int dims, const Describe& describe, bool floats_only) {
+  Lowering& forward = r.add({family.c_str()}, [=](Call& c) {
+    Value x = c.stored("self");
+    for (int i = dims - 1; i >= 0; --i) {
+      const int64_t dim = x.rank() - dims + i;
+      const Taps taps = describe(c, {i, dims, x.size(dim), c.result().sizes[dim]});
+      Value total;
+      for (const Tap& tap : taps) {
+        Value term = take_along(x, dim, tap.index);
+        if (tap.weight) term = weighted(widen(term), tap, dim);
+        total = total ? total + term : term;
+      }
+      if (total) x = total;
+    }
+    return x;
+  });
+  if (floats_only) forward.when([](const Signature& call) { return c10::isFloatingType(call["self"].layout.dtype); });
+  r.add({(family + "_backward").c_str()}, [=](Call& c) {
+    Value grad = c["grad_output"];
+    for (int i = 0; i < dims; ++i) {
+      const int64_t dim = grad.rank() - dims + i;
+      const int64_t size = c.result().sizes[dim];
+      const Taps taps = describe(c, {i, dims, size, grad.size(dim)});
+      if (taps.empty()) continue;
+      Value total = broadcast(like(grad, 0), with_size(grad.shape(), dim, size));
+      for (const Tap& tap : taps) total = put_along(total, dim, tap.index, weighted(grad, tap, dim), Op::Add);
+      grad = total;
+    }
+    return grad;
+  });
+}
+
+// Input steps for one output step, in the precision that eager uses.
+Value step_size(Call& c, const Axis& axis, DType type) {
+  const auto number = [&](auto value) { return constant(c.graph, type, value); };
+  if (c.flag("align_corners")) return axis.out > 1 ? number(axis.in - 1) / number(axis.out - 1) : number(0);
+  const Name name = axis.count == 1 ? "scales"
+                                    : std::array{"scales_d", "scales_h", "scales_w"}[3 - axis.count + axis.number];
+  const double scale = c.has(name) ? c.fixed(name) : 0;
+  return scale > 0 ? number(1 / scale) : number(axis.in) / number(axis.out);
+}
+
+Taps nearest(Call& c, const Axis& axis, bool centered) {
+  const Value i = iota(c.graph, axis.out);
+  const Value place = centered ? i.to(DType::F32) + 0.5 : i.to(DType::F32);
+  return {{minimum(floor(place * step_size(c, axis, DType::F32)).to(DType::I64), axis.in - 1)}};
+}
+
+Value source_position(Call& c, const Axis& axis) {
+  const DType type = widened(c.common());
+  const Value i = iota(c.graph, axis.out).to(type);
+  const Value step = step_size(c, axis, type);
+  return c.flag("align_corners") ? step * i : fma(step, i + 0.5, -0.5);
+}
+
+Taps linear(Call& c, const Axis& axis) {
+  if (axis.in == axis.out) return {};
+  const Value position = maximum(source_position(c, axis), 0);
+  const Value left = minimum(position.to(DType::I64), axis.in - 1);
+  const Value fraction = clamp(position - left.to(position.dtype()), 0, 1);
+  return {{left, 1 - fraction}, {minimum(left + 1, axis.in - 1), fraction}};
+}
+
+Taps cubic(Call& c, const Axis& axis) {
+  const Value position = source_position(c, axis);
+  const Value left = minimum(floor(position).to(DType::I64), axis.in - 1);
+  const Values weights = cubic_weights(clamp(position - left.to(position.dtype()), 0, 1));
+  Taps taps;
+  for (int k = 0; k < 4; ++k) taps.push_back({clamp(left + (k - 1), 0, axis.in - 1), weights[k]});
+  return taps;
+}
+
+int64_t widest_bin(const Axis& axis) {
+  int64_t widest = 0;
+  for (int64_t i = 0; i < axis.out; ++i) {
+    widest = std::max(widest, ceil_div((i + 1) * axis.in, axis.out) - i * axis.in / axis.out);
+  }
+  return widest;
+}
+
+// Where each bin of an adaptive pool starts and ends.
+std::pair<Value, Value> bins(Call& c, const Axis& axis) {
+  const Value i = iota(c.graph, axis.out);
+  return {i * axis.in / axis.out, ((i + 1) * axis.in + (axis.out - 1)) / axis.out};
+}
+
+Taps adaptive_average(Call& c, const Axis& axis) {
+  const auto [start, end] = bins(c, axis);
+  const Value share = 1 / (end - start).to(widened(c.common()));
+  Taps taps;
+  for (int64_t k = 0, width = widest_bin(axis); k < width; ++k) taps.push_back({start + k, share, start + k < end});
+  return taps;
+}
+
+Values adaptive_max(Call& c, int dims) {
+  const Value x = c["self"];
+  const int first = x.rank() - dims;
+  const int rank = x.rank() + dims;
+  Dims shape = c.result().sizes;
+  Dims follows = range(0, first);
+  Values indices;
+  Value cell = constant(c.graph, DType::I64, 0);
+  for (int i = 0; i < dims; ++i) {
+    const Axis axis{i, dims, x.size(first + i), shape[first + i]};
+    const auto [start, end] = bins(c, axis);
+    shape.push_back(widest_bin(axis));
+    follows.push_back(-1);
+    // A narrow bin repeats its last element, which changes no maximum.
+    const Value tap = c.positions(shape.back(), x.rank() + i, rank);
+    indices.push_back(minimum(along(start, first + i, rank) + tap, along(end - 1, first + i, rank)));
+    cell = cell * axis.in + indices.back();
+  }
+  const Value taps = gather(x, indices, follows, shape);
+  const Dims tap_dims = range(x.rank(), rank);
+  const Value largest = reduce(taps, Op::Max, tap_dims);
+  const Value best = reduce(where(isnan(taps), ~cell, where(eq(taps, largest), cell, x.numel())), Op::Min, tap_dims);
+  return {largest, where(best < 0, ~best, best)};
+}
+
+Value padded_position(Call& c, const Axis& axis) {
+  return iota(c.graph, axis.out) - c.ints("padding")[2 * (axis.count - 1 - axis.number)];
+}
+
+}  // namespace
+
+void add_resampling(Registry& r) {
+  for (const int dims : {1, 2, 3}) {
+    const std::string suffix = std::to_string(dims) + "d";
+    const auto add = [&](const std::string& stem, const Describe& describe, bool floats_only = false) {
+      add_resampler(r, stem + suffix, dims, describe, floats_only);
+    };
+    add("upsample_nearest", [](Call& c, const Axis& axis) { return nearest(c, axis, false); });
+    add("_upsample_nearest_exact", [](Call& c, const Axis& axis) { return nearest(c, axis, true); });
+    add(std::array{"upsample_linear", "upsample_bilinear", "upsample_trilinear"}[dims - 1], linear, true);
+    if (dims == 2) add("upsample_bicubic", cubic, true);
+    add("reflection_pad", [](Call& c, const Axis& axis) {
+      return Taps{{(axis.in - 1) - abs((axis.in - 1) - abs(padded_position(c, axis)))}};
+    });
+    add("replication_pad", [](Call& c, const Axis& axis) { return Taps{{clamp(padded_position(c, axis), 0, axis.in - 1)}}; });
+    if (dims == 1) continue;
+    add("_adaptive_avg_pool", adaptive_average);
+    r.add({("adaptive_max_pool" + suffix).c_str()}, [dims](Call& c) { return adaptive_max(c, dims); });
+  }
+}
+
+}  // namespace lazuli::lower

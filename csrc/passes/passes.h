@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/graph.h"
+
+// Each pass keeps every output bit for bit, NaN and the sign of zero included.
+namespace lazuli::passes {
+
+// Turns scalar functions of constants into constants, and views of a constant into one broadcast.
+void fold_constants(ir::Graph& graph);
+
+// Removes operations that change nothing, and reads of what was just written.
+void simplify(ir::Graph& graph);
+
+// Makes equal nodes one, so that the planner sees all the users of a value.
+void merge_common_subexpressions(ir::Graph& graph);
+
+// Removes what no output, check or effect needs. The other passes leave such nodes behind.
+void remove_dead_code(ir::Graph& graph);
+
+// Verifies the graph and runs all passes in order.
+void optimize(ir::Graph& graph);
+
+}  // namespace lazuli::passes

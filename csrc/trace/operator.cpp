@@ -1,0 +1,112 @@
+#include "trace/operator.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <deque>
+#include <mutex>
+#include <unordered_map>
+
+#include "base/dims.h"
+
+namespace lazuli::trace {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+bool is_one_of(std::string_view name, Names names) { return contains(names, name); }
+
+bool starts_with_any(std::string_view name, Names prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+bool is_sorting(std::string_view family) {
+  return is_one_of(family, {"sort", "topk", "kthvalue", "median", "nanmedian", "mode"});
+}
+
+bool is_lapack(std::string_view family) {
+  if (is_one_of(family, {"linalg_cross", "linalg_vector_norm"})) return false;
+  return starts_with_any(family, {"linalg_", "_linalg_", "cholesky", "_cholesky"}) ||
+         is_one_of(family, {"geqrf", "ormqr", "triangular_solve", "lu_unpack"});
+}
+
+// Operators whose sizes depend on data, although they are not tagged so.
+bool hides_dynamic_shape(std::string_view family) {
+  return is_one_of(family, {"_pack_padded_sequence", "histogram", "_histogramdd_bin_edges",
+                            "_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors", "range"});
+}
+
+// Batch norm updates its running statistics without saying so in its schema.
+bool hides_write(std::string_view family, std::string_view parameter) {
+  return is_one_of(family, {"native_batch_norm", "batch_norm_update_stats"}) &&
+         parameter.starts_with("running_");
+}
+
+Operator describe(const c10::OperatorHandle& handle) {
+  const c10::FunctionSchema& schema = handle.schema();
+  Operator op{.handle = &handle, .name = schema.name()};
+  op.family = op.name.substr(op.name.find("::") + 2);
+  op.in_place = op.family.ends_with('_') && !op.family.ends_with("__");
+  if (op.in_place) op.family.pop_back();
+  if (op.family.starts_with("__i")) {
+    op.in_place = true;
+    op.family.erase(2, 1);
+  }
+  for (const c10::Argument& argument : schema.arguments()) {
+    const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    c10::TypePtr type = argument.type();
+    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+    op.parameters.push_back({argument.name(), declared || hides_write(op.family, argument.name()), argument.is_out(),
+         type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType});
+  }
+  // `index` is dynamic only with a mask, which the recorder sees.
+  const bool dynamic = (handle.hasTag(at::Tag::dynamic_output_shape) && op.family != "index") ||
+                       hides_dynamic_shape(op.family);
+  const bool is_aten = op.name.starts_with("aten::");
+  op.traceable = is_aten && !dynamic && (!schema.returns().empty() || schema.is_mutable());
+  for (const c10::Argument& result : schema.returns()) {
+    const auto same = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {
+      return result.alias_info() != nullptr && argument.alias_info() != nullptr &&
+             result.alias_info()->beforeSets() == argument.alias_info()->beforeSets();
+    });
+    const bool is_new = same == schema.arguments().end();
+    op.returned_parameters.push_back(is_new ? -1 : static_cast<int>(same - schema.arguments().begin()));
+    op.traceable &= result.type()->kind() == c10::TypeKind::TensorType;
+  }
+  op.pointwise = handle.hasTag(at::Tag::pointwise);
+  // Attention is tagged as random, but the CPU's kernel refuses dropout.
+  op.random = handle.hasTag(at::Tag::nondeterministic_seeded) &&
+              !op.family.starts_with("_scaled_dot_product");
+  op.library = is_aten && (op.random || dynamic || op.family.starts_with("_fft_") ||
+                           is_sorting(op.family) || is_lapack(op.family));
+  return op;
+}
+
+}  // namespace
+
+const Operator& Operator::of(const c10::OperatorHandle& handle) {
+  struct Known {
+    c10::OperatorHandle handle;
+    Operator op;
+  };
+  static std::mutex mutex;
+  static auto& all = *new std::deque<Known>;
+  static auto& by_schema = *new std::unordered_map<const c10::FunctionSchema*, Known*>;
+  const std::scoped_lock lock(mutex);
+  Known*& known = by_schema[&handle.schema()];
+  // Only ATen's own operators are sure to stay registered; another may reuse a dead one's address.
+  if (known == nullptr) known = &all.emplace_back(Known{handle, {}});
+  if (!known->op.name.starts_with("aten::")) {
+    known->handle = handle;
+    Operator fresh = describe(known->handle);
+    if (fresh.name != known->op.name || fresh.parameters != known->op.parameters) {
+      known->op = std::move(fresh);
+    }
+  }
+  return known->op;
+}
+
+const Operator& Operator::named(const std::string& name, const std::string& overload) {
+  return of(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()));
+}
+
+}  // namespace lazuli::trace

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <exception>
+
+#include "ir/executable.h"
+#include "trace/trace.h"
+
+namespace lazuli::trace {
+
+// The memory of a trace's slots. The caller provides that of the inputs.
+struct Memory {
+  explicit Memory(size_t slots) : buffers(slots), made(slots) {}
+
+  char* make(int slot, int64_t bytes) {
+    made[slot] = memory::block(bytes);
+    return buffers[slot].data = made[slot].get();
+  }
+
+  std::vector<ir::InputBuffer> buffers;
+  std::vector<memory::Block> made;
+};
+
+struct Failure {
+  int node;
+  std::exception_ptr error;
+};
+
+// Runs a trace with ATen, operator by operator: the reference for everything else. If one raises,
+// memory is left as eager would leave it.
+std::optional<Failure> replay(const Trace& trace, Memory& memory);
+
+// Whether the requirements of the given nodes are sure to be met. It runs only what their
+// operands need, changes no input, and says no rather than do much work.
+bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory& memory);
+
+}  // namespace lazuli::trace

@@ -1,0 +1,138 @@
+#include "trace/signature.h"
+
+#include "base/text.h"
+#include "ir/graph.h"
+
+namespace lazuli::trace {
+namespace {
+
+constexpr size_t kMaxSignatures = 16384;
+
+struct Table {
+  std::mutex mutex;
+  Lru<SignatureRef> signatures;
+};
+
+Table& table() {
+  static auto* const instance = new Table;
+  return *instance;
+}
+
+class Decoder {
+ public:
+  Decoder(DimsRef words, Signature& signature) : words_(words), signature_(signature) {}
+
+  [[nodiscard]] bool done() const { return words_.empty(); }
+
+  void read(Argument& argument, bool written) {
+    const int64_t header = take(1)[0];
+    const int64_t count = header >> 16;
+    argument.kind = static_cast<Argument::Kind>(header & 0xFF);
+    argument.written = written;
+    const auto dtype = static_cast<ScalarType>(header >> 8 & 0xFF);
+    if (argument.kind == Argument::Tensor) {
+      argument.layout = {dtype, take(count), take(count)};
+      argument.tensor = length(signature_.tensors);
+      argument.param = signature_.num_params++;
+      signature_.tensors.push_back(&argument);
+    } else if (argument.is_number()) {
+      argument.layout.dtype = dtype;
+      argument.param = signature_.num_params++;
+    } else if (argument.kind == Argument::Text) {
+      for (const int64_t letter : take(count)) argument.text.push_back(static_cast<char>(letter));
+    } else if (argument.kind >= Argument::Tensors) {
+      argument.items.resize(count);
+      for (Argument& item : argument.items) read(item, written);
+    } else {
+      argument.ints = take(count);
+    }
+  }
+
+ private:
+  Dims take(int64_t count) {
+    Dims taken = to_dims(words_.first(count));
+    words_ = words_.subspan(count);
+    return taken;
+  }
+
+  DimsRef words_;
+  Signature& signature_;
+};
+
+}  // namespace
+
+std::optional<ir::DType> ir_type(ScalarType type) {
+  switch (type) {
+    case ScalarType::Bool: return ir::DType::Bool;
+    case ScalarType::Byte: return ir::DType::U8;
+    case ScalarType::Char: return ir::DType::I8;
+    case ScalarType::Short: return ir::DType::I16;
+    case ScalarType::Int: return ir::DType::I32;
+    case ScalarType::Long: return ir::DType::I64;
+    case ScalarType::Half: return ir::DType::F16;
+    case ScalarType::BFloat16: return ir::DType::BF16;
+    case ScalarType::Float: return ir::DType::F32;
+    case ScalarType::Double: return ir::DType::F64;
+    default: return std::nullopt;
+  }
+}
+
+const Argument& Signature::operator[](std::string_view name) const {
+  static const Argument none;
+  for (int i = 0; i < length(arguments); ++i) {
+    if (op->parameters[i].name == name && !op->parameters[i].is_out) return arguments[i];
+  }
+  return none;
+}
+
+std::string Signature::text() const {
+  std::vector<std::string> types;
+  for (const Argument* tensor : tensors) {
+    types.push_back(ir::type_text(*ir_type(tensor->layout.dtype), tensor->layout.sizes));
+  }
+  return str(op->name, "(", join(types, ", "), ")");
+}
+
+std::shared_ptr<Signature> SignatureKey::decode() const {
+  auto signature = std::make_shared<Signature>();
+  signature->op = std::bit_cast<const Operator*>(words[0]);
+  signature->default_dtype = static_cast<ScalarType>(words[1]);
+  signature->arguments.resize(signature->op->parameters.size());
+  Decoder decoder(DimsRef(words).subspan(2), *signature);
+  for (int i = 0; i < length(signature->arguments); ++i) {
+    decoder.read(signature->arguments[i], signature->op->parameters[i].written);
+  }
+  // In evaluation, batch norm leaves its statistics alone.
+  if (const Argument& training = (*signature)["training"];
+      signature->op->family.ends_with("batch_norm") && training.present() && training.ints[0] == 0) {
+    for (int i = 0; i < length(signature->arguments); ++i) {
+      signature->arguments[i].written = signature->op->parameters[i].is_out;
+    }
+  }
+  const size_t tensors = signature->tensors.size();
+  const int params = signature->num_params;
+  while (!decoder.done()) {
+    Argument result;
+    decoder.read(result, false);
+    signature->results.push_back(result.layout);
+  }
+  signature->tensors.resize(tensors);
+  signature->num_params = params;
+  return signature;
+}
+
+SignatureRef find_signature(const SignatureKey& key) {
+  const std::scoped_lock lock(table().mutex);
+  const SignatureRef* found = table().signatures.find(key.words);
+  return found != nullptr ? *found : nullptr;
+}
+
+SignatureRef add_signature(const SignatureKey& key, SignatureRef signature) {
+  const std::scoped_lock lock(table().mutex);
+  if (const SignatureRef* found = table().signatures.find(key.words)) return *found;
+  table().signatures.put(key.words, signature);
+  table().signatures.trim(kMaxSignatures);
+  return signature;
+}
+
+}  // namespace lazuli::trace

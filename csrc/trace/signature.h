@@ -1,0 +1,145 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/lru.h"
+#include "ir/scalar.h"
+#include "trace/operator.h"
+
+namespace lazuli::trace {
+
+using c10::ScalarType;
+
+// Empty for the types that only ATen computes with, such as complex numbers.
+std::optional<ir::DType> ir_type(ScalarType type);
+
+struct Layout {
+  ScalarType dtype = ScalarType::Undefined;  // Undefined for a result that is left out.
+  Dims sizes;
+  Dims strides;
+
+  bool operator==(const Layout&) const = default;
+  [[nodiscard]] bool defined() const { return dtype != ScalarType::Undefined; }
+  [[nodiscard]] int rank() const { return length(sizes); }
+  [[nodiscard]] int64_t numel() const { return product(sizes); }
+  [[nodiscard]] int64_t item_bytes() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
+  [[nodiscard]] int64_t span_bytes() const { return span_of(sizes, strides) * item_bytes(); }
+};
+
+// An argument, less what may change from call to call: which storage a tensor is in, its offset
+// there, and the values of numbers.
+struct Argument {
+  enum Kind : uint8_t {
+    None,
+    Undefined,   // A tensor that is left out.
+    Tensor,      // `layout`
+    Number,      // A Python number of type `layout.dtype`.
+    Wrapped,     // The same, passed as a tensor.
+    HostScalar,  // A 0-d CPU tensor.
+    Int,         // These five have `ints`; floats are there as words.
+    Bool,
+    Ints,
+    Bools,
+    Floats,
+    Text,
+    Device,
+    Tensors,  // These two have `items`.
+    OptionalTensors,
+  };
+  Kind kind = None;
+  bool written = false;
+  int tensor = -1;  // Its position among the call's tensors.
+  int param = -1;   // The position of its value, or of a tensor's offset, among the call's params.
+  Layout layout;
+  Dims ints;
+  std::string text;
+  std::vector<Argument> items;
+
+  [[nodiscard]] bool present() const { return kind > Undefined; }
+  [[nodiscard]] bool is_number() const { return kind >= Number && kind <= HostScalar; }
+  // The type of a number's word.
+  [[nodiscard]] ir::DType word_type() const {
+    return c10::isFloatingType(layout.dtype) ? ir::DType::F64 : ir::DType::I64;
+  }
+};
+
+// What the elements of a tensor must satisfy for an operator not to raise.
+struct Requirement {
+  int tensor;
+  int64_t low = INT64_MIN;  // Both ends are allowed.
+  int64_t high = INT64_MAX;
+  std::optional<int64_t> also_allowed;
+  bool nonzero = false;
+};
+
+enum class Route : uint8_t { Generated, Library, Fallback };
+
+// An operator with all that decides the layouts of its results. Equal calls share one.
+struct Signature {
+  const Operator* op;
+  ScalarType default_dtype;
+  std::vector<Argument> arguments;
+  std::vector<const Argument*> tensors;
+  int num_params = 0;
+
+  std::vector<Layout> results;                    // For each return that is a new tensor.
+  std::vector<std::pair<int, Layout>> resized;    // Tensors that the operator gives a new layout.
+  bool traceable = true;                          // If not, the call runs at once.
+  Route route = Route::Fallback;
+  std::vector<Requirement> requirements;
+  bool may_fail = false;  // Depending on data, even if the requirements are met.
+
+  // Classes of number values for which ATen has been seen to accept the call.
+  mutable std::mutex accepted_mutex;
+  mutable Small<uint64_t> accepted;
+
+  // A None argument if there is no such parameter.
+  [[nodiscard]] const Argument& operator[](std::string_view name) const;
+  // "aten::add(f32[2,3], f32[3])"
+  [[nodiscard]] std::string text() const;
+};
+
+using SignatureRef = std::shared_ptr<const Signature>;
+
+// Spells a signature as words, argument by argument, without allocating.
+class SignatureKey {
+ public:
+  void start(const Operator& op, ScalarType default_dtype) {
+    words.assign({reinterpret_cast<int64_t>(&op), static_cast<int64_t>(default_dtype)});
+  }
+  void plain(Argument::Kind kind) { words.push_back(kind); }
+  void number(Argument::Kind kind, ScalarType type) { header(kind, type, 0); }
+  void integers(Argument::Kind kind, DimsRef values) {
+    header(kind, ScalarType::Undefined, values.size());
+    words.insert(words.end(), values.begin(), values.end());
+  }
+  void tensor(ScalarType dtype, DimsRef sizes, DimsRef strides) {
+    header(Argument::Tensor, dtype, sizes.size());
+    words.insert(words.end(), sizes.begin(), sizes.end());
+    words.insert(words.end(), strides.begin(), strides.end());
+  }
+  void text(std::string_view value) { integers(Argument::Text, Dims(value.begin(), value.end())); }
+  // The items follow.
+  void list(Argument::Kind kind, size_t count) { header(kind, ScalarType::Undefined, count); }
+
+  // Tensors spelled after the last argument become the results.
+  [[nodiscard]] std::shared_ptr<Signature> decode() const;
+
+  Words words;
+
+ private:
+  void header(Argument::Kind kind, ScalarType type, size_t count) {
+    words.push_back(kind | static_cast<int64_t>(type) << 8 | static_cast<int64_t>(count) << 16);
+  }
+};
+
+// Remembers the signatures used most recently. Thread-safe.
+SignatureRef find_signature(const SignatureKey& key);
+// Returns the one that another thread has added meanwhile, if there is one.
+SignatureRef add_signature(const SignatureKey& key, SignatureRef signature);
+
+}  // namespace lazuli::trace

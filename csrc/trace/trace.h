@@ -1,0 +1,57 @@
+#pragma once
+
+#include "trace/signature.h"
+
+namespace lazuli::trace {
+
+// A storage, for the length of one trace.
+struct Slot {
+  int64_t bytes = 0;
+  bool input = false;     // It has contents at the start.
+  bool written = false;
+  bool live = false;      // Its contents are wanted at the end.
+  bool changing = false;  // An input that is being trained.
+
+  [[nodiscard]] bool is_output() const { return written && live; }
+};
+
+// Operators that read and write storages in order, exactly as eager would run them.
+struct Trace {
+  struct Node {
+    SignatureRef signature;
+    int first_slot;   // In `wiring`: the slots of its tensors, then those of its defined results.
+    int first_param;  // In `params`.
+    const std::string* source = nullptr;  // The user's line, where it may be needed for an error.
+  };
+
+  std::vector<Node> nodes;
+  std::vector<int32_t> wiring;
+  std::vector<ir::Word> params;
+  std::vector<Slot> slots;
+
+  [[nodiscard]] std::span<const int32_t> slots_of(int node) const {
+    const int end = node + 1 < length(nodes) ? nodes[node + 1].first_slot : length(wiring);
+    return std::span(wiring).subspan(nodes[node].first_slot, end - nodes[node].first_slot);
+  }
+  [[nodiscard]] std::span<const ir::Word> params_of(int node) const {
+    return std::span(params).subspan(nodes[node].first_param, nodes[node].signature->num_params);
+  }
+  // Whether the node writes the k-th of its slots.
+  [[nodiscard]] bool writes(int node, int k) const {
+    const auto& tensors = nodes[node].signature->tensors;
+    return k >= length(tensors) || tensors[k]->written;
+  }
+
+  // Everything but the params. It names signatures by address, so whoever keeps it keeps them.
+  void append_key(Words& key) const {
+    key.push_back(length(nodes));
+    for (const Node& node : nodes) key.push_back(reinterpret_cast<int64_t>(node.signature.get()));
+    key.insert(key.end(), wiring.begin(), wiring.end());
+    for (const Slot& slot : slots) {
+      key.push_back(slot.bytes << 3 | (slot.input ? 4 : 0) | (slot.is_output() ? 2 : 0) |
+                    (slot.changing ? 1 : 0));
+    }
+  }
+};
+
+}  // namespace lazuli::trace

@@ -1,0 +1,19 @@
+"""What the device and the torch.compile backend share. Private; importing it registers no device."""
+
+import os
+
+# The extension links to PyTorch's libraries, and must find its OpenMP runtime already loaded.
+import torch
+
+from _lazuli import _C
+from _lazuli.settings import read_environment
+
+_C.set_library_folders(
+    [
+        os.path.dirname(torch.__file__) + os.sep,
+        os.path.dirname(__file__) + os.sep,
+        os.path.join(os.path.dirname(os.path.dirname(__file__)), "lazuli", ""),
+        "<eval_with_key>",
+    ]
+)
+read_environment()

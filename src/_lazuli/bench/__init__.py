@@ -1,0 +1,1 @@
+"""The benchmark runner. It lives here so that its peers can run with no device registered."""

@@ -1,0 +1,95 @@
+"""The ways of running a workload."""
+
+import functools
+import importlib
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Contender:
+    wrap: Callable[[Any], Any] = lambda function: function
+    device: str = "cpu"
+    ours: bool = False
+    inference_only: bool = False
+
+    def sync(self) -> Callable[[], None]:
+        """Makes the device available, and returns what ends a step on it."""
+        return importlib.import_module("lazuli").sync if self.device == "lazuli" else lambda: None
+
+
+def _frozen_inductor(function: Any) -> Any:
+    importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+    return torch.compile(function)
+
+
+def _exported(load: Callable[[str], Callable[[list[Any]], Any]], function: Any) -> Any:
+    """Exports a function of a batch to ONNX at its first call, and runs it with a peer."""
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            cells = (cell.cell_contents for cell in function.__closure__)
+            self.models = torch.nn.ModuleList(c for c in cells if isinstance(c, torch.nn.Module))
+
+        def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            return function(batch)
+
+    sessions = []
+
+    def run(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        if not sessions:
+            with tempfile.TemporaryDirectory() as folder:
+                path = os.path.join(folder, "model.onnx")
+                torch.onnx.export(Wrapper().eval(), (), path, kwargs={"batch": batch}, verbose=False)
+                sessions.append(load(path))
+        return torch.from_numpy(sessions[0]([value.numpy() for value in batch.values()]))
+
+    return run
+
+
+def _onnx_runtime(path: str) -> Callable[[list[Any]], Any]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+def _openvino(path: str) -> Callable[[list[Any]], Any]:
+    import sys
+
+    # Importing the package would load its converter, which reports usage.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda arrays: request.infer(arrays)[0]
+
+
+CONTENDERS = {
+    "eager": Contender(),
+    "device": Contender(device="lazuli", ours=True),
+    "compile": Contender(functools.partial(torch.compile, backend="lazuli"), ours=True),
+    "freeze": Contender(
+        functools.partial(torch.compile, backend="lazuli", options={"freeze": True}), ours=True
+    ),
+    "aot_eager": Contender(functools.partial(torch.compile, backend="aot_eager")),
+    "inductor": Contender(torch.compile),
+    "inductor_freezing": Contender(_frozen_inductor),
+    "onnxruntime": Contender(functools.partial(_exported, _onnx_runtime), inference_only=True),
+    "openvino": Contender(functools.partial(_exported, _openvino), inference_only=True),
+}

@@ -1,0 +1,87 @@
+"""Workloads that check whether a gain is general: other architectures, sizes and types."""
+
+from typing import Any
+
+import torch
+import transformers as hf
+
+from _lazuli.bench.workloads import (
+    Builder,
+    Step,
+    Wrap,
+    images,
+    inference,
+    resnet18_config,
+    tokens,
+    training,
+    with_running_stats,
+)
+
+MORE_WORKLOADS: dict[str, Builder] = {}
+
+
+def extra(build: Builder) -> Builder:
+    MORE_WORKLOADS[build.__name__] = build
+    return build
+
+
+def _minilm() -> Any:
+    return hf.BertModel(hf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536))
+
+
+@extra
+def vit_infer(device: str, wrap: Wrap) -> Step:
+    config = hf.ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536)
+    return inference(hf.ViTModel(config), images(1), device, wrap)
+
+
+@extra
+def convnext_infer(device: str, wrap: Wrap) -> Step:
+    model = hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000))
+    return inference(model, images(1), device, wrap)
+
+
+@extra
+def whisper_encoder_infer(device: str, wrap: Wrap) -> Step:
+    encoder = hf.WhisperModel(hf.WhisperConfig()).encoder
+    return inference(encoder, {"input_features": torch.randn(1, 80, 3000)}, device, wrap)
+
+
+@extra
+def minilm_pretrained_infer(device: str, wrap: Wrap) -> Step:
+    """The twin of `minilm_infer`, with weights in a mapped file."""
+    model = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    return inference(model, tokens(1, 24), device, wrap)
+
+
+@extra
+def minilm_bf16_infer(device: str, wrap: Wrap) -> Step:
+    return inference(_minilm().bfloat16(), tokens(1, 128), device, wrap)
+
+
+@extra
+def resnet18_batch16_infer(device: str, wrap: Wrap) -> Step:
+    model = hf.ResNetForImageClassification(resnet18_config())
+    return inference(with_running_stats(model), images(16), device, wrap)
+
+
+@extra
+def gpt_dropout_train(device: str, wrap: Wrap) -> Step:
+    config = hf.GPT2Config(
+        n_embd=256,
+        n_layer=4,
+        n_head=4,
+        n_positions=128,
+        vocab_size=4096,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
+    batch = tokens(4, 128)
+    return training(
+        hf.GPT2LMHeadModel(config),
+        batch | {"labels": batch["input_ids"]},
+        lambda parameters: torch.optim.AdamW(parameters, lr=1e-4),
+        device,
+        wrap,
+    )

@@ -1,0 +1,103 @@
+"""The benchmark's results as text."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from _lazuli.bench.contenders import CONTENDERS
+
+Row = dict[str, Any]
+
+HEADER = (
+    f"{'workload':<24}{'contender':<18}{'first s':>8}{'step ms':>10}{'vs eager':>9}"
+    f"{'peak MB':>9}{'error':>9}{'traces':>7}{'late':>5}{'kernels':>8}  fallbacks"
+)
+_PROFILED_KERNELS = 25
+
+
+class Peak(NamedTuple):
+    flops: float
+    bytes: float
+
+
+def measure_peak(threads: int) -> Peak:
+    """The best rates seen here: a product that stays in cache, and a sum from main memory."""
+    import lazuli
+
+    torch.set_num_threads(threads)
+    rows, depth, repeats = 96 * threads, 256, 200
+    x, w = torch.rand(rows, depth, device="lazuli"), torch.eye(depth, device="lazuli")
+    stream = torch.ones(1 << 27, device="lazuli")
+    lazuli.sync()
+
+    def run_time(work: Callable[[], Any]) -> float:
+        def once() -> float:
+            result = work()
+            before = lazuli.metrics.counter("execute_ns")
+            lazuli.sync()
+            del result
+            return (lazuli.metrics.counter("execute_ns") - before) / 1e9
+
+        return min(once() for _ in range(10))
+
+    def chain() -> torch.Tensor:
+        y = x
+        for _ in range(repeats):
+            y = y @ w
+        return y
+
+    flops = 2 * rows * depth * depth * repeats
+    return Peak(flops / run_time(chain), stream.nbytes / run_time(stream.sum))
+
+
+def _profile(row: Row, peak: Peak) -> list[str]:
+    kernels = sorted(row["profile"], key=lambda kernel: -kernel[2])
+    total = sum(kernel[2] for kernel in kernels)
+    lines = [
+        f"    {total * 1e3:.3f} ms in kernels; peak {peak.flops / 1e9:.0f} GFLOP/s, "
+        f"{peak.bytes / 1e9:.0f} GB/s",
+        f"    {'ms':>8}{'calls':>7}{'GFLOP/s':>9}{'GB/s':>7}{'of peak':>8}  kernel",
+    ]
+    for name, calls, seconds, flops, moved in kernels[:_PROFILED_KERNELS]:
+        share = max(flops / peak.flops, moved / peak.bytes) / seconds
+        lines.append(
+            f"    {seconds * 1e3:>8.3f}{calls:>7.0f}{flops / seconds / 1e9:>9.0f}"
+            f"{moved / seconds / 1e9:>7.0f}{share:>8.0%}  {name}"
+        )
+    return lines
+
+
+def table(rows: Sequence[Row], peak: Peak | None) -> str:
+    """The rows of one workload, eager's first."""
+    lines = []
+    for row in rows:
+        line = f"{row['workload']:<24}{row['contender']:<18}"
+        if "error" in row:
+            lines.append(f"{line}failed: {row['error']}")
+            continue
+        line += (
+            f"{row['first_step_s']:>8.2f}{row['step_s'] * 1e3:>10.3f}"
+            f"{rows[0].get('step_s', float('nan')) / row['step_s']:>8.2f}x"
+            f"{row['peak_bytes'] / 1e6:>9.0f}{row['relative_error']:>9.0e}"
+        )
+        if CONTENDERS[row["contender"]].ours:
+            line += f"{row['traces_compiled']:>7}{row['late_compiles']:>5}"
+            line += f"{row['kernels_compiled']:>8}  {', '.join(row['fallbacks']) or 'none'}"
+        lines.append(line)
+        if peak is not None and row["profile"]:
+            lines += _profile(row, peak)
+    return "\n".join(lines)
+
+
+def summary(rows: Sequence[Row]) -> str:
+    timed = [row for row in rows if "step_s" in row]
+    eager = {row["workload"]: row["step_s"] for row in timed if row["contender"] == "eager"}
+    lines = [""]
+    for name in list(CONTENDERS)[1:]:
+        ratios = [eager[r["workload"]] / r["step_s"] for r in timed if r["contender"] == name and r["workload"] in eager]
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            lines.append(f"{name}: {mean:.2f}x eager, as the geometric mean of {len(ratios)}")
+    return "\n".join(lines)

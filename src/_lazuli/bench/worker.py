@@ -1,0 +1,96 @@
+"""One workload and one contender, in a process that times steps when it is asked to."""
+
+import resource
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from _lazuli import _C
+from _lazuli.bench.contenders import CONTENDERS
+from _lazuli.bench.more_workloads import MORE_WORKLOADS
+from _lazuli.bench.workloads import WORKLOADS
+
+WARM_UP_STEPS = 3
+_BURST_SECONDS = 0.25
+
+
+def _compiles() -> int:
+    return _C.counters().get("traces_compiled", 0)
+
+
+def _calls(prefix: str) -> dict[str, int]:
+    counts = _C.counters().items()
+    return {name.removeprefix(prefix): n for name, n in counts if name.startswith(prefix) and n}
+
+
+def _burst(step: Callable[[], Any]) -> list[float]:
+    """Seconds of each step. The first is left out: another process had the caches before it."""
+    step()
+    times: list[float] = []
+    while sum(times) < _BURST_SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _serve(driver: Connection, workload: str, name: str, threads: int, profile: bool) -> None:
+    contender = CONTENDERS[name]
+    sync = contender.sync()
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    run = (WORKLOADS | MORE_WORKLOADS)[workload](contender.device, contender.wrap)
+    sync()
+    _C.reset_counters()
+    _C.enable_profile(profile)
+
+    def step() -> torch.Tensor:
+        result = run()
+        sync()
+        return result
+
+    outputs, seconds, compiles = [], [], []
+    for _ in range(WARM_UP_STEPS):
+        start = time.perf_counter()
+        result = step()
+        seconds.append(time.perf_counter() - start)
+        outputs.append(result.cpu().double().numpy())
+        compiles.append(_compiles())
+    _C.take_profile()
+    driver.send({"first_step": seconds[0], "outputs": outputs})
+
+    steps = 0
+    while driver.recv() == "time":
+        times = _burst(step)
+        steps += len(times) + 1
+        driver.send({"times": times})
+    driver.send(
+        {
+            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "traces_compiled": _compiles(),
+            "late_compiles": _compiles() - compiles[1],
+            "kernels_compiled": _C.counters().get("kernels_compiled", 0),
+            "flat_accesses": _C.counters().get("flat_accesses", 0),
+            "fallbacks": _calls(_C.FALLBACK_PREFIX),
+            "library_calls": _calls(_C.LIBRARY_PREFIX),
+            "profile": [
+                (kernel, calls / steps, nanoseconds / 1e9 / steps, flops / steps, moved / steps)
+                for kernel, calls, nanoseconds, flops, moved in _C.take_profile()
+            ],
+        }
+    )
+
+
+if __name__ == "__main__":
+    descriptor, workload_name, contender_name, thread_count, profiled = sys.argv[1:]
+    connection = Connection(int(descriptor))
+    try:
+        _serve(connection, workload_name, contender_name, int(thread_count), profiled == "1")
+    except Exception as error:
+        traceback.print_exc()
+        connection.send({"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"})

@@ -1,0 +1,1 @@
+"""Turns the graphs that AOTAutograd produces into calls of compiled functions."""

@@ -1,0 +1,63 @@
+"""Ties the device into PyTorch's Python side."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from _lazuli import _C
+from lazuli import _device_module
+
+
+class _CallingThreadEngine:
+    """Runs backward on the thread that asks for it, so that it joins that thread's step."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        # After an error in the forward pass, eager would not have made any gradient.
+        _C.resolve_checks()
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._engine.run_backward(*args, **kwargs)
+
+
+def _before_optimizer_step(*_: Any) -> None:
+    # The optimizer's Python-side state could not be taken back after a late error.
+    if not torch.compiler.is_compiling():
+        _C.resolve_checks()
+
+
+def _after_optimizer_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _C.sync()
+
+
+def _start_autograd() -> None:
+    """Autograd counts devices once. Counting ours would start a thread that breaks `fork`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).neg().backward()
+
+
+def register() -> None:
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise ImportError(
+            f"PyTorch has room for one custom device, and {taken!r} has it. "
+            'torch.compile(backend="lazuli") works without importing lazuli.'
+        )
+    _start_autograd()
+    torch.utils.rename_privateuse1_backend("lazuli")
+    _C.register_device()
+    torch._register_device_module("lazuli", _device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _CallingThreadEngine(variable._execution_engine)
+    register_optimizer_step_pre_hook(_before_optimizer_step)
+    register_optimizer_step_post_hook(_after_optimizer_step)

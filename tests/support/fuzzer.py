@@ -1,0 +1,295 @@
+"""Random programs of views, writes, reductions and casts, compared with eager and shrunk.
+
+    python -m support.fuzzer [--first SEED] [--count N]
+
+Values stay small multiples of 1/8, so that most results are exact in any order of summation.
+"""
+
+import argparse
+import random
+import sys
+import warnings
+
+import torch
+import torch.nn.functional as F
+
+import lazuli
+
+DTYPES = ["float32"] * 5 + ["float64", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]
+SIZES = [1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 17, 33]
+MAX_ELEMENTS = 20_000
+_BINARY = ["{} + {}", "{} - {}", "{} * {}", "torch.maximum({}, {})", "{} < {}", "{} == {}"]
+_UNARY = ["neg()", "abs()", "relu()", "floor()", "sign()", "clone()", "contiguous()", "clamp(-1, 2)"]
+
+
+def data(shape, dtype, seed, device):
+    values = torch.randint(-16, 17, shape, generator=torch.Generator().manual_seed(seed))
+    dtype = getattr(torch, dtype)
+    return (values / 8 if dtype.is_floating_point else values // 4).to(dtype).to(device)
+
+
+def index(shape, bound, seed, device, unique=False):
+    generator = torch.Generator().manual_seed(seed)
+    if unique:
+        return torch.randperm(bound, generator=generator)[: shape[0]].to(device)
+    return torch.randint(0, bound, shape, generator=generator).to(device)
+
+
+def overlaps_itself(tensor):
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+class Writer:
+    """Writes a program line by line, running it on the CPU to learn what each line may be."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.scope = scope_for("cpu")
+        self.lines = []
+        self.names = []
+
+    def fresh(self, shape=None, dtype=None):
+        rng = self.rng
+        if shape is None:
+            shape = [rng.choice(SIZES) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
+            if shape and rng.random() < 0.03:
+                shape[0] = 0
+        return f"data({tuple(shape)}, {dtype or rng.choice(DTYPES)!r}, {rng.randrange(999)}, device)"
+
+    def number(self):
+        return self.rng.choice([0, 1, 2, 3, -1, 0.5, -0.25, 2.0, True])
+
+    def partner(self, x, apart=False):
+        """An operand that broadcasts to `x`. With `apart`, it shares no memory with it."""
+        fitting = [
+            name
+            for name in self.names
+            if self.scope[name].dim() <= x.dim()
+            and all(a in (1, b) for a, b in zip(self.scope[name].shape[::-1], x.shape[::-1], strict=False))
+        ]
+        if fitting and self.rng.random() < 0.7:
+            name = self.rng.choice(fitting[-4:])
+            return f"{name}.clone()" if apart and torch._C._is_alias_of(self.scope[name], x) else name
+        shape = [size if self.rng.random() < 0.7 else 1 for size in x.shape]
+        return self.fresh(shape[self.rng.randrange(len(shape) + 1) :])
+
+    def subscript(self, x):
+        parts = []
+        for size in x.shape[: self.rng.randint(1, max(x.dim(), 1))]:
+            start = self.rng.randrange(max(size, 1))
+            stop = self.rng.randint(start + 1, max(size, 1))
+            parts.append(self.rng.choice([":", str(start), f"{start}:{stop}", f"{start}::2", f":{stop}:3", "1:"]))
+        return f"[{', '.join(parts) or '...'}]"
+
+    def view(self, name, x, dim):
+        rng = self.rng
+        size = x.shape[dim] if x.dim() else 1
+        factor = rng.choice([k for k in range(1, max(size, 1) + 1) if size % k == 0])
+        sizes = [rng.randint(1, 4) for _ in range(rng.randint(1, 3))]
+        return name + rng.choice(
+            [
+                self.subscript(x),
+                self.subscript(x),
+                f".permute({rng.sample(range(x.dim()), x.dim())})",
+                f".transpose({dim}, -1)",
+                f".reshape({rng.choice(SIZES)}, -1)",
+                f".flatten({dim})",
+                f".unflatten({dim}, ({factor}, -1))",
+                f".unsqueeze({dim})",
+                f".unsqueeze({dim}).expand({[-1] * dim + [3] + [-1] * (x.dim() - dim)})",
+                ".squeeze()",
+                f".diagonal({rng.randint(-1, 1)}, {dim}, -1)",
+                f".unfold({dim}, {rng.randint(1, 3)}, {rng.randint(1, 3)})",
+                f".as_strided({sizes}, {[rng.randint(0, 7) for _ in sizes]}, {rng.randint(0, 3)})",
+                f".chunk(2, {dim})[-1]",
+                ".view(torch.uint8)" if not x.is_floating_point() else ".detach()",
+            ]
+        )
+
+    def compute(self, name, x, dim):
+        rng = self.rng
+        size = x.shape[dim] if x.dim() else 1
+        seed = rng.randrange(999)
+        dims = rng.sample(range(x.dim()), rng.randint(0, x.dim()))
+        keep = rng.random() < 0.5
+        dtype = str(x.dtype).removeprefix("torch.")
+        right = self.fresh([x.shape[-1] if x.dim() else 1, rng.choice([*SIZES, 70])], dtype)
+        filters = self.fresh([rng.choice(SIZES), x.shape[-3] if x.dim() > 2 else 1, 2, 3], dtype)
+        return rng.choice(
+            [
+                rng.choice(_BINARY).format(name, self.partner(x)),
+                rng.choice(_BINARY).format(self.partner(x), name),
+                rng.choice(_BINARY).format(name, self.number()),
+                f"{name}.{rng.choice(_UNARY)}",
+                f"{name}.clamp(0, 100).to(torch.{rng.choice(DTYPES)})",
+                f"torch.where({self.partner(x)} > 0, {name}, {self.partner(x)})",
+                f"{name}.{rng.choice(['sum', 'amax', 'amin', 'any'])}({dims}, {keep})",
+                f"{name}.{rng.choice(['argmax', 'argmin'])}({dim}, {keep})",
+                f"{name} - {name}.amax({dim}, True)",
+                f"{name}.cumsum({dim})",
+                f"{name}.flip({dims})",
+                f"{name}.roll({rng.randint(-3, 3)}, {dim})",
+                f"torch.cat([{name}, {self.partner(x)}.expand_as({name})], {dim})",
+                f"F.pad({name}, {[rng.randint(-1, 2) for _ in range(rng.choice([2, 4]))]}, value=1)",
+                f"{name}.index_select({dim}, index(({rng.choice(SIZES)},), {size}, {seed}, device))",
+                f"{name}.gather({dim}, index({tuple(x.shape)}, {size}, {seed}, device))",
+                f"{name}.scatter_add({dim}, index({tuple(x.shape)}, {size}, {seed}, device), {name})",
+                f"{name} @ {right}",
+                f"{name} @ {name}.mT",
+                f"F.conv2d({name}, {filters}, None, {rng.randint(1, 2)}, {rng.randint(0, 1)})",
+                f"F.max_pool2d({name}, 2, {rng.randint(1, 2)}, 1)",
+                f"{name}.sort(dim={dim}, stable=True)[1]",
+            ]
+        )
+
+    def write(self, name, x, dim):
+        rng = self.rng
+        target = name + rng.choice(["", self.subscript(x)])
+        part = eval(target, self.scope)
+        if overlaps_itself(x):
+            return "sync()"
+        other = self.partner(part, apart=True)
+        size = x.shape[0] if x.dim() else 1
+        rows = f"index(({rng.randint(1, max(size, 1))},), {size}, {rng.randrange(999)}, device, True)"
+        return rng.choice(
+            [
+                f"{target}.{rng.choice(['add_', 'sub_', 'mul_'])}({other})",
+                f"{target}.{rng.choice(['add_', 'mul_', 'fill_'])}({self.number()})",
+                f"{target}.copy_({other}.clamp(0, 100))",
+                f"{target}.{rng.choice(['zero_', 'neg_', 'relu_'])}()",
+                f"{target}.masked_fill_({other} > 0, 2)",
+                f"torch.add({target}, {other}, out={target})",
+                f"{name}[{rows}] = {self.number()}",
+                f"{name}[{rows}] += 1",
+            ]
+        )
+
+    def add_line(self):
+        rng = self.rng
+        new = f"t{len(self.lines)}"
+        kind = rng.choices(["fresh", "view", "compute", "write", "sync", "drop"], [1, 5, 7, 5, 1, 3])[0]
+        if not self.names or kind == "fresh":
+            line = f"{new} = {self.fresh()}"
+        elif kind == "sync":
+            line = "sync()"
+        else:
+            name = rng.choice(self.names[-3:] if rng.random() < 0.7 else self.names)
+            x = self.scope[name]
+            dim = rng.randrange(max(x.dim(), 1))
+            line = f"del {name}" if kind == "drop" else getattr(self, kind)(name, x, dim)
+            line = f"{new} = {line}" if kind in ("view", "compute") else line
+        exec(line, self.scope)
+        self.lines.append(line)
+        self.names = list(tensors_of(self.scope))
+
+    def is_tame(self):
+        """Whether every value is still exact whatever the order of summation."""
+        for tensor in tensors_of(self.scope).values():
+            if tensor.numel() > MAX_ELEMENTS:
+                return False
+            if tensor.is_floating_point() and tensor.numel():
+                values = tensor.double()
+                bits = 2 ** {2: 3, 4: 6, 8: 6}[tensor.element_size()]
+                if values.abs().max() > 2 * bits or not torch.equal((values * bits).round(), values * bits):
+                    return False
+        return True
+
+
+def scope_for(device):
+    sync = lazuli.sync if device == "lazuli" else lambda: None
+    return {"torch": torch, "F": F, "data": data, "index": index, "device": device, "sync": sync}
+
+
+def tensors_of(scope):
+    return {name: value for name, value in scope.items() if isinstance(value, torch.Tensor)}
+
+
+def run(lines, device):
+    scope = scope_for(device)
+    for line in lines:
+        exec(line, scope)
+    return scope
+
+
+def generate(seed):
+    writer = Writer(seed)
+    for _ in range(writer.rng.randint(8, 45)):
+        kept = len(writer.lines)
+        try:
+            writer.add_line()
+            if writer.is_tame():
+                continue
+        except (RuntimeError, IndexError, ValueError, TypeError, OverflowError):
+            pass
+        writer.lines = writer.lines[:kept]
+        writer.scope = run(writer.lines, "cpu")
+        writer.names = list(tensors_of(writer.scope))
+    return writer.lines
+
+
+def difference(lines):
+    """How the device departs from eager on this program, or None."""
+    try:
+        expected = tensors_of(run(lines, "cpu"))
+    except Exception:
+        return None
+    try:
+        with lazuli.strict():
+            actual = tensors_of(run(lines, "lazuli"))
+            lazuli.sync()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    for name, wanted in expected.items():
+        got = actual[name]
+        layouts = [(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (got, wanted)]
+        if layouts[0] != layouts[1]:
+            return f"{name} is laid out as {layouts[0]}, not {layouts[1]}"
+        if not torch.equal(got.cpu(), wanted):
+            return f"{name} is\n{got.cpu()}\nnot\n{wanted}"
+        for other in expected:
+            if torch._C._is_alias_of(got, actual[other]) != torch._C._is_alias_of(wanted, expected[other]):
+                return f"{name} and {other} do not share memory as in eager"
+    return None
+
+
+def shrink(lines, fails):
+    """Drops lines for as long as the program still fails."""
+    while True:
+        shorter = (lines[:i] + lines[i + 1 :] for i in reversed(range(len(lines))))
+        smaller = next(filter(fails, shorter), None)
+        if smaller is None:
+            return lines
+        lines = smaller
+
+
+def check(seed):
+    """A report on the smallest failing form of this seed's program, or None."""
+    with warnings.catch_warnings(action="ignore"):
+        lines = generate(seed)
+        if difference(lines) is None:
+            return None
+        lines = shrink(lines, difference)
+        return "\n".join([f"# seed {seed}", *lines, f"# {difference(lines)}"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--count", type=int, default=20_000)
+    args = parser.parse_args()
+    failed = 0
+    for seed in range(args.first, args.first + args.count):
+        if report := check(seed):
+            failed += 1
+            print(report, end="\n\n", flush=True)
+    print(f"{args.count - failed} passed, {failed} failed")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
