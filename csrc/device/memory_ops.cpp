@@ -46,6 +46,12 @@ Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarTy
   return at::detail::empty_strided_generic(size, stride, allocator(), kKeys, c10::dtype_or_default(dtype));
 }
 
+// The zero-tensor shortcut has no storage, and real zeros cost nothing here until they are needed.
+Tensor zeros(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout> layout,
+             optional<c10::Device> device, optional<bool> pinned) {
+  return empty(size, dtype, layout, device, pinned, std::nullopt).zero_();
+}
+
 void make_room(const c10::Storage& storage, DimsRef sizes, DimsRef strides, int64_t offset, int64_t item_bytes) {
   const int64_t span = span_of(sizes, strides);
   if (span > 0 && (offset + span) * item_bytes > static_cast<int64_t>(storage.nbytes())) {
@@ -131,6 +137,7 @@ void resize_storage(const c10::Storage& storage, int64_t bytes) {
 void add_memory_ops(torch::Library& library) {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("_efficientzerotensor", TORCH_FN(zeros));
   library.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   library.impl("view", TORCH_FN(at::native::view));
   library.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));

@@ -165,7 +165,8 @@ bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
     for (const Argument* other : signature.tensors) {
       if (other == written || !target.is_alias_of(*tensors[other->tensor])) continue;
       const at::MemOverlapStatus status = at::get_overlap_status(target, *tensors[other->tensor]);
-      const bool same_points = signature.op->pointwise || signature.op->family == "copy";
+      const bool is_addend = other == &signature["self"] && signature["beta"].present();
+      const bool same_points = signature.op->pointwise || signature.op->family == "copy" || is_addend;
       if (status == at::MemOverlapStatus::Partial || (status == at::MemOverlapStatus::Full && !same_points)) return true;
     }
   }

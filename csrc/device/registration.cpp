@@ -24,7 +24,7 @@ void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
 // Composite kernels that read memory directly, or choose a kernel by device.
 bool needs_the_cpu(const std::string& family) {
   static const std::vector<std::string_view> families{
-      "_pack_padded_sequence", "linalg_lstsq", "_grid_sampler_2d_cpu_fallback",
+      "_pack_padded_sequence", "mode", "linalg_lstsq", "_grid_sampler_2d_cpu_fallback",
       "_grid_sampler_2d_cpu_fallback_backward", "mkldnn_convolution", "_nnpack_spatial_convolution"};
   return contains(families, family);
 }

@@ -34,6 +34,8 @@ Probe run(const Signature& signature, std::span<const ir::Word> params,
   }
   Probe found;
   for (const at::Tensor& result : invoke(signature, params, tensors)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!result.defined() || (result.layout() == at::kStrided && !result.is_nested() && !result.is_conj() && !result.is_neg()),
+                                "only plain dense results can be traced");
     found.results.push_back(layout_of(result));
   }
   for (int i = 0; i < length(tensors); ++i) {

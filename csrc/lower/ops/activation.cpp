@@ -130,7 +130,7 @@ void add_piecewise(Registry& r) {
     return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0));
   });
   add_gate(r, {"hardshrink_backward", "softshrink_backward"}, [](Call& c) { return abs(c["self"]) <= c["lambd"]; });
-  r.add({"native_dropout_backward"}, [](Call& c) {
+  floating(r, {"native_dropout_backward"}, [](Call& c) {
     return c["grad_output"] * c.stored("mask").to(widened(c.common())) * c.wide("scale");
   });
 }

@@ -74,6 +74,13 @@ Value power(Call& c) {
   return is_float(x.dtype()) ? pow(x, c["exponent"]) : integer_power(x, c["exponent"]);
 }
 
+// A number beyond an integer type's range does not wrap around: it binds nothing, or everything.
+Value bound(Call& c, Name name) {
+  const DType type = c.common();
+  if (is_float(type) || c.signature[name].kind != Argument::Number) return c[name];
+  return clamp(c.stored(name).to(DType::I64), identity(Op::Max, type), identity(Op::Min, type)).to(type);
+}
+
 Value truth(Call& c, Name name) { return c.stored(name).to(DType::Bool); }
 
 void add_rounding(Registry& r) {
@@ -134,8 +141,8 @@ void add_selection(Registry& r) {
     return where(truth(c, "mask"), c.stored("value").to(x.dtype()), x);
   });
   pointwise(r, {"clamp", "clamp_min", "clamp_max"}, [](Call& c) {
-    const Value x = c.has("min") ? maximum(c["self"], c["min"]) : c["self"];
-    return c.has("max") ? minimum(x, c["max"]) : x;
+    const Value x = c.has("min") ? maximum(c["self"], bound(c, "min")) : c["self"];
+    return c.has("max") ? minimum(x, bound(c, "max")) : x;
   });
   for (const auto& [name, op] : {std::pair("fmax", Op::Max), {"fmin", Op::Min}}) {
     pointwise(r, {name}, [op](Call& c) {

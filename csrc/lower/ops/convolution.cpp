@@ -76,6 +76,7 @@ struct Convolution {
   // A transposed convolution is the gradient of a plain one, and the other way round.
   [[nodiscard]] Value apply(Value to, const Dims& shape, bool backwards) const {
     const Dims sizes = spatial(shape, 2);
+    if (filter.numel() == 0) return broadcast(like(widen(to), 0), shape);
     Value y;
     if (!is_float(to.dtype())) {
       // Exact for as long as the sums stay below 2^53.
@@ -94,8 +95,6 @@ struct Convolution {
   Sliding sliding;
 };
 
-bool has_channels(const Signature& call) { return call["weight"].layout.numel() > 0; }
-
 }  // namespace
 
 void add_convolution(Registry& r) {
@@ -103,7 +102,7 @@ void add_convolution(Registry& r) {
     const Convolution op(c);
     const Value y = op.apply(op.x, c.result().sizes, op.is_transposed);
     return c.has("bias") ? y + along(c.stored("bias").to(y.dtype()), 1, y.rank()) : y;
-  }).when(has_channels);
+  });
 
   r.add({"convolution_backward"}, [](Call& c) {
     const Convolution op(c);
@@ -119,7 +118,7 @@ void add_convolution(Registry& r) {
     }
     if (c.wants(2)) grads[2] = sum(widen(flat_grad), joined({0}, range(2, flat_grad.rank())));
     return grads;
-  }).when(has_channels);
+  });
 }
 
 }  // namespace lazuli::lower

@@ -15,20 +15,23 @@ struct Selection {
     Values given = c.list("indices");
     given.resize(sizes.size());
     Dims common;
-    Dims indexed;
+    int64_t first = -1;
+    bool adjacent = true;
     for (int dim = 0; dim < length(given); ++dim) {
       if (!given[dim]) continue;
       common = ir::broadcast_shapes(common, given[dim].shape());
-      indexed.push_back(dim);
+      adjacent &= first < 0 || given[dim - 1];
+      if (first < 0) first = dim;
     }
-    const int64_t place = indexed.back() - indexed.front() + 1 == length(indexed) ? indexed.front() : 0;
+    const int64_t place = adjacent ? first : 0;
     for (int dim = 0; dim < length(given); ++dim) {
       if (dim == place) shape.append(common);
       follows.push_back(given[dim] ? -1 : length(shape));
       if (!given[dim]) shape.push_back(sizes[dim]);
     }
     const Dims trailing(shape.size() - place - common.size(), 1);
-    for (const int64_t dim : indexed) {
+    for (int dim = 0; dim < length(given); ++dim) {
+      if (!given[dim]) continue;
       indices.push_back(reshape(wrap_index(given[dim], sizes[dim]), joined(given[dim].shape(), trailing)));
     }
   }

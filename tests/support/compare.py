@@ -1,0 +1,68 @@
+"""Ways to run one program in eager and in Lazuli, and to compare the two."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import lazuli
+from _lazuli import _C
+
+WIDTHS = [bits for bits in (128, 256, 512) if bits <= _C.host_vector_bits()]
+count = lazuli.metrics.counter
+compile_with_lazuli = functools.partial(torch.compile, backend="lazuli")
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """Floats may differ by `tolerance` of the largest expected value; all else must be equal."""
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted
+            continue
+        scale = wanted.detach().nan_to_num(0, 0, 0).abs().max().item() if wanted.is_floating_point() and wanted.numel() else 0
+        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def check_on_device(program, tolerance=1e-4):
+    """Runs `program(device)` on both devices, from the same seed."""
+    results = []
+    for device in ("cpu", "lazuli"):
+        torch.manual_seed(0)
+        results.append(program(device))
+    assert_same(results[1], results[0], tolerance)
+    return results[1]
+
+
+def check_compiled(program, tolerance=1e-4):
+    """Runs `program(compile)` with and without compiling, from the same seed."""
+    results = []
+    for compile in (lambda function, **_: function, compile_with_lazuli):
+        torch.manual_seed(0)
+        results.append(program(compile))
+    assert_same(results[1], results[0], tolerance)
+    assert count("executions") > 0
+    return results[1]
+
+
+def start_python(source, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    out, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+    return out.strip()
+
+
+def run_python(source, **environment):
+    return output_of(start_python(source, **environment))

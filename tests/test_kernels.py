@@ -1,0 +1,126 @@
+"""Products, convolutions and reductions at sizes that reach every path, at every vector width."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lazuli
+from support.compare import WIDTHS, assert_same, check_on_device, count
+
+
+@pytest.fixture(autouse=True, params=WIDTHS)
+def every_width(request, configure):
+    configure(vector_bits=request.param)
+    yield
+    assert count("replays") == 0
+
+
+def leaves(device, *shapes, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
+
+
+def with_gradients(output, inputs):
+    seed = torch.randn(output.shape, dtype=output.dtype).to(output.device)
+    return output, torch.autograd.grad(output, inputs, seed)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12), (torch.bfloat16, 2e-2)]
+)
+def test_matmul_of_any_size_and_layout(dtype, tolerance):
+    rng = random.Random(0)
+    for _ in range(40):
+        m, k, n = (rng.choice([1, 2, 3, 5, 7, 16, 33, 64, 97, 200, 700]) for _ in range(3))
+        a, b = (
+            torch.randn(shape[::-1]).to(dtype).t() if rng.random() < 0.5 else torch.randn(shape).to(dtype)
+            for shape in ((m, k), (k, n))
+        )
+        bias = torch.randn(n).to(dtype)
+        operands = [t.to("lazuli") for t in (bias, a, b)]
+        for _ in range(3):  # The later runs read weights that have been packed.
+            assert_same(torch.addmm(*operands).relu(), torch.addmm(bias, a, b).relu(), tolerance)
+
+
+def test_batched_matmul_with_broadcast_operands():
+    def program(device):
+        a, b, c = leaves(device, (3, 1, 19, 40), (1, 5, 40, 70), (70, 9))
+        return with_gradients((a @ b).transpose(0, 1) @ c, [a, b, c])
+
+    check_on_device(program, 1e-5)
+
+
+CONVOLUTIONS = {
+    "first layer": ((2, 3, 31, 33), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "pointwise": ((2, 24, 9, 11), (70, 24, 1, 1), {}),
+    "strided pointwise": ((1, 40, 9, 12), (24, 40, 1, 1), {"stride": 2}),
+    "winograd 4": ((2, 64, 30, 27), (72, 64, 3, 3), {"padding": 1}),
+    "winograd, no padding": ((1, 128, 17, 16), (128, 128, 3, 3), {}),
+    "winograd 2": ((1, 256, 7, 7), (256, 256, 3, 3), {"padding": 1}),
+    "strided": ((2, 32, 15, 14), (48, 32, 3, 3), {"stride": 2, "padding": 1}),
+    "dilated": ((1, 8, 20, 21), (8, 8, 3, 2), {"stride": (2, 3), "dilation": (3, 2), "padding": 4}),
+    "depthwise": ((2, 40, 13, 13), (40, 1, 3, 3), {"groups": 40, "padding": 1}),
+    "depthwise, doubled": ((1, 12, 16, 16), (24, 1, 7, 7), {"groups": 12, "stride": 2, "padding": 3}),
+    "grouped": ((2, 32, 10, 10), (64, 8, 3, 3), {"groups": 4, "padding": 1}),
+    "1-d": ((2, 20, 50), (36, 20, 5), {"stride": 2, "padding": 1}),
+    "3-d": ((1, 6, 7, 8, 9), (10, 6, 3, 3, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolution_and_its_gradients(case):
+    x_shape, filter_shape, options = CONVOLUTIONS[case]
+    convolve = getattr(F, f"conv{len(x_shape) - 2}d")
+
+    def program(device):
+        inputs = leaves(device, x_shape, filter_shape, filter_shape[:1])
+        results = [with_gradients(convolve(*inputs, **options).relu().add(1), inputs)[0]]
+        results.append(with_gradients(convolve(*inputs, **options), inputs))
+        for _ in range(3):
+            lazuli.sync()
+            with torch.no_grad():
+                results.append(convolve(*inputs, **options).relu())
+        return results
+
+    check_on_device(program)
+
+
+def test_transposed_convolution():
+    def program(device):
+        inputs = leaves(device, (2, 12, 9, 8), (12, 10, 4, 3), (20,))
+        output = F.conv_transpose2d(*inputs, stride=(2, 3), padding=1, output_padding=1, groups=2)
+        return with_gradients(output, inputs)
+
+    check_on_device(program)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "blind rows"])
+@pytest.mark.parametrize("queries", [1, 37])
+def test_attention_with_grouped_heads(mask, queries):
+    def program(device):
+        inputs = leaves(device, (2, 6, queries, 24), (2, 2, 45, 24), (2, 2, 45, 24))
+        allowed = (torch.rand(2, 1, queries, 45) > 0.3) & (torch.arange(2) > 0).view(2, 1, 1, 1)
+        output = F.scaled_dot_product_attention(
+            *inputs,
+            attn_mask=allowed.to(device) if mask == "blind rows" else None,
+            is_causal=mask == "causal",
+            enable_gqa=True,
+        )
+        return with_gradients(output, inputs)
+
+    check_on_device(program, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 100_003), (5003, 19), (7, 131, 9, 5), (1, 1 << 18)])
+def test_long_reductions_along_every_dimension(shape):
+    def program(device):
+        x = torch.rand(shape).to(device)
+        by_dim = [(x.sum(d), x.amax(d), x.argmin(d), x.var(d), x.softmax(d)) for d in range(x.dim()) if x.size(d) > 1]
+        return by_dim, x.mean(), x.t().contiguous() if x.dim() == 2 else x.permute(3, 1, 0, 2).clone()
+
+    check_on_device(program, 1e-5)
+
+
+def test_a_long_sum_is_cascaded():
+    assert torch.full((1 << 25,), 0.1).to("lazuli").sum().item() == pytest.approx(0.1 * 2**25, rel=2e-6)
