@@ -1,5 +1,5 @@
 # Defines lazuli_torch. find_package(Torch) is no use: for PyPI's build it demands a CUDA toolkit.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"

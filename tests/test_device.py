@@ -61,7 +61,7 @@ def test_save_and_load_keep_values_and_sharing(zipped):
     file = io.BytesIO()
     torch.save({"base": base, "row": base[1]}, file, _use_new_zipfile_serialization=zipped)
     for location, device in ((None, "lazuli"), ("cpu", "cpu"), ("lazuli", "lazuli")):
-        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=location)
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=location, weights_only=zipped)
         assert loaded["row"].device.type == device
         assert_same(loaded["base"], base.cpu())
         loaded["row"].zero_()

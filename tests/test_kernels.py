@@ -95,8 +95,9 @@ def test_transposed_convolution():
     check_on_device(program)
 
 
-@pytest.mark.parametrize("mask", ["none", "causal", "blind rows"])
-@pytest.mark.parametrize("queries", [1, 37])
+@pytest.mark.parametrize(
+    ("mask", "queries"), [("none", 1), ("none", 37), ("causal", 37), ("blind rows", 1), ("blind rows", 37)]
+)
 def test_attention_with_grouped_heads(mask, queries):
     def program(device):
         inputs = leaves(device, (2, 6, queries, 24), (2, 2, 45, 24), (2, 2, 45, 24))

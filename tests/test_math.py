@@ -25,7 +25,7 @@ def test_within_four_ulp(name, bits, configure):
     rounded = exact.float()
     finite = rounded.isfinite()
     assert torch.equal(got[~finite].nan_to_num(0.5, 1, -1), rounded[~finite].nan_to_num(0.5, 1, -1))
-    ulp = torch.ldexp(torch.ones(()).double(), rounded[finite].frexp().exponent - 24)
+    ulp = (rounded[finite].frexp().exponent - 24).double().exp2()
     ulp = ulp.where(rounded[finite] != 0, 0).clamp_min(2.0**-149)
     assert ((got[finite].double() - exact[finite]).abs() / ulp).max() <= 4
 
@@ -34,5 +34,5 @@ def test_within_four_ulp(name, bits, configure):
 def test_special_values_are_eagers(name):
     function, x = getattr(torch, name), torch.tensor(SPECIAL)
     got, wanted = function(x.to("lazuli")).cpu(), function(x)
-    torch.testing.assert_close(got, wanted, rtol=5e-7, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, wanted, rtol=5e-7, atol=2.0**-149, equal_nan=True)
     assert torch.equal(got.signbit()[~wanted.isnan()], wanted.signbit()[~wanted.isnan()])

@@ -25,7 +25,8 @@ def test_element_writes_leave_nothing_pending_and_compile_once(value, through_vi
     target = views[0] if through_view else views[2]
     for step in range(1000):
         target[12] = value(step)
-        assert _C.is_pending(base)
+        # Data from the host goes straight to its place.
+        assert _C.is_pending(base) == (value is not torch.tensor)
         lazuli.sync()
         assert not any(map(_C.is_pending, [base, *views]))
         if step == 0:

@@ -11,11 +11,6 @@ struct InternalError : std::logic_error {
   using std::logic_error::logic_error;
 };
 
-// An operator without a lowering was met in strict mode.
-struct FallbackError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 struct OutOfMemory : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -77,7 +77,7 @@ Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const T
 std::tuple<Tensor, Tensor> dropout(const Tensor& x, double p, std::optional<bool> train) {
   const at::TensorOptions bools = x.options().dtype(at::kBool);
   if (!train.value_or(true) || x.numel() == 0) return {x.clone(), at::ones_like(x, bools)};
-  const Tensor mask = at::empty_like(x, bools, at::MemoryFormat::Contiguous).bernoulli_(1 - p);
+  const Tensor mask = at::empty_like(x, bools).bernoulli_(1 - p);
   return {x * (p == 1 ? mask.to(x.dtype()) : mask.to(x.dtype()).div(1 - p)), mask};
 }
 

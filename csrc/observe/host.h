@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 // What only the interpreter can do. These may take the GIL, so no lock of ours may be held.
@@ -9,5 +10,10 @@ namespace lazuli::host {
 inline const std::string* (*source_line)() = []() -> const std::string* { return nullptr; };
 
 inline void (*warn)(const std::string& message) = [](const std::string&) {};
+
+// Throws lazuli.FallbackError in a form that PyTorch's bindings hand on unchanged.
+inline void (*refuse_fallback)(const std::string& message) = [](const std::string& message) {
+  throw std::runtime_error(message);
+};
 
 }  // namespace lazuli::host

@@ -49,6 +49,14 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("lazuli").attr("warning")("lazuli: %s", message);
 }
 
+PyObject* fallback_error = nullptr;
+
+void refuse_fallback(const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  PyErr_SetString(fallback_error, message.c_str());
+  throw py::error_already_set();
+}
+
 void bind_settings(py::module_& module) {
   using settings::Setting;
   py::class_<Setting>(module, "Setting")
@@ -81,7 +89,9 @@ void bind_observers(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   host::source_line = &source_line;
   host::warn = &warn;
-  py::register_exception<FallbackError>(module, "FallbackError", PyExc_RuntimeError);
+  host::refuse_fallback = &refuse_fallback;
+  fallback_error = PyErr_NewExceptionWithDoc("lazuli.FallbackError", "An operator has no generated code, in strict mode.", PyExc_RuntimeError, nullptr);
+  module.attr("FallbackError") = py::handle(fallback_error);
   py::register_exception<InternalError>(module, "InternalError", PyExc_RuntimeError);
   module.attr("TORCH_VERSION") = TORCH_VERSION;
   module.def("set_library_folders", [](std::vector<std::string> folders) { library_folders = std::move(folders); });

@@ -30,7 +30,7 @@ void add_strictness(int change) { strictness += change; }
 
 void refuse_if_strict(const std::string& call) {
   if (strictness > 0 || settings::strict) {
-    throw FallbackError(str("lazuli has no generated code for ", call, where()));
+    host::refuse_fallback(str("lazuli has no generated code for ", call, where()));
   }
 }
 

@@ -13,7 +13,6 @@ from lazuli import _registration, metrics
 __all__ = ["FallbackError", "config", "device", "ir", "metrics", "strict", "sync"]
 __version__ = "0.1.0"
 
-FallbackError.__module__ = __name__
 config = Config()
 _registration.register()
 

@@ -8,12 +8,24 @@ constexpr double kPlainAccess = 1;
 constexpr double kTransposedAccess = 4;
 constexpr double kAcrossLanes = 12;
 
-double arithmetic_cost(const Nest& nest) {
+bool moves_within_a_row(const Nest& nest, const Access& access) {
+  for (int axis = 0; axis < nest.axes(); ++axis) {
+    if (nest.tags[axis] == kReduced && access.strides[axis] != 0) return true;
+  }
+  return false;
+}
+
+// Work that is the same all along the reduced axes is done once for them.
+double arithmetic_cost(const Nest& nest, double reduced) {
   double cycles = 0.5;
+  Small<bool, 64> inner;
   for (const Instr& instr : nest.code) {
+    bool varies = instr.access >= 0 && moves_within_a_row(nest, nest.accesses[instr.access]);
+    for (const int operand : instr.operands) varies |= operand >= 0 && inner[operand];
+    inner.push_back(varies && instr.kind != Instr::Reduce);
     if (instr.kind != Instr::Scalar) continue;
     const bool slow = instr.op == Op::Div || instr.op == Op::Rem || instr.op == Op::Sqrt;
-    cycles += is_math(instr.op) ? 10 : slow ? 4 : 0.3;
+    cycles += (is_math(instr.op) ? 10 : slow ? 4 : 0.3) / (varies ? 1 : reduced);
   }
   return cycles;
 }
@@ -32,7 +44,7 @@ bool may_run_along(const Nest& nest, int axis) {
 Vectorization vectorize(const Nest& nest, const Target& target) {
   const auto points = static_cast<double>(nest.points());
   const auto reduced = static_cast<double>(nest.extent_of(kReduced));
-  const double arithmetic = arithmetic_cost(nest);
+  const double arithmetic = arithmetic_cost(nest, reduced);
   Vectorization best{-1, points * (arithmetic + length(nest.accesses))};
   for (int axis = nest.axes() - 1; axis >= 0; --axis) {
     if (!may_run_along(nest, axis)) continue;
@@ -48,11 +60,7 @@ Vectorization vectorize(const Nest& nest, const Target& target) {
                                   target.transposes(access.dtype) && contains(access.strides, 1);
         cost = transposable ? kTransposedAccess : lanes * (access.written ? 1.5 : 1);
       }
-      bool inner = false;
-      for (int other = 0; other < nest.axes(); ++other) {
-        inner |= nest.tags[other] == kReduced && access.strides[other] != 0;
-      }
-      cycles += inner || access.indirect ? cost : cost / reduced;
+      cycles += moves_within_a_row(nest, access) || access.indirect ? cost : cost / reduced;
     }
     double cost = cycles * points / static_cast<double>(extent) *
                   static_cast<double>(ceil_div(extent, target.lanes()));

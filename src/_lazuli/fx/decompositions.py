@@ -21,7 +21,9 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """Only the mask is left to ATen, which draws it as eager's dropout does."""
     if train is False or p in (0, 1):
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
+    order = x.dim_order()
+    blank = torch.empty([x.size(dim) for dim in order], dtype=torch.bool, device=x.device)
+    mask = aten.bernoulli.p(blank, 1 - p).permute([order.index(dim) for dim in range(x.dim())])
     return x * mask.to(x.dtype).div(1 - p), mask
 
 

@@ -1,0 +1,60 @@
+#include "passes/passes.h"
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "ir/arithmetic.h"
+
+namespace lazuli::ir {
+namespace {
+
+// The primitives that are left of `build(x)` after the passes.
+std::string optimized(DType dtype, Value (*build)(Value x)) {
+  Graph graph;
+  graph.outputs.push_back({build(input(graph, 0, dtype, 6)).id()});
+  passes::optimize(graph);
+  verify(graph);
+  std::vector<std::string> names;
+  names.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) names.emplace_back(name(node.op));
+  return join(names, " ");
+}
+
+TEST(Passes, RemoveWhatChangesNothing) {
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return -(-(x * 1)) / 1; }), "input");
+  EXPECT_EQ(optimized(DType::I32, [](Value x) { return x + 0; }), "input");
+  EXPECT_EQ(optimized(DType::F16, [](Value x) { return x.to(DType::F32).to(DType::F16); }), "input");
+}
+
+TEST(Passes, KeepEagersArithmetic) {
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x + 0; }), "input constant add");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x * 0; }), "input constant mul");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x - -0.0; }), "input constant sub");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x.to(DType::F16).to(DType::F32); }), "input convert convert");
+}
+
+TEST(Passes, FoldMergeAndDrop) {
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x * (like(x, 3) - 2); }), "input");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return exp(x) + exp(x); }), "input exp add");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return exp(x), tanh(x); }), "input tanh");
+}
+
+TEST(Passes, KeepChecksThatNothingUses) {
+  EXPECT_EQ(optimized(DType::Bool, [](Value x) { return check(x), x; }), "input reduce reshape check");
+}
+
+TEST(Verifier, NamesTheNodeAndTheRule) {
+  Graph graph;
+  const Value x = input(graph, 0, DType::F32, 6);
+  apply(Op::Add, {x, x.to(DType::I32)});
+  try {
+    verify(graph);
+    FAIL() << "the graph passed";
+  } catch (const InternalError& error) {
+    EXPECT_TRUE(std::string(error.what()).ends_with(
+        "%2 = add(f32[6], i32[6]) {} : i32[6] breaks the rule: operands have one type"));
+  }
+}
+
+}  // namespace
+}  // namespace lazuli::ir
