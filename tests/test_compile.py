@@ -170,6 +170,7 @@ RESIDUALS = {
 @pytest.mark.parametrize("addend", RESIDUALS)
 def test_a_residual_is_overwritten_only_when_nothing_needs_it(addend):
     network, in_place = RESIDUALS[addend]
+    _C.clear_trace_cache()
 
     def program(compile):
         layers, x = [nn.Conv2d(16, 16, 1) for _ in range(3)], torch.randn(2, 16, 9, 9)
@@ -195,8 +196,7 @@ def test_resnet50_fuses_its_residuals_in_place(dtype, dynamic):
         lazuli.metrics.reset()
         x = torch.randn(batch, 3, 224, 224).to(dtype)
         assert_same(run(x).logits, model(x).logits, 1e-3 if dtype == torch.float32 else 3e-2)
-        # Of the 16 blocks, the last one's sum goes straight into the pooling.
-        assert count("fused_inplace") >= 15
+        assert count("fused_inplace") == 16
 
 
 @pytest.mark.parametrize("device", ["cpu", "lazuli"])

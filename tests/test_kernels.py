@@ -113,6 +113,18 @@ def test_attention_with_grouped_heads(mask, queries):
     check_on_device(program, 1e-5)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("batch", "length"), [(3, 250), (1, 700)])
+def test_attention_in_tiles(batch, length, causal):
+    def program(device):
+        inputs = leaves(device, (batch, 4, length, 16), *[(batch, 2, length + 9, 16)] * 2)
+        bias = None if causal else torch.randn(length, length + 9).to(device)
+        output = F.scaled_dot_product_attention(*inputs, bias, is_causal=causal, enable_gqa=True)
+        return with_gradients(output, inputs)
+
+    check_on_device(program, 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(3, 100_003), (5003, 19), (7, 131, 9, 5), (1, 1 << 18)])
 def test_long_reductions_along_every_dimension(shape):
     def program(device):

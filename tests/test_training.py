@@ -161,3 +161,19 @@ def test_transformer_layers(training):
         return output, attended, gradients(model)
 
     check_on_device(program)
+
+
+def test_counter_dropout_is_even_repeatable_and_the_same_in_both_front_ends(configure):
+    configure(dropout="counter")
+
+    def masks(device, dropout):
+        torch.manual_seed(1)
+        return torch.stack([dropout(torch.ones(500, 400, device=device), 0.3).cpu() != 0 for _ in range(2)])
+
+    kept = masks("lazuli", F.dropout)
+    assert lazuli.metrics.library_calls() == {}
+    assert torch.equal(kept, masks("cpu", torch.compile(lambda x, p: F.dropout(x, p), backend="lazuli")))
+    centered = kept.float() - 0.7
+    assert centered.mean().abs() < 0.003
+    for dim in range(3):
+        assert (centered * centered.roll(1, dim)).mean().abs() < 0.002

@@ -33,6 +33,7 @@ class Setting {
 };
 
 enum Backend : uint8_t { kCpu, kAten, kInterpreter };
+enum Dropout : uint8_t { kEagerMasks, kCounterMasks };
 
 extern Setting backend;
 extern Setting strict;
@@ -44,6 +45,7 @@ extern Setting max_pending_ops;
 extern Setting max_pending_bytes;
 extern Setting vector_bits;
 extern Setting winograd;
+extern Setting dropout;
 extern Setting debug;
 
 const std::vector<Setting*>& all();

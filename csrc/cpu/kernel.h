@@ -86,6 +86,7 @@ struct TileKernel {
   DType dtype;
   DType b_dtype;
   int vectors;
+  bool paired = false;  // Each F32 element is two bf16, which are multiplied and summed.
 };
 
 // to[j][i] = from[i][j], with strides in bytes.

@@ -21,6 +21,7 @@ Target detect(int bits) {
   target.cpu = llvm::sys::getHostCPUName().str();
   target.vector_bytes = std::min(bits / 8, avx512 ? 64 : avx2 ? 32 : 16);
   target.cheap_masks = target.vector_bytes == 64;
+  target.multiplies_pairs = target.cheap_masks && has.lookup("avx512bf16");
   target.registers = target.cheap_masks || has.lookup("neon") ? 32 : 16;
 
   std::vector<std::string> features;
@@ -30,7 +31,6 @@ Target detect(int bits) {
   if (avx512 && !target.cheap_masks) features.emplace_back("-avx512f");
   target.features = join(features);
 
-  if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) target.l1_bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) target.l2_bytes = bytes;
   return target;
 }

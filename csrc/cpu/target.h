@@ -13,7 +13,7 @@ struct Target {
   int vector_bytes = 16;
   int registers = 16;
   bool cheap_masks = false;  // Masked loads and stores cost what plain ones do.
-  int64_t l1_bytes = 32 << 10;
+  bool multiplies_pairs = false;  // One instruction adds two bf16 products to each lane.
   int64_t l2_bytes = 512 << 10;
 
   [[nodiscard]] int lanes(ir::DType type = ir::DType::F32) const {

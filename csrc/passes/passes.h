@@ -8,7 +8,7 @@ namespace lazuli::passes {
 // Turns scalar functions of constants into constants, and views of a constant into one broadcast.
 void fold_constants(ir::Graph& graph);
 
-// Removes operations that change nothing, and reads of what was just written.
+// Removes operations that change nothing.
 void simplify(ir::Graph& graph);
 
 // Makes equal nodes one, so that the planner sees all the users of a value.

@@ -41,10 +41,6 @@ Id simplified(const ir::Graph& graph, Id id) {
                  : id;
     case Op::Reshape:
     case Op::Broadcast: return unless_broadcast(x);
-    case Op::Slice:
-      return first.op == Op::Update && first.attrs == node.attrs
-                 ? unless_broadcast(first.operands[1])
-                 : id;
     default: return id;
   }
 }

@@ -88,6 +88,12 @@ const Operator& Operator::of(const c10::OperatorHandle& handle) {
     c10::OperatorHandle handle;
     Operator op;
   };
+  // Every recorded call asks, so each thread remembers ATen's operators without a lock.
+  using Recent = std::pair<const c10::FunctionSchema*, const Operator*>;
+  thread_local std::array<Recent, 509> recent;
+  Recent& remembered = recent[reinterpret_cast<uintptr_t>(&handle.schema()) % recent.size()];
+  if (remembered.first == &handle.schema()) return *remembered.second;
+
   static std::mutex mutex;
   static auto& all = *new std::deque<Known>;
   static auto& by_schema = *new std::unordered_map<const c10::FunctionSchema*, Known*>;
@@ -102,6 +108,7 @@ const Operator& Operator::of(const c10::OperatorHandle& handle) {
       known->op = std::move(fresh);
     }
   }
+  if (known->op.name.starts_with("aten::")) remembered = {&handle.schema(), &known->op};
   return known->op;
 }
 

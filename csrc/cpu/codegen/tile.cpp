@@ -1,4 +1,6 @@
 // The register tiles from which every matmul and convolution is made.
+#include <llvm/IR/IntrinsicsX86.h>
+
 #include "cpu/codegen/emitter.h"
 
 namespace lazuli::cpu {
@@ -29,7 +31,9 @@ class TileEmitter {
 
  private:
   Value* fma(Value* a, Value* b, Value* c) {
-    return e.CreateIntrinsic(a->getType(), llvm::Intrinsic::fmuladd, {a, b, c});
+    if (!kernel_.paired) return e.CreateIntrinsic(a->getType(), llvm::Intrinsic::fmuladd, {a, b, c});
+    llvm::Type* pairs = llvm::FixedVectorType::get(e.getBFloatTy(), 2 * lanes_);
+    return e.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512, {c, e.CreateBitCast(a, pairs), e.CreateBitCast(b, pairs)});
   }
 
   Value* load_b(Value* address, Value* mask) {

@@ -105,6 +105,11 @@ Loop::Loop(Nest nest, int outer, int vector_axis, const Program& program, Kernel
     const int64_t bytes = element_bytes(access);
     places_.emplace_back(access, program);
     buffers_.push_back(access.buffer);
+    const bool is_large = access.buffer >= 0 && program.buffers[access.buffer].bytes > kernels.target().l2_bytes / 2;
+    if (is_large && !access.indirect && access.strides[row] != 0 && access.strides[row + 1] == 1 &&
+        std::ranges::count(places_, places_.back()) == 1) {
+      streamed_.push_back(i);
+    }
     if (may_stage && lies_across(access, row, row + 1, kernels.target())) {
       staged_.push_back(
           {i, kernels.request(TransposeKernel{static_cast<int>(bytes)}), access.written, bytes});
@@ -181,6 +186,23 @@ void Loop::run(const KernelSet& kernels, const Addresses& addresses, Range rows,
       run_staged(kernels, first, run, columns.end - columns.begin, scratch);
     }
     rows.begin += run;
+  }
+}
+
+void Loop::prefetch(const Addresses& addresses, Range rows, Range columns) const {
+  const int row_axis = length(extents_) - 2;
+  for (const int access : streamed_) {
+    const int64_t element = strides(row_axis + 1)[access];
+    int64_t address = addresses[access] + columns.begin * element;
+    int64_t rest = rows.begin;
+    for (int axis = row_axis; axis > 0; --axis) {
+      address += rest % extents_[axis] * strides(axis)[access];
+      rest /= extents_[axis];
+    }
+    address += rest * strides(0)[access];
+    for (int64_t row = rows.begin; row < rows.end; ++row, address += strides(row_axis)[access]) {
+      cpu::prefetch(Place::as_pointer(address), (columns.end - columns.begin) * element);
+    }
   }
 }
 

@@ -4,6 +4,12 @@
 
 namespace lazuli::cpu {
 
+constexpr int64_t kLine = 64;
+
+inline void prefetch(const char* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(data + at, 0, 2);
+}
+
 // A nest bound to its kernel. The kernel loops over rows, columns and reduced axes; this class
 // loops over any axes outside those, and transposes blocks of the operands that lie the other way.
 class Loop {
@@ -20,6 +26,9 @@ class Loop {
   // `rows` counts through all the outer axes but the columns.
   void run(const KernelSet& kernels, const Addresses& addresses, Range rows, Range columns,
            char* scratch) const;
+
+  // Starts fetching what `run` will need of the arrays that are too large to be in cache.
+  void prefetch(const Addresses& addresses, Range rows, Range columns) const;
 
   [[nodiscard]] int64_t rows() const { return rows_; }
   [[nodiscard]] int64_t columns() const { return extents_.back(); }
@@ -51,6 +60,7 @@ class Loop {
   std::vector<int64_t> strides_;  // In bytes, by outer axis and then by access.
   Small<int64_t, 8> numbers_;
   Small<Staged, 0> staged_;
+  Small<int> streamed_;
 };
 
 // Orders the axes of a Loop step, or of a product's packing, for the kernel. `column` is the outer

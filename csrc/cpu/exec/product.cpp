@@ -17,7 +17,6 @@ constexpr int64_t kTileRows = Target::kTileRows;
 constexpr int64_t kMaxBlockRows = 96 * kTileRows;
 // The rows whose sums the epilogue finds in the first-level cache.
 constexpr int64_t kEpilogueRows = 8 * kTileRows;
-constexpr int64_t kLine = 64;
 constexpr double kWorthSharing = 8000;  // Vector multiply-adds.
 
 // Some axes of a nest, counted through as one.
@@ -106,6 +105,7 @@ class ProductLaunch final : public Launch {
   int64_t packed_row_bytes_ = 0, panel_bytes_ = 0;
   bool few_rows_ = false;
   bool reads_in_place_ = false;  // Unless b has been packed beforehand.
+  bool fetches_rows_ = false;    // Whether the next tile's rows of a are prefetched.
   bool winograd_ = false;
   bool rows_outermost_ = false;
   std::array<int64_t, 2> taps_;
@@ -142,11 +142,11 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
   const int64_t chunk = std::max<int64_t>(64, target.l2_bytes / 8 / row_bytes_);
   if (few_rows_) {
     in_place_ = Depth(depth, depth.count);
-    tiles_.push_back(kernels.request(TileKernel{dtype, b_dtype, TileKernel::kFewRows}));
+    tiles_.push_back(kernels.request(TileKernel{dtype, b_dtype, TileKernel::kFewRows, step.product->paired}));
   } else {
     // All widths at once: a later shape then finds its own among them.
     for (int vectors = 1; vectors <= target.panel_vectors(); ++vectors) {
-      tiles_.push_back(kernels.request(TileKernel{dtype, b_dtype, vectors}));
+      tiles_.push_back(kernels.request(TileKernel{dtype, b_dtype, vectors, step.product->paired}));
     }
     // Far-apart rows of b are worth gathering only if several tiles will read them.
     const bool compact = std::abs(depth.b.back()) <= 2 * packed_row_bytes_;
@@ -180,11 +180,16 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
   rows_outermost_ = b_bytes <= target.l2_bytes * 3 / 4 && a_bytes > b_bytes && shares_a_layout &&
                     (batches_.count == 1 || b_buffer.constant);
 
+  // The processor's own prefetcher gets no grip on short rows that lie far apart.
+  const int64_t row_length = depth.count * size_of(dtype);
+  fetches_rows_ = depth.extents.size() == 1 && depth.a[0] == size_of(dtype) && row_length <= 16 * kLine &&
+                  rows_.a.back() > 2 * row_length && a_bytes > target.l2_bytes / 2;
+
   sums_at_ = kLine;
   panel_at_ = sums_at_ + std::min(rows_.count, kMaxBlockRows) * row_bytes_;
   staging_at_ = panel_at_ + (packing_ && !winograd_ ? round_up(panel_bytes_, kLine) : 0);
   scratch_bytes = staging_at_ + std::max(epilogue_->scratch_bytes(), packing_ ? packing_->scratch_bytes() : 0);
-  flops = 2 * static_cast<double>(operands.points());
+  flops = (step.product->paired ? 4 : 2) * static_cast<double>(operands.points());
   traffic = static_cast<double>(operands.reach(operands.accesses[0]) * size_of(dtype) +
                                 batches_.count * depth.count * columns_.count * size_of(b_dtype));
   const auto loads = static_cast<double>(b_bytes) / kLine;
@@ -332,6 +337,7 @@ void ProductLaunch::run_task(const Run& run, int64_t batch, int64_t block, int64
                      .columns = width,
                      .segments_end = depth->segments.data()};
   Loop::Addresses addresses = run.epilogue;
+  const int64_t base = batch * rows_.count + first_row;
   const int chunks = length(depth->chunk_ends);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     tile.segments = tile.segments_end;
@@ -349,11 +355,16 @@ void ProductLaunch::run_task(const Run& run, int64_t batch, int64_t block, int64
       tile.row_offsets = &row_offsets[row];
       const int64_t first_kept = chunks == 1 ? unfinished : 0;
       tile.c = scratch + sums_at_ + (row - first_kept) * row_bytes_;
+      if (fetches_rows_ && t + 1 < tiles) {
+        for (int64_t next = row + tile.rows; next < std::min(rows, row + tile.rows + kTileRows); ++next) {
+          prefetch(tile.a + row_offsets[next], depth->chunk_lengths[0] * depth->a_step);
+        }
+      }
+      if (chunk + 1 == chunks) epilogue_->prefetch(run.epilogue, {base + row, base + row + tile.rows}, columns);
       kernel(&tile);
       tile.prefetch += tile.prefetch_step * chunk_length;
       row += tile.rows;
       if (chunk + 1 < chunks || (row < rows && row - unfinished < kEpilogueRows)) continue;
-      const int64_t base = batch * rows_.count + first_row;
       for (const int access : sums_access_) {
         addresses[access] = reinterpret_cast<int64_t>(scratch + sums_at_) -
                             (base + first_kept + panel) * row_bytes_;

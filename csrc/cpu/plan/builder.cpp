@@ -36,6 +36,11 @@ void Builder::store(Expr destination, Expr value, bool sealed) {
   }
   value.store(destination.accesses[0], value.value());
   std::ranges::fill(value.tags, kOuter);
+  // A flipped operand is read forwards, which may make it a plain transposition.
+  for (int axis = 0; axis < value.axes(); ++axis) {
+    const bool flipped = value.accesses.size() == 2 && value.accesses[0].strides[axis] < 0;
+    if (flipped && value.accesses[1].strides[axis] > 1) value.reverse_axis(axis);
+  }
   value.reorder_axes(stride_order(destination.accesses[0].strides));
   value.coalesce();
   emit({.sealed = sealed, .nest = std::move(value)});

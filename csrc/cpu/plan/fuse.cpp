@@ -60,12 +60,21 @@ bool reads_only_own_point(const Nest& host, const Nest& guest, const Program& pr
 bool suits_epilogue(const Nest& host, const Nest& guest, const Target& target) {
   if (contains(guest.tags, kReduced) || std::ranges::count(host.tags, kColumn) != 1) return false;
   const int column = host.axes() - 1;
-  return std::ranges::all_of(guest.accesses, [&](const Access& access) {
-    const int64_t stride = access.strides[column];
-    if (!access.is_memory() || stride == 1 || (stride == 0 && !access.indirect)) return true;
-    return column > 0 && access.strides[column - 1] == 1 && !access.indirect &&
-           target.transposes(access.dtype);
-  });
+  // One operand may be transposed on the way. With more, a kernel of its own streams them better.
+  int transposed = 0;
+  for (const Nest* nest : {&host, &guest}) {
+    for (const Access& access : nest->accesses) {
+      const int64_t stride = access.strides[column];
+      if (!access.is_memory() || stride == 1 || (stride == 0 && !access.indirect)) continue;
+      const bool forwarded = nest == &guest && !access.written &&
+                             std::ranges::count(host.accesses, access.buffer, &Access::buffer) > 0;
+      if (forwarded) continue;
+      if (column == 0 || access.strides[column - 1] != 1 || access.indirect || !target.transposes(access.dtype) || ++transposed > 1) {
+        return false;
+      }
+    }
+  }
+  return true;
 }
 
 }  // namespace

@@ -36,6 +36,31 @@ Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
   return order;
 }
 
+// Where the processor multiplies two adjacent bf16 at once, and both operands lie so along their
+// last summed dimension, each pair passes for one 32-bit element.
+bool pair_up(Expr& left, Expr& right, int right_dim) {
+  const std::array<std::pair<Expr*, int>, 2> operands{{{&left, left.rank() - 1}, {&right, right_dim}}};
+  for (const auto& [e, dim] : operands) {
+    if (e->dtype() != DType::BF16 || e->shape[dim] % 2 != 0) return false;
+    const Access& access = e->accesses[0];
+    const int64_t axis = e->axes_of(dim).back();
+    if (access.strides[axis] != 1 || e->extents[axis] % 2 != 0 || e->extents[axis] < 4 || access.offset % 2 != 0 ||
+        !access.moves.empty() || std::ranges::count_if(access.strides, [](int64_t stride) { return stride % 2 != 0; }) > 1) {
+      return false;
+    }
+  }
+  if (contains(right.accesses[0].strides, 0)) return false;
+  for (const auto& [e, dim] : operands) {
+    Access& access = e->accesses[0];
+    for (int64_t& stride : access.strides) stride = stride == 1 ? 1 : stride / 2;
+    access.offset /= 2;
+    access.dtype = e->code[0].dtype = DType::F32;
+    e->extents[e->axes_of(dim).back()] /= 2;
+    e->shape[dim] /= 2;
+  }
+  return true;
+}
+
 Expr multiply_and_sum(Builder& b, std::array<Expr, 2> operands, const Dims& shape, int summed_dims) {
   const DType dtype = widened(operands[0].dtype());
   for (Expr& operand : operands) operand.convert(dtype);
@@ -51,14 +76,17 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   // Both operands are spread over [batch..., m..., n..., k...].
   const int m_end = left.rank() - summed_dims;
   const int n_begin = batch_dims + summed_dims;
-  const Dims depth(left.shape.begin() + m_end, left.shape.end());
+  Dims depth(left.shape.begin() + m_end, left.shape.end());
   const Dims columns(right.shape.begin() + n_begin, right.shape.end());
   const Dims rows(left.shape.begin(), left.shape.begin() + m_end);
   const Dims shape = joined(rows, columns);
   const DType dtype = widened(left.dtype());
+  b.realize(right);
+  if (left.dtype() == DType::BF16 && b.target.multiplies_pairs) b.realize(left);
+  const bool paired = b.target.multiplies_pairs && product(columns) > 1 && pair_up(left, right, batch_dims + summed_dims - 1);
+  if (paired) depth.back() /= 2;
   left.convert(dtype);
   b.realize(left);
-  b.realize(right);
   right.permute(joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
   Dims right_shape = right.shape;
   right_shape.insert(right_shape.begin() + batch_dims, m_end - batch_dims, 1);
@@ -81,7 +109,7 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   };
   const int64_t m = own_extent(left, count_free(), left.accesses[0], right.accesses[0]);
   const int64_t n = own_extent(left, count_free(), right.accesses[0], left.accesses[0]);
-  if (hints.winograd_tile == 0) {
+  if (hints.winograd_tile == 0 && !paired) {
     if (std::max(m, n) == 1 || product(depth) == 1) {
       return multiply_and_sum(b, {std::move(left), std::move(right)}, shape, summed_dims);
     }
@@ -95,11 +123,16 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   }
 
   const int free_axes = count_free();
-  auto work = std::make_unique<Product>(Product{left, hints.winograd_tile, hints.taps});
+  auto work = std::make_unique<Product>(Product{left, hints.winograd_tile, hints.taps, paired});
   Nest& nest = work->operands;
   nest.code.clear();
   nest.accesses.push_back(right.accesses[0]);
+  // A flipped filter is read forwards, and the windows backwards, so that it packs by transposition.
+  for (int axis = free_axes; axis < nest.axes(); ++axis) {
+    if (nest.accesses[1].strides[axis] < 0) nest.reverse_axis(axis);
+  }
   const Dims order = classify(nest, free_axes, hints.winograd_tile != 0);
+  LAZULI_ASSERT(contains(nest.tags, kColumn));
 
   Dims free_order;
   std::ranges::copy_if(order, std::back_inserter(free_order),

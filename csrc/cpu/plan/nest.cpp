@@ -53,6 +53,13 @@ void Nest::split_axis(int axis, int64_t inner_extent) {
   }
 }
 
+void Nest::reverse_axis(int axis) {
+  for (Access& access : accesses) {
+    access.offset += (extents[axis] - 1) * access.strides[axis];
+    access.strides[axis] = -access.strides[axis];
+  }
+}
+
 void Nest::reorder_axes(DimsRef order) {
   if (std::ranges::is_sorted(order)) return;
   extents = pick(extents, order);

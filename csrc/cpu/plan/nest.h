@@ -47,6 +47,7 @@ struct Nest {
   // Holds the axis at `index` for good.
   void fix_axis(int axis, int64_t index);
   void split_axis(int axis, int64_t inner_extent);
+  void reverse_axis(int axis);
   void reorder_axes(DimsRef order);
   // Merges neighbours across which every access moves evenly.
   void coalesce();

@@ -26,6 +26,7 @@ class Planner {
       if (node.op == Op::Update || node.op == Op::Scatter) save_small_readers(node);
       Small<Expr, 3> operands;
       for (const Id operand : node.operands) operands.push_back(take(operand));
+      finish_epilogues(node, operands);
       settle(id, plan(id, operands));
     }
     for (const ir::Output& output : graph_.outputs) add_output(output);
@@ -39,6 +40,7 @@ class Planner {
     int uses_left = 0;
     int users = 0;
     bool leaves = false;  // It is an output, or a rearranged one.
+    bool multiplied = false;  // A product reads it, and so will need it in memory.
     Dims wanted_order;    // The layout that its user wants, if any.
   };
 
@@ -55,6 +57,12 @@ class Planner {
       if (graph_[x].op == Op::Pad && graph_[x].rank() == node.rank() - 1) {
         values_[x].wanted_order = joined({0}, range(2, graph_[x].rank()), Dims{1});
       }
+    }
+    for (Id id = graph_.size() - 1; id >= 0; --id) {
+      const Op op = graph_[id].op;
+      const bool passes_on = values_[id].multiplied && is_view(op) && op != Op::Slice;
+      if (!passes_on && (op < Op::Dot || op > Op::ConvFilterGrad)) continue;
+      for (const Id operand : graph_[id].operands) values_[operand].multiplied = true;
     }
     for (const ir::Output& output : graph_.outputs) {
       Id id = output.value;
@@ -101,6 +109,44 @@ class Planner {
     return operations <= kMaxRecomputed;
   }
 
+  // Stores a widened value as it was before.
+  void realize_narrow(Expr& e) {
+    const DType dtype = e.dtype();
+    const Instr& last = e.code.back();
+    if (last.kind == Instr::Scalar && last.op == Op::Convert && size_of(e.code[last.operands[0]].dtype) < size_of(dtype)) {
+      e.yield(last.operands[0]);
+    }
+    b.realize(e);
+    e.convert(dtype);
+  }
+
+  // The product whose results only this array needs, or -1.
+  int producing_product(const Expr& e) {
+    int latest = -1;
+    for (const Access& access : e.accesses) {
+      if (access.buffer < 0 || access.indirect) continue;
+      const Buffer& buffer = b.program.buffers[access.buffer];
+      if (!buffer.shared && buffer.writers.size() == 1 && e.points() * size_of(access.dtype) == buffer.bytes &&
+          e.reach(access) == e.points() && b.program.steps[buffer.writers[0]].kind == Step::Multiply) {
+        latest = std::max(latest, buffer.writers[0]);
+      }
+    }
+    return latest;
+  }
+
+  // Work on a product's results is cheapest in its own epilogue. So it is finished before it would
+  // be carried into a reduction, or into the epilogue of a later product.
+  void finish_epilogues(const Node& node, std::span<Expr> operands) {
+    const bool reduces = node.op == Op::Reduce && graph_[node.operands[0]].op != Op::Mul;
+    if (!reduces && (!is_elementwise(node.op) || operands.size() < 2)) return;
+    int latest = reduces ? INT32_MAX : -1;
+    for (const Expr& operand : operands) latest = std::max(latest, producing_product(operand));
+    for (Expr& operand : operands) {
+      const int own = producing_product(operand);
+      if (own >= 0 && own < latest) realize_narrow(operand);
+    }
+  }
+
   void settle(Id id, Expr e) {
     State& state = values_[id];
     if (state.uses_left == 0) return;
@@ -108,11 +154,11 @@ class Planner {
       if (state.leaves) {
         b.copy(e, state.wanted_order);
       } else if (e.code.size() > kMaxLazyInstructions + (state.users == 1 ? unrolled_size(e) : 0) ||
-                 (state.users > 1 && !is_cheap(e))) {
-        b.realize(e);
+                 (state.users > 1 && (state.multiplied || !is_cheap(e)))) {
+        realize_narrow(e);
       }
     }
-    if (state.users > 1 && e.is_stored() && e.accesses[0].buffer >= 0) b.buffer_of(e).shared = true;
+    if (state.users > 1 && e.accesses.size() == 1 && e.accesses[0].buffer >= 0) b.buffer_of(e).shared = true;
     state.expr = std::make_unique<Expr>(std::move(e));
     if (!state.expr->accesses.empty()) waiting_.push_back(id);
   }
@@ -225,7 +271,10 @@ class Planner {
                         static_cast<int>(attrs[1]));
       case Op::Conv: return convolver_.forward(node, std::move(in[0]), std::move(in[1]));
       case Op::ConvFilterGrad:
-        return convolver_.filter_grad(node, std::move(in[0]), std::move(in[1]));
+        in[0] = convolver_.filter_grad(node, std::move(in[0]), std::move(in[1]));
+        // The optimizer wants it as the filter lies, and that is how it leaves.
+        if (!order.empty()) b.copy(in[0], order);
+        break;
       case Op::Extern: return plan_call(id, in);
       case Op::Result: return row_major(result_buffers_.at(id));
       case Op::Check:

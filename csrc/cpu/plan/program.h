@@ -38,6 +38,7 @@ struct Product {
   // first batch axis then counts the transform's points, and `taps` are the filter's two strides.
   int winograd_tile = 0;
   std::array<int64_t, 2> taps{};
+  bool paired = false;  // Each 32-bit element of a and b is two bf16.
 };
 
 struct Step {

@@ -22,7 +22,9 @@ from _lazuli.bench.contenders import CONTENDERS
 
 # The largest error allowed, as a share of eager's largest output.
 _TOLERANCE = 1e-3
-_TOLERANCE_BF16 = 4e-2
+# For 16-bit arithmetic, and for other dropout masks.
+_ROUGH = re.compile("bf16|counter")
+_ROUGH_TOLERANCE = 4e-2
 # Idle threads of the contender before spin for a while; they must not be in the next one's way.
 _PAUSE_SECONDS = 0.05
 
@@ -95,7 +97,7 @@ def race(workload: str, args: argparse.Namespace) -> list[dict[str, Any]]:
                 continue
             error = largest_error(answer["outputs"], expected)
             worker.row |= {"first_step_s": answer["first_step"], "relative_error": error}
-            if not error <= (_TOLERANCE_BF16 if "bf16" in workload else _TOLERANCE):
+            if not error <= (_ROUGH_TOLERANCE if _ROUGH.search(workload) else _TOLERANCE):
                 worker.row["error"] = f"differs from eager by {error:.1e} of its largest output"
         for _ in range(args.repeat):
             for worker in workers:

@@ -16,6 +16,7 @@ from _lazuli.bench.workloads import (
     training,
     with_running_stats,
 )
+from _lazuli.settings import Config
 
 MORE_WORKLOADS: dict[str, Builder] = {}
 
@@ -63,6 +64,13 @@ def minilm_bf16_infer(device: str, wrap: Wrap) -> Step:
 def resnet18_batch16_infer(device: str, wrap: Wrap) -> Step:
     model = hf.ResNetForImageClassification(resnet18_config())
     return inference(with_running_stats(model), images(16), device, wrap)
+
+
+@extra
+def gpt_counter_dropout_train(device: str, wrap: Wrap) -> Step:
+    """Its masks are not eager's, so its losses agree only roughly."""
+    Config().dropout = "counter"
+    return gpt_dropout_train(device, wrap)
 
 
 @extra

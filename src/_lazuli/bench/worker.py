@@ -1,6 +1,5 @@
 """One workload and one contender, in a process that times steps when it is asked to."""
 
-import resource
 import sys
 import time
 import traceback
@@ -26,6 +25,12 @@ def _compiles() -> int:
 def _calls(prefix: str) -> dict[str, int]:
     counts = _C.counters().items()
     return {name.removeprefix(prefix): n for name, n in counts if name.startswith(prefix) and n}
+
+
+def _peak_bytes() -> int:
+    # getrusage would count the parent's peak too.
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
 def _burst(step: Callable[[], Any]) -> list[float]:
@@ -71,7 +76,7 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
         driver.send({"times": times})
     driver.send(
         {
-            "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "peak_bytes": _peak_bytes(),
             "traces_compiled": _compiles(),
             "late_compiles": _compiles() - compiles[1],
             "kernels_compiled": _C.counters().get("kernels_compiled", 0),

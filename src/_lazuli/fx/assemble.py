@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from _lazuli import _C
+from _lazuli.fx.decompositions import replace_prims
 from _lazuli.fx.operators import ABSOLUTE, SYMBOLIC, aten, is_compilable, is_view, traits, value_of
 from _lazuli.fx.segment import Segment
 from _lazuli.fx.symbols import Symbols
@@ -192,6 +193,7 @@ class _Assembler:
 
 def assemble(module: GraphModule, *, training: bool, frozen: set[int]) -> Boxed:
     """A function from the list of a graph's inputs to its outputs. It empties the list."""
+    replace_prims(module.graph)
     forward = _Assembler(module, training, frozen).run().forward
 
     def run(arguments: list[Any]) -> Any:

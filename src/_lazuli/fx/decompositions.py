@@ -9,6 +9,9 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 
 from _lazuli.fx.operators import aten, is_view, traits
+from _lazuli.settings import Config
+
+prims = torch.ops.prims
 
 # The foreach operators whose plain form has another name.
 _RENAMED = {"norm": "linalg_vector_norm", "minimum": "clamp_max", "maximum": "clamp_min"}
@@ -17,13 +20,30 @@ _KEYWORD = {"addcmul": "value", "addcdiv": "value"}
 _MORE = [aten.unbind_copy, aten.narrow_copy, aten.dist, aten.ldexp, aten._euclidean_dist]
 
 
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """Only the mask is left to ATen, which draws it as eager's dropout does."""
-    if train is False or p in (0, 1):
-        return NotImplemented
+def _counter_mask(x: torch.Tensor, p: float) -> torch.Tensor:
+    """The same function as the device's, in csrc/device/composites.cpp."""
+
+    def stir(h: torch.Tensor, bits: int) -> torch.Tensor:
+        return h ^ ((h >> bits) & ((1 << (32 - bits)) - 1))
+
+    keys = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
+    h = torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) + keys[0]
+    h = stir(stir(stir(h, 16) * 0x21F0AAAD ^ keys[1], 15) * 0x735A2D97, 15)
+    return (h & 0xFFFFFF) >= round(p * 2**24)
+
+
+def _eager_mask(x: torch.Tensor, p: float) -> torch.Tensor:
+    """Eager draws in the order in which `x` lies in memory."""
     order = x.dim_order()
     blank = torch.empty([x.size(dim) for dim in order], dtype=torch.bool, device=x.device)
-    mask = aten.bernoulli.p(blank, 1 - p).permute([order.index(dim) for dim in range(x.dim())])
+    return aten.bernoulli.p(blank, 1 - p).permute([order.index(dim) for dim in range(x.dim())])
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    if train is False or p in (0, 1):
+        return NotImplemented
+    counts = Config().dropout == "counter" and x.numel() < 2**31
+    mask = _counter_mask(x, p) if counts else _eager_mask(x, p)
     return x * mask.to(x.dtype).div(1 - p), mask
 
 
@@ -61,6 +81,15 @@ def _foreach_operators() -> list[OpOverload]:
     ]
     overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [op for op in overloads if not op._schema.is_mutable]
+
+
+def replace_prims(graph: torch.fx.Graph) -> None:
+    """PyTorch adds these after decompositions have run, where a float has become a tensor."""
+    for node in graph.find_nodes(op="call_function", target=prims.convert_element_type.default):
+        node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": node.args[1]}
+    for node in graph.nodes:
+        if str(node.target) == "prims.fma.default":
+            node.target, node.args = aten.addcmul.default, (node.args[2], *node.args[:2])
 
 
 @functools.cache
