@@ -42,6 +42,8 @@ target_link_libraries(lazuli_compiler PUBLIC lazuli_llvm OpenMP::OpenMP_CXX)
 sources(extension_sources trace lower runtime device fx python)
 Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
 target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
+# PyTorch is imported first, so its libraries are loaded already and need no search path.
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.
 target_link_options(_C PRIVATE LINKER:--build-id LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 install(TARGETS _C DESTINATION _lazuli)

@@ -15,7 +15,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import lazuli
 from _lazuli import _C
 from _lazuli.fx.assemble import assemble
-from support.compare import check_compiled, check_on_device, count, output_of, run_python, start_python
+from support.compare import (
+    check_compiled,
+    check_on_device,
+    count,
+    output_of,
+    run_python,
+    start_python,
+)
 
 
 def test_fifty_functions_outlive_a_cache_of_two(configure):
@@ -35,7 +42,9 @@ def test_fifty_functions_outlive_a_cache_of_two(configure):
 @torch.no_grad()
 def test_generation_with_a_cache_of_two(configure):
     configure(cache_size=2)
-    config = hf.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=99, bos_token_id=0, eos_token_id=0)
+    config = hf.GPT2Config(
+        n_embd=32, n_layer=2, n_head=2, vocab_size=99, bos_token_id=0, eos_token_id=0
+    )
 
     def generate(device, compile=lambda function: function):
         model = hf.GPT2LMHeadModel(config).eval().to(device)
@@ -66,7 +75,9 @@ def test_per_sample_gradients_with_varying_batches_and_a_cache_of_two(configure)
         loss_of = compile(lambda x, y: F.cross_entropy(model(x), y, reduction="sum"))
         for size in (5, 3, 8, 1, 5, 7, 3):
             optimizer.zero_grad()
-            loss_of(torch.randn(size, 6).to(device), torch.randint(3, (size,)).to(device)).backward()
+            loss_of(
+                torch.randn(size, 6).to(device), torch.randint(3, (size,)).to(device)
+            ).backward()
             for layer in model[::2]:
                 factors = (1 / layer.per_sample.flatten(1).norm(dim=1)).clamp(max=1)
                 layer.weight.grad = torch.einsum("n,noi->oi", factors, layer.per_sample)
@@ -84,7 +95,16 @@ def resident_bytes():
 
 def test_three_thousand_graphs_take_bounded_memory(configure):
     configure(cache_dir="")
-    steps = [torch.neg, torch.abs, torch.floor, torch.square, lambda t: t + 1, lambda t: t * 0.5, torch.relu, torch.sign]
+    steps = [
+        torch.neg,
+        torch.abs,
+        torch.floor,
+        torch.square,
+        lambda t: t + 1,
+        lambda t: t * 0.5,
+        torch.relu,
+        torch.sign,
+    ]
     x = torch.randn(7)
 
     def chain(k, t):
@@ -104,7 +124,9 @@ def test_three_thousand_graphs_take_bounded_memory(configure):
 def test_a_function_keeps_working_after_its_trace_is_evicted(configure):
     configure(cache_bytes=0)
     x = torch.randn(5)
-    run = assemble(make_fx(lambda t: [t.cos() + 1], tracing_mode="fake")(x), training=False, frozen=set())
+    run = assemble(
+        make_fx(lambda t: [t.cos() + 1], tracing_mode="fake")(x), training=False, frozen=set()
+    )
     for _ in range(2):
         torch.testing.assert_close(run([x])[0], x.cos() + 1)
     assert (count("traces_compiled"), count("cache_evictions") > 0) == (1, True)
@@ -120,7 +142,9 @@ print(lazuli.metrics.counter("kernels_compiled"), lazuli.metrics.counter("disk_h
 
 
 def work_with(folder, before="", **environment):
-    return tuple(map(int, run_python(before + WORK, LAZULI_CACHE_DIR=str(folder), **environment).split()))
+    return tuple(
+        map(int, run_python(before + WORK, LAZULI_CACHE_DIR=str(folder), **environment).split())
+    )
 
 
 def entries(folder):
@@ -132,7 +156,10 @@ def test_a_second_process_compiles_no_kernel(tmp_path):
     compiled, _ = work_with("", source, XDG_CACHE_HOME=str(tmp_path))
     assert work_with("", source, XDG_CACHE_HOME=str(tmp_path)) == (0, compiled)
     folder = tmp_path / "lazuli"
-    assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *entries(folder)]} == {0o700, 0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *entries(folder)]} == {
+        0o700,
+        0o600,
+    }
     if _C.host_vector_bits() > 128:
         assert work_with(folder, LAZULI_VECTOR_BITS="128")[1] == 0
 

@@ -85,7 +85,9 @@ def test_training_with_dropout_checkpoints_autocast_and_a_compiled_optimizer(for
 
         def loss_of(x):
             with torch.autocast("cpu", enabled=foreach):
-                return checkpoint(model[2:], model[:2](x), use_reentrant=False).float().square().mean()
+                return (
+                    checkpoint(model[2:], model[:2](x), use_reentrant=False).float().square().mean()
+                )
 
         losses, step = [], compile(optimizer.step)
         for _ in range(4):
@@ -228,11 +230,14 @@ def test_resnet18_compiles_and_executes_as_often_as_expected(task, device):
     losses, counts = run(device, compile_with_lazuli)
     assert_same(losses, wanted, 1e-3)
     # On the device, backward's first gradient, accumulation and the optimizer are steps too.
-    assert counts == {
-        ("inference", "cpu"): [(1, 1), (1, 2), (1, 3), (1, 4)],
-        ("inference", "lazuli"): [(1, 1), (1, 2), (1, 3), (1, 4)],
-        ("accumulation", "cpu"): [(2, 2), (2, 4), (2, 6), (2, 8)],
-        ("accumulation", "lazuli"): [(3, 3), (4, 7), (4, 11), (4, 15)],
-        ("optimizer", "cpu"): [(2, 2), (2, 4), (2, 6), (2, 8)],
-        ("optimizer", "lazuli"): [(4, 4), (5, 8), (5, 12), (5, 16)],
-    }[task, device]
+    assert (
+        counts
+        == {
+            ("inference", "cpu"): [(1, 1), (1, 2), (1, 3), (1, 4)],
+            ("inference", "lazuli"): [(1, 1), (1, 2), (1, 3), (1, 4)],
+            ("accumulation", "cpu"): [(2, 2), (2, 4), (2, 6), (2, 8)],
+            ("accumulation", "lazuli"): [(3, 3), (4, 7), (4, 11), (4, 15)],
+            ("optimizer", "cpu"): [(2, 2), (2, 4), (2, 6), (2, 8)],
+            ("optimizer", "lazuli"): [(4, 4), (5, 8), (5, 12), (5, 16)],
+        }[task, device]
+    )

@@ -22,7 +22,12 @@ def pending(*shape):
 def test_printing_and_reading():
     x = pending(2, 2)
     assert repr(x) == "tensor([[0., 2.],\n        [4., 6.]], device='lazuli:0')"
-    assert (x[1, 0].item(), x.t().tolist(), f"{x[0, 1]:.1f}", bool(x.any())) == (4, [[0, 4], [2, 6]], "2.0", True)
+    assert (x[1, 0].item(), x.t().tolist(), f"{x[0, 1]:.1f}", bool(x.any())) == (
+        4,
+        [[0, 4], [2, 6]],
+        "2.0",
+        True,
+    )
     assert torch.tensor([1, 2], device="lazuli").device == lazuli.device()
 
 
@@ -40,7 +45,18 @@ def test_out_resize_set_and_dtype_views():
         odd[4:8].view(torch.float32).fill_(1.5)
         alias = torch.empty(0, device=device).set_(x.untyped_storage(), 2, (2, 2), (4, 1)).neg_()
         nothing = torch.zeros(0, 3).to(device)
-        return grown, out, wide, bits, odd, odd[4:8].view(torch.int32) + 1, alias, x, nothing.sum(0), nothing + 1
+        return (
+            grown,
+            out,
+            wide,
+            bits,
+            odd,
+            odd[4:8].view(torch.int32) + 1,
+            alias,
+            x,
+            nothing.sum(0),
+            nothing + 1,
+        )
 
     check_on_device(program, 0)
 
@@ -85,7 +101,10 @@ def test_generators_follow_the_cpus():
     def program(device):
         generator = torch.Generator(device).manual_seed(3)
         state = generator.get_state()
-        draws = [torch.randn(5, generator=generator, device=device), torch.randperm(9, device=device)]
+        draws = [
+            torch.randn(5, generator=generator, device=device),
+            torch.randperm(9, device=device),
+        ]
         draws.append(torch.rand(5, generator=generator.set_state(state), device=device))
         module = torch.lazuli if device == "lazuli" else torch
         saved = module.get_rng_state()
@@ -115,7 +134,10 @@ def test_accelerator_functions():
     assert torch.accelerator.current_accelerator().type == "lazuli"
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
-    start, end = torch.Event("lazuli", enable_timing=True), torch.Event("lazuli", enable_timing=True)
+    start, end = (
+        torch.Event("lazuli", enable_timing=True),
+        torch.Event("lazuli", enable_timing=True),
+    )
     start.record()
     x = torch.ones(1000, device="lazuli")
     torch.accelerator.synchronize()
@@ -193,4 +215,9 @@ def test_it_runs_with_no_compiler_and_one_openmp_runtime():
         print((x @ x).sum().item(), len(set(re.findall(r"\\S*lib[gi]?omp\\S*", mapped))))
         print(lazuli.metrics.counter("kernels_compiled") > 0, "libLLVM" in mapped)
     """
-    assert run_python(source, PATH="", LAZULI_CACHE_DIR="").split() == ["134217728.0", "1", "True", "False"]
+    assert run_python(source, PATH="", LAZULI_CACHE_DIR="").split() == [
+        "134217728.0",
+        "1",
+        "True",
+        "False",
+    ]

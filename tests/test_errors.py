@@ -45,7 +45,9 @@ def test_a_late_error_names_its_line_and_spares_earlier_tensors(mistake):
     mistake(before, index)  # Its result is dropped, but its error is not.
     before.add_(10)
     after = before + 1
-    with pytest.raises((IndexError, RuntimeError), match=r"aten::(index|remainder).*test_errors.py:\d+"):
+    with pytest.raises(
+        (IndexError, RuntimeError), match=r"aten::(index|remainder).*test_errors.py:\d+"
+    ):
         lazuli.sync()
     assert before.tolist() == [2] * 4
     assert made_in_time.tolist() == [6] * 4
@@ -57,7 +59,9 @@ def test_a_late_error_names_its_line_and_spares_earlier_tensors(mistake):
 @pytest.mark.parametrize("labels_are", ["given", "pending", "from the model"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_bad_label_leaves_training_as_eager_does(labels_are, set_to_none):
-    start = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    start = nn.Sequential(
+        nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3)
+    )
 
     def program(device):
         model = copy.deepcopy(start).to(device)
@@ -109,7 +113,10 @@ def test_running_out_of_memory_loses_nothing():
 
 def test_strict_names_the_operator_its_types_and_the_line():
     x = torch.rand(3).to("lazuli")
-    with lazuli.strict(), pytest.raises(lazuli.FallbackError, match=r"aten::digamma\(f32\[3\]\).*test_errors.py:\d+"):
+    with (
+        lazuli.strict(),
+        pytest.raises(lazuli.FallbackError, match=r"aten::digamma\(f32\[3\]\).*test_errors.py:\d+"),
+    ):
         x.digamma()
     with lazuli.strict():
         assert_same(x.sort()[0], x.cpu().sort()[0])

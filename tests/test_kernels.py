@@ -34,7 +34,9 @@ def test_matmul_of_any_size_and_layout(dtype, tolerance):
     for _ in range(40):
         m, k, n = (rng.choice([1, 2, 3, 5, 7, 16, 33, 64, 97, 200, 700]) for _ in range(3))
         a, b = (
-            torch.randn(shape[::-1]).to(dtype).t() if rng.random() < 0.5 else torch.randn(shape).to(dtype)
+            torch.randn(shape[::-1]).to(dtype).t()
+            if rng.random() < 0.5
+            else torch.randn(shape).to(dtype)
             for shape in ((m, k), (k, n))
         )
         bias = torch.randn(n).to(dtype)
@@ -61,7 +63,11 @@ CONVOLUTIONS = {
     "strided": ((2, 32, 15, 14), (48, 32, 3, 3), {"stride": 2, "padding": 1}),
     "dilated": ((1, 8, 20, 21), (8, 8, 3, 2), {"stride": (2, 3), "dilation": (3, 2), "padding": 4}),
     "depthwise": ((2, 40, 13, 13), (40, 1, 3, 3), {"groups": 40, "padding": 1}),
-    "depthwise, doubled": ((1, 12, 16, 16), (24, 1, 7, 7), {"groups": 12, "stride": 2, "padding": 3}),
+    "depthwise, doubled": (
+        (1, 12, 16, 16),
+        (24, 1, 7, 7),
+        {"groups": 12, "stride": 2, "padding": 3},
+    ),
     "grouped": ((2, 32, 10, 10), (64, 8, 3, 3), {"groups": 4, "padding": 1}),
     "1-d": ((2, 20, 50), (36, 20, 5), {"stride": 2, "padding": 1}),
     "3-d": ((1, 6, 7, 8, 9), (10, 6, 3, 3, 3), {"padding": 1}),
@@ -96,7 +102,8 @@ def test_transposed_convolution():
 
 
 @pytest.mark.parametrize(
-    ("mask", "queries"), [("none", 1), ("none", 37), ("causal", 37), ("blind rows", 1), ("blind rows", 37)]
+    ("mask", "queries"),
+    [("none", 1), ("none", 37), ("causal", 37), ("blind rows", 1), ("blind rows", 37)],
 )
 def test_attention_with_grouped_heads(mask, queries):
     def program(device):
@@ -129,11 +136,21 @@ def test_attention_in_tiles(batch, length, causal):
 def test_long_reductions_along_every_dimension(shape):
     def program(device):
         x = torch.rand(shape).to(device)
-        by_dim = [(x.sum(d), x.amax(d), x.argmin(d), x.var(d), x.softmax(d)) for d in range(x.dim()) if x.size(d) > 1]
-        return by_dim, x.mean(), x.t().contiguous() if x.dim() == 2 else x.permute(3, 1, 0, 2).clone()
+        by_dim = [
+            (x.sum(d), x.amax(d), x.argmin(d), x.var(d), x.softmax(d))
+            for d in range(x.dim())
+            if x.size(d) > 1
+        ]
+        return (
+            by_dim,
+            x.mean(),
+            x.t().contiguous() if x.dim() == 2 else x.permute(3, 1, 0, 2).clone(),
+        )
 
     check_on_device(program, 1e-5)
 
 
 def test_a_long_sum_is_cascaded():
-    assert torch.full((1 << 25,), 0.1).to("lazuli").sum().item() == pytest.approx(0.1 * 2**25, rel=2e-6)
+    assert torch.full((1 << 25,), 0.1).to("lazuli").sum().item() == pytest.approx(
+        0.1 * 2**25, rel=2e-6
+    )

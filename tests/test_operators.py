@@ -13,7 +13,9 @@ def test_entry_matches_eager(position, name):
     kinds = opinfo.checks_of(opinfo.ENTRIES[name])
     chosen = {kinds[0], kinds[position % len(kinds)]} if kinds else set()
     outcomes = {kind: opinfo.check(name, kind, most=3) for kind in chosen}
-    failures = {kind: o.failure for kind, o in outcomes.items() if not conformance.known_cause(name, kind)}
+    failures = {
+        kind: o.failure for kind, o in outcomes.items() if not conformance.known_cause(name, kind)
+    }
     assert failures == dict.fromkeys(failures)
 
 

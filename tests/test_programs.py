@@ -42,7 +42,9 @@ def test_the_benchmark_writes_checked_rows(tmp_path):
 
 
 def test_a_workload_that_fails_is_a_row_that_says_why():
-    result = run("-m", "lazuli.bench", "--filter", "bert", "--contenders", "eager", "--timeout", "1")
+    result = run(
+        "-m", "lazuli.bench", "--filter", "bert", "--contenders", "eager", "--timeout", "1"
+    )
     assert result.returncode == 1
     assert re.search(r"bert_base_infer +eager +failed: no answer in 1 s", result.stdout)
 

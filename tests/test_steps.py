@@ -112,7 +112,11 @@ def test_elementwise_chains_and_rows_are_one_kernel_each():
 def test_weights_are_packed_once_and_never_stale():
     layer, x = torch.nn.Linear(200, 300).requires_grad_(False), torch.randn(20, 200)
     weight, there = layer.weight.to("lazuli"), x.to("lazuli")
-    for write in (lambda w: w.mul_(2), lambda w: w.copy_(torch.ones(300, 200)), lambda w: w[3].zero_()):
+    for write in (
+        lambda w: w.mul_(2),
+        lambda w: w.copy_(torch.ones(300, 200)),
+        lambda w: w[3].zero_(),
+    ):
         lazuli.metrics.reset()
         for _ in range(4):
             assert_same(there @ weight.t(), x @ layer.weight.t())

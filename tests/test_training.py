@@ -11,7 +11,9 @@ from _lazuli import _C
 from support.compare import check_on_device, count
 
 OPTIMIZERS = {
-    "sgd": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01),
+    "sgd": functools.partial(
+        torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01
+    ),
     "adam": functools.partial(torch.optim.Adam, lr=0.01, weight_decay=0.01, amsgrad=True),
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01),
 }
@@ -54,7 +56,10 @@ def test_each_step_is_one_execution_and_only_two_compile(name, form):
             optimizer.step()
             schedule.step()
             if device == "lazuli":
-                assert (count("executions"), count("traces_compiled")) == (step + 1, min(step + 1, 2))
+                assert (count("executions"), count("traces_compiled")) == (
+                    step + 1,
+                    min(step + 1, 2),
+                )
         return model.state_dict()
 
     check_on_device(program, 2e-3)
@@ -105,7 +110,9 @@ def test_double_backward_and_a_custom_function():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_gives_the_cpus_types(dtype):
     def program(device):
-        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 5)).to(device)
+        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 5)).to(
+            device
+        )
         with torch.autocast(device, dtype=dtype):
             logits = model(torch.randn(6, 8).to(device))
             loss = F.cross_entropy(logits, torch.randint(5, (6,)).to(device))
@@ -168,11 +175,15 @@ def test_counter_dropout_is_even_repeatable_and_the_same_in_both_front_ends(conf
 
     def masks(device, dropout):
         torch.manual_seed(1)
-        return torch.stack([dropout(torch.ones(500, 400, device=device), 0.3).cpu() != 0 for _ in range(2)])
+        return torch.stack(
+            [dropout(torch.ones(500, 400, device=device), 0.3).cpu() != 0 for _ in range(2)]
+        )
 
     kept = masks("lazuli", F.dropout)
     assert lazuli.metrics.library_calls() == {}
-    assert torch.equal(kept, masks("cpu", torch.compile(lambda x, p: F.dropout(x, p), backend="lazuli")))
+    assert torch.equal(
+        kept, masks("cpu", torch.compile(lambda x, p: F.dropout(x, p), backend="lazuli"))
+    )
     centered = kept.float() - 0.7
     assert centered.mean().abs() < 0.003
     for dim in range(3):

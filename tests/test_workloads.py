@@ -34,7 +34,9 @@ def eager(name):
 @pytest.mark.parametrize("front_end", ["device", "compile"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_matches_eager_in_generated_code(name, front_end):
-    device, wrap = ("lazuli", lambda f: f) if front_end == "device" else ("cpu", compile_with_lazuli)
+    device, wrap = (
+        ("lazuli", lambda f: f) if front_end == "device" else ("cpu", compile_with_lazuli)
+    )
     results, compiles = run(name, device, wrap, steps_of(name))
     assert_same(results, eager(name), 1e-3)
     assert compiles[-1] == compiles[1]

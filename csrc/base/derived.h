@@ -8,7 +8,8 @@
 
 namespace lazuli {
 
-// Data computed from one version of a buffer, such as packed weights. Its owner drops it at a write.
+// Data computed from one version of a buffer, such as packed weights. Its owner drops it at a
+// write.
 class Derived {
  public:
   // What `make` returns for this recipe; or null at the first request, since a buffer that is asked

@@ -86,7 +86,8 @@ Setting max_pending_bytes("max_pending_bytes", Kind::Count, "1073741824",
 Setting vector_bits("vector_bits", Kind::Choice, "host", "The widest vectors that kernels use.",
                     {"host", "128", "256", "512"});
 Setting winograd("winograd", Kind::Flag, "1", "3x3 convolutions may use Winograd's algorithm.");
-Setting dropout("dropout", Kind::Choice, "eager", "Masks are eager's own, or hashed in the kernel.", {"eager", "counter"});
+Setting dropout("dropout", Kind::Choice, "eager", "Masks are eager's own, or hashed in the kernel.",
+                {"eager", "counter"});
 Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 also kernel plans.");
 
 const std::vector<Setting*>& all() { return table(); }

@@ -26,7 +26,8 @@ class CopyLaunch final : public Launch {
     copied += bytes_;
     team.run(ceil_div(bytes_, kPiece), [&](int64_t piece, int /*thread*/) {
       const int64_t at = piece * kPiece;
-      std::memcpy(to_.pointer(frame) + at, from_.pointer(frame) + at, std::min(kPiece, bytes_ - at));
+      std::memcpy(to_.pointer(frame) + at, from_.pointer(frame) + at,
+                  std::min(kPiece, bytes_ - at));
     });
     return true;
   }
@@ -40,7 +41,9 @@ class CopyLaunch final : public Launch {
 class CheckLaunch final : public Launch {
  public:
   explicit CheckLaunch(Place failed) : failed_(std::move(failed)) {}
-  bool run(const Frame& frame, Team& /*team*/) const override { return *failed_.pointer(frame) == 0; }
+  bool run(const Frame& frame, Team& /*team*/) const override {
+    return *failed_.pointer(frame) == 0;
+  }
 
  private:
   Place failed_;
@@ -112,7 +115,8 @@ class CpuExecutable final : public ir::Executable {
     static auto& launched = metrics::counter("kernels_launched");
     launched += length(launches_);
     const memory::Block memory = memory::block(arena_bytes_ + scratch_bytes_ * invocation.threads);
-    const Frame frame{invocation, kernels_, memory.get(), memory.get() + arena_bytes_, scratch_bytes_};
+    const Frame frame{invocation, kernels_, memory.get(), memory.get() + arena_bytes_,
+                      scratch_bytes_};
     const bool profiled = profile::enabled() && !descriptions_.empty();
     bool good = true;
     int next = 0;
@@ -133,7 +137,8 @@ class CpuExecutable final : public ir::Executable {
   }
 
   [[nodiscard]] bool derives_from(int input) const override {
-    return std::ranges::any_of(launches_, [&](const auto& launch) { return launch->derives_from == input; });
+    return std::ranges::any_of(launches_,
+                               [&](const auto& launch) { return launch->derives_from == input; });
   }
 
   [[nodiscard]] size_t bytes() const override {

@@ -35,7 +35,7 @@ struct Instr {
   bool operator==(const Instr&) const = default;
 };
 
-// Loops over rows, then columns, then any reduced axes.
+// Loops over rows and columns, and inside them over any reduced axes.
 struct LoopKernel {
   // `numbers` holds the reduced extents, each group's Any strides in bytes, then the literals.
   using Function = void (*)(const int64_t* addresses, const int64_t* numbers, int64_t rows,
@@ -53,7 +53,8 @@ struct LoopKernel {
   std::vector<Group> groups;
   Small<int, 8> group_of_access;
   int axes = 2;
-  int vector_axis = kColumns;  // That, the last reduced axis, or -1.
+  int vector_axis = kColumns;    // That, the last reduced axis, or -1.
+  bool columns_outside = false;  // What all rows share then stays in registers.
 };
 
 // A run of the summed dimension over which both operands of a product move evenly. In bytes.

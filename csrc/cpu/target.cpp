@@ -25,7 +25,8 @@ Target detect(int bits) {
   target.registers = target.cheap_masks || has.lookup("neon") ? 32 : 16;
 
   std::vector<std::string> features;
-  for (const auto& entry : has) features.push_back((entry.second ? "+" : "-") + entry.first().str());
+  for (const auto& entry : has)
+    features.push_back((entry.second ? "+" : "-") + entry.first().str());
   std::ranges::sort(features);
   // A narrowed target gets the very code that a host without AVX-512 would.
   if (avx512 && !target.cheap_masks) features.emplace_back("-avx512f");

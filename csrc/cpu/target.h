@@ -12,7 +12,7 @@ struct Target {
   std::string features;
   int vector_bytes = 16;
   int registers = 16;
-  bool cheap_masks = false;  // Masked loads and stores cost what plain ones do.
+  bool cheap_masks = false;       // Masked loads and stores cost what plain ones do.
   bool multiplies_pairs = false;  // One instruction adds two bf16 products to each lane.
   int64_t l2_bytes = 512 << 10;
 

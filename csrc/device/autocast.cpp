@@ -16,23 +16,42 @@ namespace {
 enum class Policy : uint8_t { Narrow, Single, Widest };
 
 Policy policy_of(const std::string& family) {
-  static const std::vector<std::string_view> narrow{
-      "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-      "conv_tbc", "_convolution", "mm", "bmm", "addmm", "addbmm", "baddbmm", "_addmm_activation",
-      "matmul", "linear", "linalg_vecdot", "prelu", "scaled_dot_product_attention",
-      "_native_multi_head_attention", "mkldnn_rnn_layer"};
+  static const std::vector<std::string_view> narrow{"conv1d",
+                                                    "conv2d",
+                                                    "conv3d",
+                                                    "conv_transpose1d",
+                                                    "conv_transpose2d",
+                                                    "conv_transpose3d",
+                                                    "conv_tbc",
+                                                    "_convolution",
+                                                    "mm",
+                                                    "bmm",
+                                                    "addmm",
+                                                    "addbmm",
+                                                    "baddbmm",
+                                                    "_addmm_activation",
+                                                    "matmul",
+                                                    "linear",
+                                                    "linalg_vecdot",
+                                                    "prelu",
+                                                    "scaled_dot_product_attention",
+                                                    "_native_multi_head_attention",
+                                                    "mkldnn_rnn_layer"};
   if (contains(narrow, family)) return Policy::Narrow;
-  return family == "cat" || family == "stack" || family == "index_copy" ? Policy::Widest : Policy::Single;
+  return family == "cat" || family == "stack" || family == "index_copy" ? Policy::Widest
+                                                                        : Policy::Single;
 }
 
 template <Policy policy>
 void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard once(c10::DispatchKey::AutocastPrivateUse1);
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
-  at::ScalarType type = policy == Policy::Single ? at::kFloat : at::autocast::get_autocast_dtype(kType);
+  at::ScalarType type =
+      policy == Policy::Single ? at::kFloat : at::autocast::get_autocast_dtype(kType);
   for (const c10::IValue& value : arguments) {
     for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
-      const bool is_single = item.isTensor() && is_ours(item.toTensor()) && item.toTensor().scalar_type() == at::kFloat;
+      const bool is_single = item.isTensor() && is_ours(item.toTensor()) &&
+                             item.toTensor().scalar_type() == at::kFloat;
       if (policy == Policy::Widest && is_single) type = at::kFloat;
     }
   }
@@ -53,13 +72,16 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void add_autocast(torch::Library& library) {
   using torch::CppFunction;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNamesForDispatchKey(c10::DispatchKey::AutocastCPU)) {
+  for (const c10::OperatorName& name :
+       dispatcher.getAllOpNamesForDispatchKey(c10::DispatchKey::AutocastCPU)) {
     if (!name.name.starts_with("aten::")) continue;
     const Policy policy = policy_of(name.name.substr(6));
     library.impl(c10::toString(name).c_str(),
-                 policy == Policy::Narrow   ? CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Narrow>>()
-                 : policy == Policy::Single ? CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Single>>()
-                                            : CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Widest>>());
+                 policy == Policy::Narrow
+                     ? CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Narrow>>()
+                 : policy == Policy::Single
+                     ? CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Single>>()
+                     : CppFunction::makeFromBoxedFunction<&cast_and_call<Policy::Widest>>());
   }
 }
 

@@ -21,54 +21,71 @@ namespace {
 using at::Tensor;
 using Optional = std::optional<Tensor>;
 
-Tensor plus(const Tensor& x, const Optional& bias) { return bias && bias->defined() ? x + *bias : x; }
+Tensor plus(const Tensor& x, const Optional& bias) {
+  return bias && bias->defined() ? x + *bias : x;
+}
 
 // Autograd sees through the cells, so their last result, a workspace for backward, goes unused.
-std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden, const Tensor& cell,
-                                             const Optional& input_bias, const Optional& hidden_bias) {
-  const std::vector<Tensor> gates = (plus(from_hidden, hidden_bias) + plus(from_input, input_bias)).chunk(4, 1);
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden,
+                                             const Tensor& cell, const Optional& input_bias,
+                                             const Optional& hidden_bias) {
+  const std::vector<Tensor> gates =
+      (plus(from_hidden, hidden_bias) + plus(from_input, input_bias)).chunk(4, 1);
   const Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
   return {gates[3].sigmoid() * next.tanh(), next, Tensor()};
 }
 
-std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden, const Tensor& hidden,
-                                    const Optional& input_bias, const Optional& hidden_bias) {
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden,
+                                    const Tensor& hidden, const Optional& input_bias,
+                                    const Optional& hidden_bias) {
   const std::vector<Tensor> x = plus(from_input, input_bias).chunk(3, 1);
   const std::vector<Tensor> h = plus(from_hidden, hidden_bias).chunk(3, 1);
   const Tensor candidate = (x[2] + h[2] * (h[0] + x[0]).sigmoid()).tanh();
   return {(hidden - candidate) * (h[1] + x[1]).sigmoid() + candidate, Tensor()};
 }
 
-std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key, const Tensor& value, int64_t width,
-                                                int64_t heads, const Tensor& weight, const Tensor& bias, const Tensor& out_weight,
-                                                const Tensor& out_bias, const Optional& mask, bool need_weights, bool average_weights,
+std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key,
+                                                const Tensor& value, int64_t width, int64_t heads,
+                                                const Tensor& weight, const Tensor& bias,
+                                                const Tensor& out_weight, const Tensor& out_bias,
+                                                const Optional& mask, bool need_weights,
+                                                bool average_weights,
                                                 std::optional<int64_t> mask_type) {
   const auto project = [&](const Tensor& x, int64_t i) {
     return at::linear(x, weight.narrow(0, i * width, width), bias.narrow(0, i * width, width))
         .unflatten(2, {heads, width / heads})
         .transpose(1, 2);
   };
-  Tensor scores = (project(query, 0) / std::sqrt(width / heads)).matmul(project(key, 1).transpose(2, 3));
+  Tensor scores =
+      (project(query, 0) / std::sqrt(width / heads)).matmul(project(key, 1).transpose(2, 3));
   if (mask && mask->defined()) {
     const bool masks_keys = mask->dim() == 2 && mask_type == 1;
-    scores = scores.masked_fill((masks_keys ? mask->unsqueeze(1).unsqueeze(1) : *mask).to(at::kBool), -INFINITY);
+    scores = scores.masked_fill(
+        (masks_keys ? mask->unsqueeze(1).unsqueeze(1) : *mask).to(at::kBool), -INFINITY);
   }
   const Tensor weights = scores.softmax(3);
-  const Tensor out = at::linear(weights.matmul(project(value, 2)).transpose(1, 2).flatten(2), out_weight, out_bias);
+  const Tensor out = at::linear(weights.matmul(project(value, 2)).transpose(1, 2).flatten(2),
+                                out_weight, out_bias);
   return {out, !need_weights ? Tensor() : average_weights ? weights.mean(1) : weights};
 }
 
-Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const Tensor& weight, const Tensor& bias,
-                     const Tensor& out_weight, const Tensor& out_bias, bool use_gelu, bool norm_first, double eps,
-                     const Tensor& norm_weight_1, const Tensor& norm_bias_1, const Tensor& norm_weight_2, const Tensor& norm_bias_2,
-                     const Tensor& up_weight, const Tensor& up_bias, const Tensor& down_weight, const Tensor& down_bias,
-                     const Optional& mask, std::optional<int64_t> mask_type) {
-  const auto residual = [&](const Tensor& x, const Tensor& scale, const Tensor& shift, const auto& block) {
-    const auto norm = [&](const Tensor& y) { return at::layer_norm(y, {width}, scale, shift, eps); };
+Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const Tensor& weight,
+                     const Tensor& bias, const Tensor& out_weight, const Tensor& out_bias,
+                     bool use_gelu, bool norm_first, double eps, const Tensor& norm_weight_1,
+                     const Tensor& norm_bias_1, const Tensor& norm_weight_2,
+                     const Tensor& norm_bias_2, const Tensor& up_weight, const Tensor& up_bias,
+                     const Tensor& down_weight, const Tensor& down_bias, const Optional& mask,
+                     std::optional<int64_t> mask_type) {
+  const auto residual = [&](const Tensor& x, const Tensor& scale, const Tensor& shift,
+                            const auto& block) {
+    const auto norm = [&](const Tensor& y) {
+      return at::layer_norm(y, {width}, scale, shift, eps);
+    };
     return norm_first ? block(norm(x)) + x : norm(block(x) + x);
   };
   const Tensor attended = residual(source, norm_weight_1, norm_bias_1, [&](const Tensor& x) {
-    return std::get<0>(multi_head_attention(x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, false, false, mask_type));
+    return std::get<0>(multi_head_attention(x, x, x, width, heads, weight, bias, out_weight,
+                                            out_bias, mask, false, false, mask_type));
   });
   return residual(attended, norm_weight_2, norm_bias_2, [&](const Tensor& x) {
     const Tensor hidden = at::linear(x, up_weight, up_bias);
@@ -80,7 +97,9 @@ Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const T
 // torch.compile backend's decomposition is the same function.
 Tensor counter_mask(const Tensor& x, double p) {
   const Tensor keys = at::randint(INT32_MAX, {2}, at::TensorOptions(at::kInt)).to(x.device());
-  const auto stir = [](const Tensor& h, int bits) { return h ^ (h.bitwise_right_shift(bits) & ((1 << (32 - bits)) - 1)); };
+  const auto stir = [](const Tensor& h, int bits) {
+    return h ^ (h.bitwise_right_shift(bits) & ((1 << (32 - bits)) - 1));
+  };
   Tensor h = at::arange(x.numel(), keys.options()).view(x.sizes()) + keys[0];
   h = stir(stir(stir(h, 16) * 0x21F0AAAD ^ keys[1], 15) * 0x735A2D97, 15);
   return (h & 0xFFFFFF) >= std::llround(p * 0x1p24);
@@ -90,20 +109,25 @@ Tensor counter_mask(const Tensor& x, double p) {
 std::tuple<Tensor, Tensor> dropout(const Tensor& x, double p, std::optional<bool> train) {
   const at::TensorOptions bools = x.options().dtype(at::kBool);
   if (!train.value_or(true) || x.numel() == 0) return {x.clone(), at::ones_like(x, bools)};
-  const Tensor mask = settings::dropout.number() == settings::kCounterMasks && x.numel() <= INT32_MAX
-                          ? counter_mask(x, p)
-                          : at::empty_like(x, bools).bernoulli_(1 - p);
+  const Tensor mask =
+      settings::dropout.number() == settings::kCounterMasks && x.numel() <= INT32_MAX
+          ? counter_mask(x, p)
+          : at::empty_like(x, bools).bernoulli_(1 - p);
   return {x * (p == 1 ? mask.to(x.dtype()) : mask.to(x.dtype()).div(1 - p)), mask};
 }
 
-bool equal(const Tensor& a, const Tensor& b) { return a.sizes() == b.sizes() && a.eq(b).all().item<bool>(); }
+bool equal(const Tensor& a, const Tensor& b) {
+  return a.sizes() == b.sizes() && a.eq(b).all().item<bool>();
+}
 
 // Lets `module.to` swap the data of a parameter, which keeps tied weights tied.
 bool can_share_a_variable(const Tensor& a, const Tensor& b) {
   const auto is_dense = [](const Tensor& x) {
-    return x.layout() == at::kStrided && !x.is_quantized() && !x.is_nested() && (is_ours(x) || x.is_cpu());
+    return x.layout() == at::kStrided && !x.is_quantized() && !x.is_nested() &&
+           (is_ours(x) || x.is_cpu());
   };
-  return is_dense(a) && is_dense(b) && a.key_set().has(c10::DispatchKey::Python) == b.key_set().has(c10::DispatchKey::Python);
+  return is_dense(a) && is_dense(b) &&
+         a.key_set().has(c10::DispatchKey::Python) == b.key_set().has(c10::DispatchKey::Python);
 }
 
 }  // namespace
@@ -121,10 +145,12 @@ void add_composites(torch::Library& below_autograd, torch::Library& above_autogr
   library.impl("equal", TORCH_FN(equal));
   library.impl("_lazy_clone", [](const Tensor& x) { return x.clone(); });
   // Saying no keeps nn.TransformerEncoder from switching to nested tensors.
-  library.impl("_nested_tensor_from_mask_left_aligned", [](const Tensor& /*x*/, const Tensor& /*mask*/) { return false; });
+  library.impl("_nested_tensor_from_mask_left_aligned",
+               [](const Tensor& /*x*/, const Tensor& /*mask*/) { return false; });
   // Attention takes the path that it would take on the CPU; the choice looks only at sizes.
   library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::native::_fused_sdp_choice_cpp);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
+      &at::native::_fused_sdp_choice_cpp);
 }
 
 }  // namespace lazuli::device

@@ -16,7 +16,9 @@ class Library;
 
 namespace lazuli::device {
 
-inline bool is_ours(const at::TensorBase& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
+inline bool is_ours(const at::TensorBase& tensor) {
+  return tensor.defined() && tensor.is_privateuseone();
+}
 
 // Makes PrivateUse1 the lazuli device, for good. Defined in registration.cpp.
 void register_device();

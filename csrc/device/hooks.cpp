@@ -31,26 +31,38 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 1; }
 
   [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
-  [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
-  [[nodiscard]] c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override { return stream(); }
-  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device /*device*/, bool /*urgent*/) const override { return stream(); }
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override {
+    return stream();
+  }
+  [[nodiscard]] c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+    return stream();
+  }
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device /*device*/,
+                                                    bool /*urgent*/) const override {
+    return stream();
+  }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream /*next*/) const override { return stream(); }
   [[nodiscard]] bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { step::end(); }
   void synchronizeDevice(c10::DeviceIndex /*device*/) const override { step::end(); }
 
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/, c10::EventFlag flag) const override {
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
+              c10::EventFlag flag) const override {
     // Autograd records events too, without timing; those must not cut the step.
     if (flag == c10::EventFlag::BACKEND_DEFAULT) step::end();
     if (*event == nullptr) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
-  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override { delete static_cast<Clock::time_point*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
   void synchronizeEvent(void* /*event*/) const override { step::end(); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
-    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) - *static_cast<Clock::time_point*>(start)).count();
+    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) -
+                                                     *static_cast<Clock::time_point*>(start))
+        .count();
   }
 
  private:
@@ -61,7 +73,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 class Generator final : public c10::GeneratorImpl {
  public:
   explicit Generator(at::Generator cpu)
-      : GeneratorImpl(the_device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), cpu(std::move(cpu)) {}
+      : GeneratorImpl(the_device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        cpu(std::move(cpu)) {}
 
   void set_current_seed(uint64_t seed) override { impl().set_current_seed(seed); }
   void set_offset(uint64_t offset) override { impl().set_offset(offset); }
@@ -69,7 +82,9 @@ class Generator final : public c10::GeneratorImpl {
   [[nodiscard]] uint64_t current_seed() const override { return impl().current_seed(); }
   uint64_t seed() override { return impl().seed(); }
   void set_state(const c10::TensorImpl& state) override { impl().set_state(state); }
-  [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return impl().get_state(); }
+  [[nodiscard]] c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    return impl().get_state();
+  }
 
   const at::Generator cpu;
 
@@ -92,7 +107,9 @@ class PinnedAllocator final : public c10::Allocator {
     blocks_[static_cast<char*>(data)] = bytes;
     return {data, data, &release, at::kCPU};
   }
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 
   bool holds(const char* address) {
     const std::scoped_lock lock(mutex_);
@@ -121,18 +138,26 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   [[nodiscard]] c10::DeviceIndex deviceCount() const override { return 1; }
   [[nodiscard]] c10::DeviceIndex getCurrentDevice() const override { return 0; }
   at::Device getDeviceFromPtr(void* /*data*/) const override { return the_device(); }
-  [[nodiscard]] const at::Generator& getDefaultGenerator(c10::DeviceIndex /*device*/) const override { return default_generator_; }
+  [[nodiscard]] const at::Generator& getDefaultGenerator(
+      c10::DeviceIndex /*device*/) const override {
+    return default_generator_;
+  }
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex /*device*/) const override {
     return at::make_generator<Generator>(at::detail::createCPUGenerator());
   }
-  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::instance().holds(static_cast<const char*>(data)); }
-  [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
+  bool isPinnedPtr(const void* data) const override {
+    return PinnedAllocator::instance().holds(static_cast<const char*>(data));
+  }
+  [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
+    return &PinnedAllocator::instance();
+  }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, static_cast<int64_t>(bytes));
   }
 
  private:
-  at::Generator default_generator_ = at::make_generator<Generator>(at::detail::getDefaultCPUGenerator());
+  at::Generator default_generator_ =
+      at::make_generator<Generator>(at::detail::getDefaultCPUGenerator());
 };
 
 }  // namespace

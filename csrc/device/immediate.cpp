@@ -16,12 +16,16 @@ namespace {
 
 c10::Storage host_storage(const BufferRef& buffer, int64_t bytes) {
   const auto release = [](void* held) { delete static_cast<BufferRef*>(held); };
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-          {buffer->block.get(), new BufferRef(buffer), release, at::kCPU}, c10::GetCPUAllocator(), true};
+  return {c10::Storage::use_byte_size_t(),
+          static_cast<size_t>(bytes),
+          {buffer->block.get(), new BufferRef(buffer), release, at::kCPU},
+          c10::GetCPUAllocator(),
+          true};
 }
 
 at::Tensor same_view(c10::Storage storage, const at::Tensor& model) {
-  at::Tensor view = trace::tensor_on(std::move(storage), trace::layout_of(model), model.storage_offset());
+  at::Tensor view =
+      trace::tensor_on(std::move(storage), trace::layout_of(model), model.storage_offset());
   view._set_conj(model.is_conj());
   view._set_neg(model.is_neg());
   return view;
@@ -36,7 +40,8 @@ c10::Storage device_copy(const c10::Storage& cpu) {
 
 template <class Change>
 c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
-  if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
+  if (value.isTensor())
+    return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
   if (!value.isList()) return value;
   c10::impl::GenericList changed(value.toList().elementType());
   for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
@@ -48,7 +53,8 @@ std::string describe(const trace::Operator& op, std::span<const c10::IValue> arg
   for (const c10::IValue& argument : arguments) {
     map_tensors(argument, [&](const at::Tensor& tensor) {
       const std::optional<ir::DType> type = trace::ir_type(tensor.scalar_type());
-      types.push_back(str(type ? name(*type) : c10::toString(tensor.scalar_type()), "[", join(tensor.sizes()), "]"));
+      types.push_back(str(type ? name(*type) : c10::toString(tensor.scalar_type()), "[",
+                          join(tensor.sizes()), "]"));
       return tensor;
     });
   }
@@ -73,7 +79,8 @@ class Twins {
       });
     }
     buffers_ = step::acquire(uses);
-    for (int i = 0; i < length(uses); ++i) storages_[i].cpu = host_storage(buffers_[i], uses[i].state->bytes);
+    for (int i = 0; i < length(uses); ++i)
+      storages_[i].cpu = host_storage(buffers_[i], uses[i].state->bytes);
     for (int i = 0; i < length(arguments); ++i) {
       c10::IValue& value = arguments[i];
       if (value.isGenerator()) value = cpu_generator(value.toGenerator());
@@ -96,14 +103,19 @@ class Twins {
     }
     for (const auto& [tensor, twin] : written_) {
       if (trace::layout_of(tensor) == trace::layout_of(twin)) continue;
-      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(twin.sizes(), twin.strides(), twin.storage_offset());
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(twin.sizes(), twin.strides(),
+                                                          twin.storage_offset());
     }
   }
 
   at::Tensor to_device(const trace::Operator& op, const at::Tensor& result) {
-    TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
-                                "the lazuli device holds only dense tensors, and ", op.name, " makes a ",
-                                result.is_quantized() ? "quantized" : result.is_nested() ? "nested" : c10::str(result.layout()), " one");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
+        "the lazuli device holds only dense tensors, and ", op.name, " makes a ",
+        result.is_quantized() ? "quantized"
+        : result.is_nested()  ? "nested"
+                              : c10::str(result.layout()),
+        " one");
     if (!result.is_cpu()) return result;
     for (const auto& [ours, cpu] : storages_) {
       if (cpu.is_alias_of(result.storage())) return same_view(ours, result);
@@ -143,8 +155,10 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack) {
     const int parameter = op.returned_parameters[i];
     if (parameter >= 0 && op.parameters[parameter].written) {
       returns[i] = originals[parameter];
-    } else if (op.family != "_pack_padded_sequence" || i == 0) {  // Its batch sizes stay on the CPU.
-      returns[i] = map_tensors(returns[i], [&](const at::Tensor& result) { return twins.to_device(op, result); });
+    } else if (op.family != "_pack_padded_sequence" ||
+               i == 0) {  // Its batch sizes stay on the CPU.
+      returns[i] = map_tensors(
+          returns[i], [&](const at::Tensor& result) { return twins.to_device(op, result); });
     }
   }
 }
@@ -159,10 +173,13 @@ void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool l
 
 at::Tensor on_host(const at::Tensor& tensor, bool written) {
   State& state = state_of(tensor.storage());
-  const int64_t end = tensor.storage_offset() * tensor.element_size() + trace::layout_of(tensor).span_bytes();
-  TORCH_CHECK(tensor.numel() == 0 || end <= state.bytes, "a tensor reaches beyond its storage of ", state.bytes, " bytes");
+  const int64_t end =
+      tensor.storage_offset() * tensor.element_size() + trace::layout_of(tensor).span_bytes();
+  TORCH_CHECK(tensor.numel() == 0 || end <= state.bytes, "a tensor reaches beyond its storage of ",
+              state.bytes, " bytes");
   const bool overwritten = written && tensor.nbytes() == static_cast<size_t>(state.bytes);
-  return same_view(host_storage(step::acquire({{{&state, written, overwritten}}})[0], state.bytes), tensor);
+  return same_view(host_storage(step::acquire({{{&state, written, overwritten}}})[0], state.bytes),
+                   tensor);
 }
 
 at::Tensor upload(const at::Tensor& cpu) {

@@ -1,5 +1,6 @@
 // The operators that make, view, resize and transfer storages.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
@@ -12,7 +13,6 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include "device/device.h"
@@ -30,20 +30,24 @@ using std::optional;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 void check_options(optional<c10::Device> device, optional<bool> pinned) {
-  TORCH_CHECK(!device || device->index() <= 0, "there is only one lazuli device, lazuli:0; got ", *device);
+  TORCH_CHECK(!device || device->index() <= 0, "there is only one lazuli device, lazuli:0; got ",
+              *device);
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
 }
 
 Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout> /*layout*/,
-             optional<c10::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
+             optional<c10::Device> device, optional<bool> pinned,
+             optional<at::MemoryFormat> format) {
   check_options(device, pinned);
   return at::detail::empty_generic(size, allocator(), kKeys, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype,
-                     optional<at::Layout> /*layout*/, optional<c10::Device> device, optional<bool> pinned) {
+                     optional<at::Layout> /*layout*/, optional<c10::Device> device,
+                     optional<bool> pinned) {
   check_options(device, pinned);
-  return at::detail::empty_strided_generic(size, stride, allocator(), kKeys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, allocator(), kKeys,
+                                           c10::dtype_or_default(dtype));
 }
 
 // The zero-tensor shortcut has no storage, and real zeros cost nothing here until they are needed.
@@ -52,7 +56,8 @@ Tensor zeros(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layo
   return empty(size, dtype, layout, device, pinned, std::nullopt).zero_();
 }
 
-void make_room(const c10::Storage& storage, DimsRef sizes, DimsRef strides, int64_t offset, int64_t item_bytes) {
+void make_room(const c10::Storage& storage, DimsRef sizes, DimsRef strides, int64_t offset,
+               int64_t item_bytes) {
   const int64_t span = span_of(sizes, strides);
   if (span > 0 && (offset + span) * item_bytes > static_cast<int64_t>(storage.nbytes())) {
     resize_storage(storage, (offset + span) * item_bytes);
@@ -66,9 +71,12 @@ const Tensor& resize(const Tensor& self, IntArrayRef size, optional<at::MemoryFo
   return self;
 }
 
-Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef size, IntArrayRef stride) {
-  if (storage.device_type() == kType && offset >= 0 && (stride.data() == nullptr || stride.size() == size.size())) {
-    make_room(storage, size, stride.data() == nullptr ? row_major_strides(size) : to_dims(stride), offset, self.element_size());
+Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef size,
+                    IntArrayRef stride) {
+  if (storage.device_type() == kType && offset >= 0 &&
+      (stride.data() == nullptr || stride.size() == size.size())) {
+    make_room(storage, size, stride.data() == nullptr ? row_major_strides(size) : to_dims(stride),
+              offset, self.element_size());
   }
   return at::native::set_storage_cpu_(self, std::move(storage), offset, size, stride);
 }
@@ -81,8 +89,9 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments = std::span(*stack).last(3);
   const Tensor to = arguments[0].toTensor();
   const Tensor from = arguments[1].toTensor();
-  if (is_ours(to) && is_ours(from) && trace::ir_type(to.scalar_type()) && trace::ir_type(from.scalar_type()) &&
-      !to.is_neg() && !from.is_neg() && !from._is_zerotensor()) {
+  if (is_ours(to) && is_ours(from) && trace::ir_type(to.scalar_type()) &&
+      trace::ir_type(from.scalar_type()) && !to.is_neg() && !from.is_neg() &&
+      !from._is_zerotensor()) {
     return record(op, stack);
   }
   const trace::PlainDispatch plain;
@@ -94,7 +103,8 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (!to.is_meta()) {
     const Tensor source = is_ours(from) ? on_host(from) : from;
     (is_ours(to) ? on_host(to, true) : to).copy_(source);
-    if (!is_ours(from) || !is_ours(to)) (is_ours(to) ? to_device : to_host) += static_cast<int64_t>(to.nbytes());
+    if (!is_ours(from) || !is_ours(to))
+      (is_ours(to) ? to_device : to_host) += static_cast<int64_t>(to.nbytes());
   }
   torch::jit::drop(*stack, 2);
 }
@@ -108,7 +118,8 @@ c10::Scalar item(const Tensor& self) {
 void arange(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments = std::span(*stack).last(4);
   const auto size = [&]<class T>(T) {
-    return at::native::compute_arange_size<T>(arguments[0].toScalar(), arguments[1].toScalar(), arguments[2].toScalar());
+    return at::native::compute_arange_size<T>(arguments[0].toScalar(), arguments[1].toScalar(),
+                                              arguments[2].toScalar());
   };
   const Tensor& out = arguments[3].toTensor();
   const int64_t count = out.scalar_type() == at::kLong ? size(int64_t{}) : size(double{});
@@ -120,7 +131,8 @@ void arange(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void set_layout(const at::TensorBase& tensor, DimsRef sizes, DimsRef strides) {
   make_room(tensor.storage(), sizes, strides, tensor.storage_offset(), tensor.element_size());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(IntArrayRef(sizes.data(), sizes.size()), {strides.data(), strides.size()});
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(IntArrayRef(sizes.data(), sizes.size()),
+                                                      {strides.data(), strides.size()});
 }
 
 void resize_storage(const c10::Storage& storage, int64_t bytes) {
@@ -147,7 +159,8 @@ void add_memory_ops(torch::Library& library) {
   library.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_empty));
-  library.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, c10::Storage)>(at::native::set_));
+  library.impl("set_.source_Storage",
+               static_cast<Tensor& (*)(Tensor&, c10::Storage)>(at::native::set_));
   library.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
   library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   library.impl("_local_scalar_dense", TORCH_FN(item));

@@ -21,8 +21,10 @@ using trace::SignatureRef;
 
 // Eager refuses some numbers, such as 300 for a byte. Numbers of one class fare alike.
 uint64_t class_of(double value) {
-  constexpr std::array kEdges{-0x1.FFFFFEp127, -0x1p63, -0x1p31, -65504., -32768., -255., -128., -1., 0., 1.,
-                              127., 255., 32767., 65504., 0x1p31 - 1, 0x1p63, 0x1.FEp127, 0x1.FFFFFEp127};
+  constexpr std::array kEdges{
+      -0x1.FFFFFEp127, -0x1p63, -0x1p31,    -65504., -32768.,    -255.,
+      -128.,           -1.,     0.,         1.,      127.,       255.,
+      32767.,          65504.,  0x1p31 - 1, 0x1p63,  0x1.FEp127, 0x1.FFFFFEp127};
   if (!std::isfinite(value)) return std::isnan(value) ? 62 : 63;
   const auto* edge = std::ranges::lower_bound(kEdges, value);
   return 2 * (edge - kEdges.begin()) + (edge != kEdges.end() && *edge == value ? 1 : 0);
@@ -41,7 +43,8 @@ struct Encoded {
     key.start(op, c10::get_default_dtype_as_scalartype());
     for (int i = 0; i < length(arguments); ++i) {
       add(arguments[i], op.parameters[i].is_number);
-      if (op.parameters[i].written && arguments[i].isTensor() && arguments[i].toTensor().defined()) {
+      if (op.parameters[i].written && arguments[i].isTensor() &&
+          arguments[i].toTensor().defined()) {
         traceable &= is_ours(arguments[i].toTensor());
       }
     }
@@ -63,11 +66,13 @@ struct Encoded {
       key.tensor(tensor.scalar_type(), tensor.sizes(), tensor.strides());
       tensors.push_back(&tensor);
       params.push_back(tensor.numel() == 0 ? 0 : tensor.storage_offset());
-      traceable &= trace::ir_type(tensor.scalar_type()) && !tensor.is_neg() && !tensor._is_zerotensor();
+      traceable &=
+          trace::ir_type(tensor.scalar_type()) && !tensor.is_neg() && !tensor._is_zerotensor();
     } else if (tensor.is_cpu() && tensor.dim() == 0 && trace::ir_type(tensor.scalar_type())) {
       const ir::DType type = *trace::ir_type(tensor.scalar_type());
       const ir::Word word = ir::load(tensor.const_data_ptr(), type);
-      add_number(tensor.unsafeGetTensorImpl()->is_wrapped_number() ? Argument::Wrapped : Argument::HostScalar,
+      add_number(tensor.unsafeGetTensorImpl()->is_wrapped_number() ? Argument::Wrapped
+                                                                   : Argument::HostScalar,
                  tensor.scalar_type(), is_float(type) ? c10::Scalar(ir::to_double(word)) : word);
     } else {
       traceable = false;
@@ -88,9 +93,14 @@ struct Encoded {
     for (const c10::IValue& item : items) {
       traceable &= item.isInt() || item.isBool() || (item.isDouble() && list.isDoubleList());
       if (!traceable) return;
-      words.push_back(item.isInt() ? item.toInt() : item.isBool() ? item.toBool() : ir::to_word(item.toDouble()));
+      words.push_back(item.isInt()    ? item.toInt()
+                      : item.isBool() ? item.toBool()
+                                      : ir::to_word(item.toDouble()));
     }
-    key.integers(list.isBoolList() ? Argument::Bools : list.isDoubleList() ? Argument::Floats : Argument::Ints, words);
+    key.integers(list.isBoolList()     ? Argument::Bools
+                 : list.isDoubleList() ? Argument::Floats
+                                       : Argument::Ints,
+                 words);
   }
 
   void add(const c10::IValue& value, bool is_number = false) {
@@ -106,7 +116,8 @@ struct Encoded {
       const c10::Scalar number = value.toScalar();
       add_number(Argument::Number, number.type(), number);
     } else if (value.isInt() || value.isBool()) {
-      key.integers(value.isInt() ? Argument::Int : Argument::Bool, std::array{value.isInt() ? value.toInt() : value.toBool()});
+      key.integers(value.isInt() ? Argument::Int : Argument::Bool,
+                   std::array{value.isInt() ? value.toInt() : value.toBool()});
     } else {
       traceable = false;
     }
@@ -166,8 +177,11 @@ bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
       if (other == written || !target.is_alias_of(*tensors[other->tensor])) continue;
       const at::MemOverlapStatus status = at::get_overlap_status(target, *tensors[other->tensor]);
       const bool is_addend = other == &signature["self"] && signature["beta"].present();
-      const bool same_points = signature.op->pointwise || signature.op->family == "copy" || is_addend;
-      if (status == at::MemOverlapStatus::Partial || (status == at::MemOverlapStatus::Full && !same_points)) return true;
+      const bool same_points =
+          signature.op->pointwise || signature.op->family == "copy" || is_addend;
+      if (status == at::MemOverlapStatus::Partial ||
+          (status == at::MemOverlapStatus::Full && !same_points))
+        return true;
     }
   }
   return false;
@@ -188,9 +202,11 @@ void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
     for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
       if (!item.isTensor() || !item.toTensor().defined() || is_ours(item.toTensor())) continue;
       const at::Tensor& tensor = item.toTensor();
-      const bool is_size = op.parameters[i].name.ends_with("lengths") || op.parameters[i].name == "batch_sizes";
+      const bool is_size =
+          op.parameters[i].name.ends_with("lengths") || op.parameters[i].name == "batch_sizes";
       TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_size),
-                  "Expected all tensors to be on the same device, but found at least two devices, lazuli:0 and ",
+                  "Expected all tensors to be on the same device, but found at least two devices, "
+                  "lazuli:0 and ",
                   tensor.device(), " (argument '", op.parameters[i].name, "' of ", op.name, ")");
     }
   }
@@ -200,7 +216,8 @@ void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
 // new one first, so that the step can go on.
 void draw(const Operator& op, torch::jit::Stack& stack) {
   c10::IValue& first = stack[stack.size() - op.parameters.size()];
-  if (!op.in_place || !is_ours(first.toTensor()) || !step::is_involved(state_of(first.toTensor().storage()))) {
+  if (!op.in_place || !is_ours(first.toTensor()) ||
+      !step::is_involved(state_of(first.toTensor().storage()))) {
     run_now_counted(op, stack, true);
     return;
   }
@@ -228,15 +245,19 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   }
   SignatureRef signature = call.traceable ? signature_of(call) : nullptr;
   if (signature && !signature->resized.empty()) {
-    for (const auto& [tensor, layout] : signature->resized) set_layout(*call.tensors[tensor], layout.sizes, layout.strides);
+    for (const auto& [tensor, layout] : signature->resized)
+      set_layout(*call.tensors[tensor], layout.sizes, layout.strides);
     call = Encoded(op, arguments);
     signature = signature_of(call);
   }
   Small<c10::Storage, 3> storages;
-  const bool lazy = signature && signature->traceable && signature->resized.empty() && !overlaps(*signature, call.tensors);
+  const bool lazy = signature && signature->traceable && signature->resized.empty() &&
+                    !overlaps(*signature, call.tensors);
   if (lazy) runtime::announce(*signature);
-  if (!lazy || step::record(signature, call.tensors, call.params, storages) != step::Outcome::Recorded) {
-    return run_now_counted(op, *stack, op.library || (signature && signature->route == trace::Route::Library));
+  if (!lazy ||
+      step::record(signature, call.tensors, call.params, storages) != step::Outcome::Recorded) {
+    return run_now_counted(op, *stack,
+                           op.library || (signature && signature->route == trace::Route::Library));
   }
 
   Small<c10::IValue, 3> returns;

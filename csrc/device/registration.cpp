@@ -17,15 +17,22 @@ torch::Library& library(const char* space, DispatchKey key) {
 }
 
 void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* /*stack*/) {
-  const char* kind = keys.has(DispatchKey::Quantized) ? "quantized" : keys.has(DispatchKey::NestedTensor) ? "nested" : "sparse";
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "the lazuli device does not support ", kind, " tensors (in ", op.schema().name(), ")");
+  const char* kind = keys.has(DispatchKey::Quantized)      ? "quantized"
+                     : keys.has(DispatchKey::NestedTensor) ? "nested"
+                                                           : "sparse";
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "the lazuli device does not support ", kind, " tensors (in ",
+                              op.schema().name(), ")");
 }
 
 // Composite kernels that read memory directly, or choose a kernel by device.
 bool needs_the_cpu(const std::string& family) {
-  static const std::vector<std::string_view> families{
-      "_pack_padded_sequence", "mode", "linalg_lstsq", "_grid_sampler_2d_cpu_fallback",
-      "_grid_sampler_2d_cpu_fallback_backward", "mkldnn_convolution", "_nnpack_spatial_convolution"};
+  static const std::vector<std::string_view> families{"_pack_padded_sequence",
+                                                      "mode",
+                                                      "linalg_lstsq",
+                                                      "_grid_sampler_2d_cpu_fallback",
+                                                      "_grid_sampler_2d_cpu_fallback_backward",
+                                                      "mkldnn_convolution",
+                                                      "_nnpack_spatial_convolution"};
   return contains(families, family);
 }
 
@@ -41,7 +48,9 @@ bool outranks_composite(const c10::OperatorHandle& handle) {
   if (handle.hasKernelForDispatchKey(DispatchKey::CPU)) return true;
   const trace::Operator& op = trace::Operator::of(handle);
   const auto& parameters = op.parameters;
-  const auto is_named = [&](const char* name) { return std::ranges::count(parameters, name, &trace::Operator::Parameter::name) > 0; };
+  const auto is_named = [&](const char* name) {
+    return std::ranges::count(parameters, name, &trace::Operator::Parameter::name) > 0;
+  };
   // Factories make an empty tensor and fill it.
   if (is_named("device") || op.family == "arange" || op.family == "linspace") return false;
   const bool generated_out = handle.hasTag(at::Tag::generated) && !op.in_place;
@@ -62,8 +71,9 @@ void register_device() {
     aten.impl(c10::toString(name).c_str(), CppFunction::makeFromBoxedFunction<&record>());
   }
   library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<&record>());
-  for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
-                                DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
+  for (const DispatchKey key :
+       {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
+        DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
     library("_", key).fallback(CppFunction::makeFromBoxedFunction<&refuse>());
   }
   add_autocast(library("aten", DispatchKey::AutocastPrivateUse1));

@@ -22,7 +22,9 @@ class Step {
   std::vector<c10::intrusive_ptr<State>> states;  // By slot.
   std::vector<int> unchecked;                     // Nodes that may yet raise.
 
-  [[nodiscard]] bool is_pending(const State& state) const { return state.slot >= 0 && trace.slots[state.slot].written; }
+  [[nodiscard]] bool is_pending(const State& state) const {
+    return state.slot >= 0 && trace.slots[state.slot].written;
+  }
 
   int slot_of(State& state) {
     if (state.slot < 0) {
@@ -110,7 +112,8 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
                std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
   static auto& recorded = metrics::counter("operators_recorded");
   bool unchecked = signature->may_fail;
-  const std::string* source = unchecked || !signature->requirements.empty() ? host::source_line() : nullptr;
+  const std::string* source =
+      unchecked || !signature->requirements.empty() ? host::source_line() : nullptr;
   Small<State*, 8> states;
   for (const at::TensorBase* tensor : tensors) states.push_back(&state_of(tensor->storage()));
   for (const trace::Layout& layout : signature->results) {
@@ -121,10 +124,13 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
   std::unique_lock lock(step.mutex);
   for (int i = 0; i < length(states); ++i) {
     const Argument& argument = *signature->tensors[i];
-    if (states[i]->error && (i > 0 || !overwrites(*signature, *states[i]))) std::rethrow_exception(states[i]->error);
+    if (states[i]->error && (i > 0 || !overwrites(*signature, *states[i])))
+      std::rethrow_exception(states[i]->error);
     const int64_t span = argument.layout.span_bytes();
-    TORCH_CHECK(span == 0 || params[argument.param] * argument.layout.item_bytes() + span <= states[i]->bytes,
-                signature->op->name, ": a tensor reaches beyond its storage of ", states[i]->bytes, " bytes");
+    TORCH_CHECK(span == 0 || params[argument.param] * argument.layout.item_bytes() + span <=
+                                 states[i]->bytes,
+                signature->op->name, ": a tensor reaches beyond its storage of ", states[i]->bytes,
+                " bytes");
   }
   for (const trace::Requirement& requirement : signature->requirements) {
     const State& state = *states[requirement.tensor];
@@ -132,7 +138,8 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
     if (step.is_pending(state) || !state.buffer) {
       unchecked = true;
     } else if (!is_met(requirement, argument.layout,
-                       state.buffer->block.get() + params[argument.param] * argument.layout.item_bytes())) {
+                       state.buffer->block.get() +
+                           params[argument.param] * argument.layout.item_bytes())) {
       return Outcome::WouldRaise;
     }
   }
@@ -154,7 +161,8 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
     trace.slots.back().written = true;
   }
   recorded.fetch_add(1, std::memory_order_relaxed);
-  if (length(trace.nodes) >= settings::max_pending_ops.number() || orphaned_bytes > settings::max_pending_bytes.number()) {
+  if (length(trace.nodes) >= settings::max_pending_ops.number() ||
+      orphaned_bytes > settings::max_pending_bytes.number()) {
     step.end(lock);
   }
   return Outcome::Recorded;
@@ -194,7 +202,8 @@ Small<BufferRef> acquire(std::span<const Use> uses) {
     State& state = *use.state;
     if (state.error && !use.overwritten) std::rethrow_exception(state.error);
     state.error = nullptr;
-    BufferRef buffer = state.buffer ? state.buffer : std::make_shared<Buffer>(memory::block(state.bytes));
+    BufferRef buffer =
+        state.buffer ? state.buffer : std::make_shared<Buffer>(memory::block(state.bytes));
     if (state.slot < 0) state.buffer = buffer;
     if (use.written) buffer->derived.clear();
     buffers.push_back(std::move(buffer));
@@ -220,7 +229,9 @@ bool is_pending(const State& state) {
 std::string graph_text(std::span<State* const> states) {
   Step& step = pending();
   const std::scoped_lock lock(step.mutex);
-  if (!states.empty() && std::ranges::none_of(states, [&](State* state) { return step.is_pending(*state); })) return "";
+  if (!states.empty() &&
+      std::ranges::none_of(states, [&](State* state) { return step.is_pending(*state); }))
+    return "";
   trace::Trace trace = step.trace;
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     State* state = step.states[slot].get();

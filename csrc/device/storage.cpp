@@ -32,7 +32,8 @@ class Allocator final : public c10::DeviceAllocator {
   State* find(const void* address) {
     const std::scoped_lock lock(mutex);
     State* state = newest_;
-    while (state != nullptr && state->address != reinterpret_cast<uint64_t>(address)) state = state->next;
+    while (state != nullptr && state->address != reinterpret_cast<uint64_t>(address))
+      state = state->next;
     return state;
   }
 
@@ -49,7 +50,8 @@ class Allocator final : public c10::DeviceAllocator {
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[0] = stats.active[0] = count_;
     stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = allocated_;
-    reserved_.current = std::max(allocated_.current, static_cast<int64_t>(usage.in_use + usage.pooled));
+    reserved_.current =
+        std::max(allocated_.current, static_cast<int64_t>(usage.in_use + usage.pooled));
     reserved_.peak = std::max({reserved_.peak, reserved_.current, allocated_.peak});
     stats.reserved_bytes[0] = reserved_;
     return stats;
@@ -101,14 +103,17 @@ void Allocator::release(void* context) {
 c10::Allocator* allocator() { return &instance(); }
 
 c10::Storage new_storage(int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), instance().allocate(bytes), &instance(), true};
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), instance().allocate(bytes),
+          &instance(), true};
 }
 
 State& state_of(const c10::Storage& storage) {
   const c10::DataPtr& data = storage.data_ptr();
   if (data.get_deleter() == &Allocator::release) return *static_cast<State*>(data.get_context());
   State* state = instance().find(data.get());
-  TORCH_CHECK(state != nullptr, "this lazuli tensor was made from a raw pointer that is not the start of a lazuli storage");
+  TORCH_CHECK(
+      state != nullptr,
+      "this lazuli tensor was made from a raw pointer that is not the start of a lazuli storage");
   return *state;
 }
 

@@ -20,7 +20,8 @@ constexpr int64_t kCallsBetweenSweeps = 64;
 
 bool lies_as(const at::Tensor& tensor, const trace::Layout& layout) {
   for (int dim = 0; dim < layout.rank(); ++dim) {
-    if (layout.sizes[dim] > 1 && tensor.stride(dim) != layout.strides[dim]) return layout.numel() == 0;
+    if (layout.sizes[dim] > 1 && tensor.stride(dim) != layout.strides[dim])
+      return layout.numel() == 0;
   }
   return true;
 }
@@ -32,7 +33,11 @@ c10::Storage storage_of(memory::Block block, int64_t bytes, bool on_device) {
     return storage;
   }
   char* data = block.release();
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), {data, data, memory::release, at::kCPU}, c10::GetCPUAllocator(), true};
+  return {c10::Storage::use_byte_size_t(),
+          static_cast<size_t>(bytes),
+          {data, data, memory::release, at::kCPU},
+          c10::GetCPUAllocator(),
+          true};
 }
 
 // Generated code takes its inputs to be apart, and may write one while another is still wanted.
@@ -66,15 +71,19 @@ Function::BindingRef Function::find(Words& key, std::span<const at::Tensor> tens
   return *found;
 }
 
-Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor> tensors, Words values) {
-  TORCH_CHECK(tensors.size() == inputs_.size(), "the compiled graph takes ", inputs_.size(), " tensors, not ", tensors.size());
+Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor> tensors,
+                                    Words values) {
+  TORCH_CHECK(tensors.size() == inputs_.size(), "the compiled graph takes ", inputs_.size(),
+              " tensors, not ", tensors.size());
   auto binding = std::make_shared<Binding>();
   std::vector<View> views;
   for (int i = 0; i < length(inputs_); ++i) {
     const trace::Layout& layout = binding->input_layouts.emplace_back(inputs_[i].view.bind(values));
-    TORCH_CHECK(tensors[i].scalar_type() == layout.dtype && to_dims(tensors[i].sizes()) == layout.sizes,
-                "input ", i, " of the compiled graph was traced as ", layout.dtype,
-                c10::IntArrayRef(layout.sizes.data(), layout.sizes.size()), ", but is ", tensors[i].scalar_type(), tensors[i].sizes());
+    TORCH_CHECK(
+        tensors[i].scalar_type() == layout.dtype && to_dims(tensors[i].sizes()) == layout.sizes,
+        "input ", i, " of the compiled graph was traced as ", layout.dtype,
+        c10::IntArrayRef(layout.sizes.data(), layout.sizes.size()), ", but is ",
+        tensors[i].scalar_type(), tensors[i].sizes());
     binding->rearranged.push_back(!lies_as(tensors[i], layout));
     views.push_back(inputs_[i].view);
   }
@@ -85,10 +94,12 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
   for (int i = 0; i < length(inputs_); ++i) {
     const auto& executable = binding->compiled->executable;
     if (binding->trace.slots[i].written) binding->written.push_back(i);
-    if (executable && !binding->rearranged[i] && executable->derives_from(i)) binding->watched.push_back(i);
+    if (executable && !binding->rearranged[i] && executable->derives_from(i))
+      binding->watched.push_back(i);
   }
   for (const trace::Trace::Node& node : binding->trace.nodes) {
-    if (node.signature->route != trace::Route::Generated) binding->run_by_aten.push_back(node.signature);
+    if (node.signature->route != trace::Route::Generated)
+      binding->run_by_aten.push_back(node.signature);
   }
   const std::scoped_lock lock(mutex_);
   bindings_.put(key, binding);
@@ -96,7 +107,8 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
   return binding;
 }
 
-Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tensor> tensors, Unlocked unlocked) const {
+Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tensor> tensors,
+                                Unlocked unlocked) const {
   static std::atomic<int64_t> calls = 0;
   if (++calls % kCallsBetweenSweeps == 0) forget_dead_storages();
   for (const trace::SignatureRef& signature : binding.run_by_aten) runtime::announce(*signature);
@@ -107,7 +119,8 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
   Small<std::shared_ptr<Derived>, 0> derived;
   for (const int i : binding.watched) {
     if (device::is_ours(tensors[i])) continue;
-    memory.buffers[i].derived = derived.emplace_back(watch(tensors[i].storage(), inputs_[i].frozen)).get();
+    memory.buffers[i].derived =
+        derived.emplace_back(watch(tensors[i].storage(), inputs_[i].frozen)).get();
     memory.buffers[i].offset = tensors[i].storage_offset() * tensors[i].element_size();
   }
 
@@ -121,7 +134,8 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
       at::Tensor& input = inputs[i];
       if (binding.rearranged[i] || input.is_neg() || input._is_zerotensor()) {
         const trace::Layout& layout = binding.input_layouts[i];
-        input = trace::tensor_on(storage_of(memory::block(layout.span_bytes()), layout.span_bytes(), false), layout);
+        input = trace::tensor_on(
+            storage_of(memory::block(layout.span_bytes()), layout.span_bytes(), false), layout);
         trace::copy_into(input, tensors[i]);
         memory.buffers[i].derived = nullptr;
       }
@@ -129,8 +143,12 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
         uses.push_back({&device::state_of(input.storage()), trace.slots[i].written});
         continue;
       }
-      TORCH_CHECK(input.is_cpu(), "the lazuli backend takes CPU and lazuli tensors, but got one on ", input.device());
-      memory.buffers[i].data = static_cast<char*>(trace.slots[i].written ? input.mutable_data_ptr() : const_cast<void*>(input.const_data_ptr()));
+      TORCH_CHECK(input.is_cpu(),
+                  "the lazuli backend takes CPU and lazuli tensors, but got one on ",
+                  input.device());
+      memory.buffers[i].data =
+          static_cast<char*>(trace.slots[i].written ? input.mutable_data_ptr()
+                                                    : const_cast<void*>(input.const_data_ptr()));
     }
     if (!uses.empty()) buffers = device::step::acquire(uses);
     for (int i = 0, next = 0; next < length(buffers); ++i) {
@@ -148,7 +166,9 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     }
     if (failure) std::rethrow_exception(failure->error);
   });
-  if (overlapping) runtime::count_route(trace::Route::Fallback, "lazuli::overlap", "a graph that writes an input which overlaps another");
+  if (overlapping)
+    runtime::count_route(trace::Route::Fallback, "lazuli::overlap",
+                         "a graph that writes an input which overlaps another");
 
   Small<at::Tensor> results;
   std::unordered_map<int, c10::Storage> storages;
@@ -158,7 +178,8 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     c10::Storage& storage = storages[view.slot];
     if (view.slot < length(inputs)) {
       storage = inputs[view.slot].storage();
-      offset += inputs[view.slot].storage_offset() * inputs[view.slot].element_size() / layout.item_bytes();
+      offset += inputs[view.slot].storage_offset() * inputs[view.slot].element_size() /
+                layout.item_bytes();
     } else if (!storage) {
       const int64_t bytes = trace.slots[view.slot].bytes;
       if (!memory.made[view.slot]) memory.make(view.slot, bytes);

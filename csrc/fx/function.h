@@ -43,7 +43,8 @@ class Function {
 
   // The caller holds the GIL. `unlocked` runs its argument without it.
   using Unlocked = llvm::function_ref<void(llvm::function_ref<void()>)>;
-  Small<at::Tensor> run(const Binding& binding, std::span<const at::Tensor> tensors, Unlocked unlocked) const;
+  Small<at::Tensor> run(const Binding& binding, std::span<const at::Tensor> tensors,
+                        Unlocked unlocked) const;
 
  private:
   Template graph_;

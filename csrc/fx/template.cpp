@@ -47,7 +47,8 @@ trace::Trace Template::bind(DimsRef values, std::span<const View> more_views) co
   trace::Trace trace{.slots = slots_};
   const auto make_room = [&](int slot, const trace::Layout& layout, int64_t offset) {
     int64_t& bytes = trace.slots[slot].bytes;
-    if (layout.numel() > 0) bytes = std::max(bytes, offset * layout.item_bytes() + layout.span_bytes());
+    if (layout.numel() > 0)
+      bytes = std::max(bytes, offset * layout.item_bytes() + layout.span_bytes());
   };
   trace::SignatureKey key;
   for (const Call& call : calls_) {

@@ -15,7 +15,9 @@ struct View {
   Dims sizes, strides;
   Term offset = 0;
 
-  [[nodiscard]] trace::Layout bind(DimsRef values) const { return {dtype, pick(values, sizes), pick(values, strides)}; }
+  [[nodiscard]] trace::Layout bind(DimsRef values) const {
+    return {dtype, pick(values, sizes), pick(values, strides)};
+  }
 };
 
 // An FX graph as a trace whose sizes are still open. It is built one call at a time.

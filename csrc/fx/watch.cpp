@@ -8,7 +8,8 @@ namespace {
 namespace cow = c10::impl::cow;
 
 struct Watched {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It also keeps the address from being reused.
+  c10::weak_intrusive_ptr<c10::StorageImpl>
+      storage;  // It also keeps the address from being reused.
   const void* data;
   std::shared_ptr<Derived> derived = std::make_shared<Derived>();
 };
@@ -37,11 +38,13 @@ void before_write(c10::StorageImpl* storage) {
 std::shared_ptr<Derived> watch(const c10::Storage& storage, bool frozen) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   // Memory that is not resizable belongs to something else too, such as NumPy or a mapped file.
-  const bool visible = impl.resizable() && (cow::is_cow_data_ptr(impl.data_ptr()) || cow::has_simple_data_ptr(impl));
+  const bool visible =
+      impl.resizable() && (cow::is_cow_data_ptr(impl.data_ptr()) || cow::has_simple_data_ptr(impl));
   if (!visible && !frozen) return nullptr;
   std::unique_lock lock(table().mutex);
   const auto found = table().watched.find(&impl);
-  if (found != table().watched.end() && found->second.data == impl.data() && (!visible || impl.has_materializer())) {
+  if (found != table().watched.end() && found->second.data == impl.data() &&
+      (!visible || impl.has_materializer())) {
     return found->second.derived;
   }
   if (visible) {
@@ -51,7 +54,9 @@ std::shared_ptr<Derived> watch(const c10::Storage& storage, bool frozen) {
     impl.set_materializer(&before_write);
     lock.lock();
   }
-  return table().watched.insert_or_assign(&impl, Watched{storage.getWeakStorageImpl(), impl.data()}).first->second.derived;
+  return table()
+      .watched.insert_or_assign(&impl, Watched{storage.getWeakStorageImpl(), impl.data()})
+      .first->second.derived;
 }
 
 void forget_dead_storages() {

@@ -19,14 +19,14 @@ Value like(Value model, T x) {
 
 #define LAZULI_UNARY(op, function) \
   inline Value function(Value x) { return apply(Op::op, {x}); }
-#define LAZULI_BINARY(op, function)                           \
-  template <Operand T>                                        \
-  Value function(Value a, T b) {                              \
-    return apply(Op::op, {a, like(a, b)});                    \
-  }                                                           \
-  template <Number T>                                         \
-  Value function(T a, Value b) {                              \
-    return apply(Op::op, {like(b, a), b});                    \
+#define LAZULI_BINARY(op, function)        \
+  template <Operand T>                     \
+  Value function(Value a, T b) {           \
+    return apply(Op::op, {a, like(a, b)}); \
+  }                                        \
+  template <Number T>                      \
+  Value function(T a, Value b) {           \
+    return apply(Op::op, {like(b, a), b}); \
   }
 
 // clang-format off
@@ -44,8 +44,8 @@ LAZULI_BINARY(Eq, eq) LAZULI_BINARY(Ne, ne) LAZULI_BINARY(Min, minimum) LAZULI_B
 #undef LAZULI_UNARY
 #undef LAZULI_BINARY
 
-template <Operand T>
-Value operator>(Value a, T b) {
+                                template <Operand T>
+                                Value operator>(Value a, T b) {
   return like(a, b) < a;
 }
 

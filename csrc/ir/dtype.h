@@ -13,8 +13,8 @@ constexpr int size_of(DType type) {
 }
 
 constexpr const char* name(DType type) {
-  return std::array{"bool", "u8",  "i8",   "i16", "i32",
-                    "i64",  "f16", "bf16", "f32", "f64"}[static_cast<int>(type)];
+  return std::array{
+      "bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}[static_cast<int>(type)];
 }
 
 constexpr bool is_float(DType type) { return type >= DType::F16; }

@@ -16,7 +16,8 @@ ScalarType promote(ScalarType a, ScalarType b) {
 ScalarType combine(ScalarType greater, ScalarType lesser) {
   if (greater == ScalarType::Undefined) return lesser;
   if (c10::isFloatingType(greater)) return greater;
-  return greater == ScalarType::Bool || c10::isFloatingType(lesser) ? promote(greater, lesser) : greater;
+  return greater == ScalarType::Bool || c10::isFloatingType(lesser) ? promote(greater, lesser)
+                                                                    : greater;
 }
 
 bool is_one_of(Name name, std::initializer_list<Name> names) { return contains(names, name); }
@@ -46,7 +47,8 @@ ScalarType promoted_type(const Signature& signature) {
   return combine(arrays, combine(zero_dim, numbers));
 }
 
-Call::Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages, const trace::Trace& trace, int node)
+Call::Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages,
+           const trace::Trace& trace, int node)
     : graph(graph),
       signature(*trace.nodes[node].signature),
       params(params),
@@ -76,14 +78,17 @@ void Call::promote_to_float() {
 }
 
 Value Call::read(const Argument& argument) {
-  if (argument.kind == Argument::Tensor) return storage_of(argument).read(argument.layout, offset_of(argument));
+  if (argument.kind == Argument::Tensor)
+    return storage_of(argument).read(argument.layout, offset_of(argument));
   LAZULI_ASSERT(argument.is_number());
-  return param(graph, param_of(argument), argument.word_type()).to(*trace::ir_type(argument.layout.dtype));
+  return param(graph, param_of(argument), argument.word_type())
+      .to(*trace::ir_type(argument.layout.dtype));
 }
 
 Values Call::list(Name name) {
   Values values;
-  for (const Argument& item : signature[name].items) values.push_back(item.present() ? read(item) : Value());
+  for (const Argument& item : signature[name].items)
+    values.push_back(item.present() ? read(item) : Value());
   return values;
 }
 
@@ -118,7 +123,8 @@ std::optional<double> Call::steady(Name name) {
 bool Call::is_one(Name name) {
   const Argument& argument = signature[name];
   if (!argument.present()) return true;
-  return argument.word_type() == DType::I64 && params.peek(param_of(argument)) == 1 && steady(name) == 1;
+  return argument.word_type() == DType::I64 && params.peek(param_of(argument)) == 1 &&
+         steady(name) == 1;
 }
 
 void Call::put(const Target& target, Value value) {
@@ -126,7 +132,8 @@ void Call::put(const Target& target, Value value) {
   if (!value || !layout.defined() || layout.numel() == 0) return;
   value = value.to(*trace::ir_type(layout.dtype));
   if (value.numel() == 1) value = reshape(value, {});
-  value = value.numel() == layout.numel() ? reshape(value, layout.sizes) : broadcast(value, layout.sizes);
+  value = value.numel() == layout.numel() ? reshape(value, layout.sizes)
+                                          : broadcast(value, layout.sizes);
   storages_[target.slot].write(layout, target.offset, value);
 }
 

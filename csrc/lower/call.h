@@ -21,7 +21,8 @@ using Name = std::string_view;
 // lowering serves all overloads, with their in-place and out= forms.
 class Call {
  public:
-  Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages, const trace::Trace& trace, int node);
+  Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages, const trace::Trace& trace,
+       int node);
 
   ir::Graph& graph;
   const Signature& signature;
@@ -73,7 +74,9 @@ class Call {
   Storage& storage_of(const Argument& argument) { return storages_[slots_[argument.tensor]]; }
   Storage& result_storage(int i) { return storages_[targets_[i].slot]; }
   [[nodiscard]] Offset offset_of(const Argument& argument) const { return {0, param_of(argument)}; }
-  [[nodiscard]] int param_of(const Argument& argument) const { return first_param_ + argument.param; }
+  [[nodiscard]] int param_of(const Argument& argument) const {
+    return first_param_ + argument.param;
+  }
   Params& params;
 
   template <ir::Number T>
@@ -140,10 +143,11 @@ class Registry {
 };
 
 // One for each file in ops/.
-#define LAZULI_FAMILIES(X)                                                                    \
-  X(activation) X(arithmetic) X(attention) X(convolution) X(creation) X(embedding) X(indexing) \
-  X(loss) X(matmul) X(normalization) X(optimizer) X(pooling) X(reduction) X(resampling)        \
-  X(sampling) X(scattering) X(shaping) X(special)
+#define LAZULI_FAMILIES(X)                                                                         \
+  X(activation)                                                                                    \
+  X(arithmetic) X(attention) X(convolution) X(creation) X(embedding) X(indexing) X(loss) X(matmul) \
+      X(normalization) X(optimizer) X(pooling) X(reduction) X(resampling) X(sampling)              \
+          X(scattering) X(shaping) X(special)
 #define X(family) void add_##family(Registry& r);
 LAZULI_FAMILIES(X)
 #undef X

@@ -19,7 +19,9 @@ class AtenCall final : public ir::ExternCall {
 
   [[nodiscard]] std::string name() const override { return signature_->op->name; }
   // One that may raise has to run, as it does in eager.
-  [[nodiscard]] bool has_effects() const override { return signature_->op->random || signature_->may_fail; }
+  [[nodiscard]] bool has_effects() const override {
+    return signature_->op->random || signature_->may_fail;
+  }
 
   [[nodiscard]] bool run(std::span<char* const> operands, std::span<char* const> results,
                          std::span<const ir::Word> params) const override {
@@ -63,15 +65,19 @@ void lower_as_extern(Call& call, const trace::SignatureRef& signature) {
     if (tensor->written) written.push_back(tensor);
   }
   const int fresh = length(signature->results);
-  const Value run = extern_call(call.graph, std::make_shared<AtenCall>(signature, call.param_of({.param = 0})),
-                                operands, fresh + length(written));
+  const Value run =
+      extern_call(call.graph, std::make_shared<AtenCall>(signature, call.param_of({.param = 0})),
+                  operands, fresh + length(written));
   const auto take = [&](int i, const Layout& layout) {
     if (!layout.defined() || layout.numel() == 0) return Value();
     const Dims order = memory_order(layout);
-    return permute(result(run, i, *trace::ir_type(layout.dtype), pick(layout.sizes, order)), inverse(order));
+    return permute(result(run, i, *trace::ir_type(layout.dtype), pick(layout.sizes, order)),
+                   inverse(order));
   };
-  for (int i = 0; i < fresh; ++i) call.give(call.num_results() - fresh + i, take(i, signature->results[i]));
-  for (int i = 0; i < length(written); ++i) call.write(*written[i], take(fresh + i, written[i]->layout));
+  for (int i = 0; i < fresh; ++i)
+    call.give(call.num_results() - fresh + i, take(i, signature->results[i]));
+  for (int i = 0; i < length(written); ++i)
+    call.write(*written[i], take(fresh + i, written[i]->layout));
 }
 
 }  // namespace lazuli::lower

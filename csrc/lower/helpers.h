@@ -36,7 +36,8 @@ inline Value along(Value vector, int64_t dim, int rank) {
   return reshape(vector, with_size(Dims(rank, 1), dim, vector.numel()));
 }
 
-inline Box box_along(const Dims& shape, int64_t dim, int64_t start, int64_t size, int64_t step = 1) {
+inline Box box_along(const Dims& shape, int64_t dim, int64_t start, int64_t size,
+                     int64_t step = 1) {
   Box box = Box::whole(shape);
   box.starts[dim] = start;
   box.sizes[dim] = size;
@@ -73,7 +74,8 @@ inline Value pad_or_crop(Value x, Value fill, Dims before, Dims after) {
     before[i] = std::max<int64_t>(before[i], 0);
     after[i] = std::max<int64_t>(after[i], 0);
   }
-  if (std::ranges::any_of(kept.sizes, [](int64_t size) { return size <= 0; })) return broadcast(fill, shape);
+  if (std::ranges::any_of(kept.sizes, [](int64_t size) { return size <= 0; }))
+    return broadcast(fill, shape);
   return pad(slice(x, kept), fill, before, after);
 }
 
@@ -85,7 +87,9 @@ inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }
 inline Value rsqrt(Value x) { return 1 / sqrt(x); }
 inline Value isinf(Value x) { return eq(abs(x), kInfinity); }
 inline Value sign(Value x) { return (x > 0).to(x.dtype()) - (x < 0).to(x.dtype()); }
-inline Value signbit(Value x) { return reinterpret(x, ir::integer_of_size(size_of(x.dtype()))) < 0; }
+inline Value signbit(Value x) {
+  return reinterpret(x, ir::integer_of_size(size_of(x.dtype()))) < 0;
+}
 inline Value copysign(Value x, Value from) { return where(signbit(from), -abs(x), abs(x)); }
 inline Value log_sigmoid(Value x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
 
@@ -104,11 +108,13 @@ inline Value take_along(Value x, int64_t dim, Value index) {
 }
 
 inline Value put_along(Value base, int64_t dim, Value index, Value updates, Op combine) {
-  return scatter(base, updates, {along(index, dim, base.rank())}, indexing(base.rank(), dim), combine);
+  return scatter(base, updates, {along(index, dim, base.rank())}, indexing(base.rank(), dim),
+                 combine);
 }
 
 // Requires that an argument holds indices into `size` elements.
-inline std::vector<trace::Requirement> indices_below(const Argument& index, int64_t size, bool wraps = false) {
+inline std::vector<trace::Requirement> indices_below(const Argument& index, int64_t size,
+                                                     bool wraps = false) {
   if (index.kind != Argument::Tensor) return {};
   return {{index.tensor, wraps ? -size : 0, size - 1}};
 }

@@ -26,7 +26,8 @@ void lower_node(Call& call, const trace::SignatureRef& signature) {
     lower_as_extern(call, signature);
     return;
   }
-  for (const trace::Requirement& requirement : signature->requirements) add_check(call, requirement);
+  for (const trace::Requirement& requirement : signature->requirements)
+    add_check(call, requirement);
   bool has_work = call.num_results() == 0;
   for (int i = 0; i < call.num_results(); ++i) has_work |= call.wants(i);
   if (!has_work) return;
@@ -38,7 +39,8 @@ void lower_node(Call& call, const trace::SignatureRef& signature) {
 
 bool Assumptions::hold(std::span<const ir::Word> params) const {
   return std::ranges::all_of(fixed, [&](const auto& f) { return params[f.first] == f.second; }) &&
-         std::ranges::all_of(digits, [&](const Digit& d) { return digit_of(d, params[d.param]) <= d.most; });
+         std::ranges::all_of(
+             digits, [&](const Digit& d) { return digit_of(d, params[d.param]) <= d.most; });
 }
 
 void Assumptions::append_digits(std::vector<ir::Word>& params) const {
@@ -74,7 +76,8 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying) {
 
 void classify(Signature& signature) {
   const Lowering* lowering = Registry::instance().find(signature.op->family);
-  if (lowering != nullptr && lowering->enabled && (!lowering->accepts || lowering->accepts(signature))) {
+  if (lowering != nullptr && lowering->enabled &&
+      (!lowering->accepts || lowering->accepts(signature))) {
     signature.route = trace::Route::Generated;
     signature.may_fail = lowering->may_fail;
     if (lowering->requirements) signature.requirements = lowering->requirements(signature);
@@ -85,11 +88,14 @@ void classify(Signature& signature) {
     return index.layout.dtype == c10::kBool || index.layout.dtype == c10::kByte;
   });
   signature.traceable &= !masked;
-  signature.route = signature.op->library || masked ? trace::Route::Library : trace::Route::Fallback;
+  signature.route =
+      signature.op->library || masked ? trace::Route::Library : trace::Route::Fallback;
   signature.may_fail = !signature.op->library;
 }
 
-bool has_lowering(const std::string& family) { return Registry::instance().find(family) != nullptr; }
+bool has_lowering(const std::string& family) {
+  return Registry::instance().find(family) != nullptr;
+}
 
 void set_lowering_enabled(const std::string& family, bool enabled) {
   Lowering* lowering = Registry::instance().find(family);

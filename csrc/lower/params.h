@@ -8,7 +8,8 @@ namespace lazuli::lower {
 // Gives lowerings the params of a trace, and notes what they come to assume about them.
 class Params {
  public:
-  Params(std::span<const ir::Word> words, const std::vector<bool>& varying, Assumptions& assumptions)
+  Params(std::span<const ir::Word> words, const std::vector<bool>& varying,
+         Assumptions& assumptions)
       : words_(words), varying_(varying), assumptions_(assumptions) {}
 
   [[nodiscard]] bool varies(int param) const { return param < length(varying_) && varying_[param]; }

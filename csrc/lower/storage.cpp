@@ -59,7 +59,8 @@ std::optional<Region> box_in(const Moves& moves, int64_t offset, int64_t total) 
 }
 
 // `offset` becomes known, unless the region can follow it as it varies.
-std::optional<Region> find_region(const Moves& apart, Offset& offset, int64_t total, Params& params) {
+std::optional<Region> find_region(const Moves& apart, Offset& offset, int64_t total,
+                                  Params& params) {
   const Moves moves = apart.merged();
   const int64_t start = offset.param < 0 ? offset.known : params.peek(offset.param);
   LAZULI_ASSERT(start >= 0 && start + span_of(moves.sizes, moves.strides) <= total);
@@ -69,7 +70,8 @@ std::optional<Region> find_region(const Moves& apart, Offset& offset, int64_t to
     Box& box = region->box;
     for (int i = 0; i < length(pitches); ++i) {
       const int64_t most = region->shape[i] - 1 - (box.sizes[i] - 1) * box.steps[i];
-      const int digit = params.add_digit({offset.param, pitches[i], i == 0 ? 0 : region->shape[i], most});
+      const int digit =
+          params.add_digit({offset.param, pitches[i], i == 0 ? 0 : region->shape[i], most});
       box.starts[i] = 0;
       if (most > 0) box.params[i] = digit;
     }
@@ -85,7 +87,9 @@ std::optional<Region> find_region(const Moves& apart, Offset& offset, int64_t to
   return region;
 }
 
-Box stretch_of(const Region& region) { return {{region.first}, {product(region.shape)}, {1}, {-1}}; }
+Box stretch_of(const Region& region) {
+  return {{region.first}, {product(region.shape)}, {1}, {-1}};
+}
 
 Value shaped_as(Value elements, const Region& region) {
   if (product(region.shape) != elements.numel()) {
@@ -107,7 +111,9 @@ Value read_moves(Value elements, const Moves& moves, Offset offset, Params& para
   // what the view is; otherwise it addresses the storage as a flat array.
   const int rank = length(moves.sizes);
   int outer = rank - 2;
-  while (outer >= 0 && moves.strides[outer] > (moves.sizes[outer + 1] - 1) * moves.strides[outer + 1]) --outer;
+  while (outer >= 0 &&
+         moves.strides[outer] > (moves.sizes[outer + 1] - 1) * moves.strides[outer + 1])
+    --outer;
   if (outer < 0) {
     count_flat_access();
     outer = rank - 2;
@@ -116,21 +122,25 @@ Value read_moves(Value elements, const Moves& moves, Offset offset, Params& para
   const int64_t unit = std::gcd(moves.strides[outer], moves.strides[inner]);
   Moves joint = moves;
   joint.sizes[outer] = ((moves.sizes[outer] - 1) * moves.strides[outer] +
-                        (moves.sizes[inner] - 1) * moves.strides[inner]) / unit + 1;
+                        (moves.sizes[inner] - 1) * moves.strides[inner]) /
+                           unit +
+                       1;
   joint.strides[outer] = unit;
   joint.sizes.erase(joint.sizes.begin() + inner);
   joint.strides.erase(joint.strides.begin() + inner);
   const Dims order = stride_order(joint.strides);
-  Value line = read_moves(elements, {pick(joint.sizes, order), pick(joint.strides, order)}, offset, params);
-  line = window(permute(line, inverse(order)), outer, moves.sizes[inner], moves.strides[outer] / unit,
-                moves.strides[inner] / unit);
+  Value line =
+      read_moves(elements, {pick(joint.sizes, order), pick(joint.strides, order)}, offset, params);
+  line = window(permute(line, inverse(order)), outer, moves.sizes[inner],
+                moves.strides[outer] / unit, moves.strides[inner] / unit);
   return permute(line, joined(range(0, inner), Dims{rank - 1}, range(inner, rank - 1)));
 }
 
 Value write_moves(Value elements, const Moves& moves, Offset offset, Value value, Params& params) {
   const Dims flat{elements.numel()};
   if (const auto region = find_region(moves, offset, elements.numel(), params)) {
-    const Value part = update(shaped_as(elements, *region), reshape(value, region->box.sizes), region->box);
+    const Value part =
+        update(shaped_as(elements, *region), reshape(value, region->box.sizes), region->box);
     if (part.numel() == elements.numel()) return part;
     return update(reshape(elements, flat), reshape(part, {part.numel()}), stretch_of(*region));
   }
@@ -196,14 +206,16 @@ Value Storage::elements(DType dtype) {
 }
 
 Offset Storage::settle(Offset offset) {
-  return offset.param < 0 || params_->varies(offset.param) ? offset : Offset{params_->fix(offset.param)};
+  return offset.param < 0 || params_->varies(offset.param) ? offset
+                                                           : Offset{params_->fix(offset.param)};
 }
 
 Value Storage::read(const Layout& view, Offset offset) {
   const DType dtype = *trace::ir_type(view.dtype);
   if (view.numel() == 0) return broadcast(constant(*graph_, dtype, 0), view.sizes);
   offset = settle(offset);
-  if (offset.param < 0 && recent_.view != nullptr && recent_.offset == offset.known && *recent_.view == view) {
+  if (offset.param < 0 && recent_.view != nullptr && recent_.offset == offset.known &&
+      *recent_.view == view) {
     return recent_.value;
   }
   if (slot_.bytes % size_of(dtype) != 0) {
@@ -214,7 +226,8 @@ Value Storage::read(const Layout& view, Offset offset) {
   }
   const Dims order = memory_order(view);
   Value value = read_moves(elements(dtype), moves_of(view, order), offset, *params_);
-  value = broadcast(permute(reshape(value, pick(distinct_sizes(view), order)), inverse(order)), view.sizes);
+  value = broadcast(permute(reshape(value, pick(distinct_sizes(view), order)), inverse(order)),
+                    view.sizes);
   if (offset.param < 0) recent_ = {&view, offset.known, value};
   return value;
 }
@@ -234,7 +247,8 @@ void Storage::write(const Layout& view, Offset offset, Value value) {
   const Moves moves = moves_of(view, order);
   // Where several elements share one place, the last one stays.
   Box distinct = Box::whole(distinct_sizes(view));
-  for (int dim = 0; dim < view.rank(); ++dim) distinct.starts[dim] = view.sizes[dim] - distinct.sizes[dim];
+  for (int dim = 0; dim < view.rank(); ++dim)
+    distinct.starts[dim] = view.sizes[dim] - distinct.sizes[dim];
   const Value ordered = permute(slice(value, distinct), order);
   const bool covers = offset.param < 0 && ordered.node().bytes() == slot_.bytes &&
                       moves.strides == row_major_strides(moves.sizes);
@@ -242,7 +256,8 @@ void Storage::write(const Layout& view, Offset offset, Value value) {
     contents_ = ordered;
     if (distinct.sizes == view.sizes) recent_ = {&view, 0, value};
   } else {
-    contents_ = write_moves(elements(value.dtype()), moves, offset, reshape(ordered, moves.sizes), *params_);
+    contents_ = write_moves(elements(value.dtype()), moves, offset, reshape(ordered, moves.sizes),
+                            *params_);
   }
 }
 

@@ -23,7 +23,9 @@ Id simplified(const ir::Graph& graph, Id id) {
     const ir::Node& other = graph[node.operands[operand]];
     return other.op == Op::Constant && other.attrs[0] == convert(number, DType::I64, other.dtype);
   };
-  const auto unless_broadcast = [&](Id kept) { return graph[kept].shape == node.shape ? kept : id; };
+  const auto unless_broadcast = [&](Id kept) {
+    return graph[kept].shape == node.shape ? kept : id;
+  };
   switch (node.op) {
     case Op::Mul: return is(0, 1) ? node.operands[1] : is(1, 1) ? x : id;
     case Op::Div: return is(1, 1) ? x : id;

@@ -31,12 +31,15 @@ const std::string* source_line() {
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (frame) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+    const auto code =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
     const char* name = PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
     if (name == nullptr) PyErr_Clear();
     const std::string_view file = name != nullptr ? name : "?";
-    if (std::ranges::none_of(library_folders, [&](const std::string& folder) { return file.starts_with(folder); })) {
-      return &*lines.insert(std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw))).first;
+    if (std::ranges::none_of(library_folders,
+                             [&](const std::string& folder) { return file.starts_with(folder); })) {
+      return &*lines.insert(std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw)))
+                   .first;
     }
     frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
@@ -65,7 +68,8 @@ void bind_settings(py::module_& module) {
       .def("set", &Setting::set)
       .def("get", [](const Setting& setting) -> py::object {
         if (setting.kind == Setting::Kind::Flag) return py::bool_(static_cast<bool>(setting));
-        return setting.kind == Setting::Kind::Count ? py::cast(setting.number()) : py::cast(setting.text());
+        return setting.kind == Setting::Kind::Count ? py::cast(setting.number())
+                                                    : py::cast(setting.text());
       });
   module.def("settings", &settings::all, py::return_value_policy::reference);
 }
@@ -78,7 +82,8 @@ void bind_observers(py::module_& module) {
   module.def("enable_profile", &profile::enable);
   module.def("take_profile", [] {
     py::list rows;
-    for (const profile::Row& row : profile::take()) rows.append(py::make_tuple(row.kernel, row.calls, row.nanoseconds, row.flops, row.bytes));
+    for (const profile::Row& row : profile::take())
+      rows.append(py::make_tuple(row.kernel, row.calls, row.nanoseconds, row.flops, row.bytes));
     return rows;
   });
   module.def("host_vector_bits", [] { return 8 * cpu::Target::host().vector_bytes; });
@@ -90,11 +95,14 @@ PYBIND11_MODULE(_C, module) {
   host::source_line = &source_line;
   host::warn = &warn;
   host::refuse_fallback = &refuse_fallback;
-  fallback_error = PyErr_NewExceptionWithDoc("lazuli.FallbackError", "An operator has no generated code, in strict mode.", PyExc_RuntimeError, nullptr);
+  fallback_error = PyErr_NewExceptionWithDoc("lazuli.FallbackError",
+                                             "An operator has no generated code, in strict mode.",
+                                             PyExc_RuntimeError, nullptr);
   module.attr("FallbackError") = py::handle(fallback_error);
   py::register_exception<InternalError>(module, "InternalError", PyExc_RuntimeError);
   module.attr("TORCH_VERSION") = TORCH_VERSION;
-  module.def("set_library_folders", [](std::vector<std::string> folders) { library_folders = std::move(folders); });
+  module.def("set_library_folders",
+             [](std::vector<std::string> folders) { library_folders = std::move(folders); });
   module.def("add_strictness", &runtime::add_strictness);
   module.def("clear_trace_cache", &runtime::clear_trace_cache, Unlocked());
   module.def("has_lowering", &lower::has_lowering);

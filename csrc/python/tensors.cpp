@@ -20,19 +20,22 @@ using Terms = std::vector<int64_t>;
 using trace::Argument;
 
 device::State& state_of(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(device::is_ours(tensor), "expected a tensor on the lazuli device, but got one on ", tensor.device());
+  TORCH_CHECK_VALUE(device::is_ours(tensor),
+                    "expected a tensor on the lazuli device, but got one on ", tensor.device());
   return device::state_of(tensor.storage());
 }
 
 ir::Word word_of(py::handle number) {
-  return PyFloat_Check(number.ptr()) ? ir::to_word(PyFloat_AS_DOUBLE(number.ptr())) : number.cast<int64_t>();
+  return PyFloat_Check(number.ptr()) ? ir::to_word(PyFloat_AS_DOUBLE(number.ptr()))
+                                     : number.cast<int64_t>();
 }
 
 // Takes a graph's arguments as one list, as AOTAutograd passes them, and returns its outputs.
 class BoxedFunction {
  public:
-  BoxedFunction(fx::Template graph, std::vector<fx::Function::Input> inputs, std::vector<fx::Function::Output> outputs,
-                Terms tensor_arguments, Terms number_arguments, py::object evaluate)
+  BoxedFunction(fx::Template graph, std::vector<fx::Function::Input> inputs,
+                std::vector<fx::Function::Output> outputs, Terms tensor_arguments,
+                Terms number_arguments, py::object evaluate)
       : function_(std::move(graph), std::move(inputs), std::move(outputs)),
         tensor_arguments_(std::move(tensor_arguments)),
         number_arguments_(std::move(number_arguments)),
@@ -42,7 +45,8 @@ class BoxedFunction {
     Small<at::Tensor, 8> tensors;
     for (const int64_t i : tensor_arguments_) {
       const py::object argument = arguments[i];
-      TORCH_CHECK_TYPE(THPVariable_Check(argument.ptr()), "argument ", i, " of the compiled graph must be a tensor");
+      TORCH_CHECK_TYPE(THPVariable_Check(argument.ptr()), "argument ", i,
+                       " of the compiled graph must be a tensor");
       tensors.push_back(THPVariable_Unpack(argument.ptr()));
     }
     Words key;
@@ -77,54 +81,73 @@ void bind_device(py::module_& module) {
   module.def("register_device", torch::wrap_pybind_function(&device::register_device));
   module.def("sync", torch::wrap_pybind_function_no_gil(&device::step::end));
   module.def("resolve_checks", torch::wrap_pybind_function_no_gil(&device::step::resolve_checks));
-  module.def("is_pending", torch::wrap_pybind_function_no_gil([](const at::Tensor& tensor) { return device::step::is_pending(state_of(tensor)); }));
-  module.def("graph_text", torch::wrap_pybind_function_no_gil([](const std::vector<at::Tensor>& tensors) {
-    std::vector<device::State*> states;
-    for (const at::Tensor& tensor : tensors) states.push_back(&state_of(tensor));
-    return device::step::graph_text(states);
-  }));
+  module.def("is_pending", torch::wrap_pybind_function_no_gil([](const at::Tensor& tensor) {
+               return device::step::is_pending(state_of(tensor));
+             }));
+  module.def("graph_text",
+             torch::wrap_pybind_function_no_gil([](const std::vector<at::Tensor>& tensors) {
+               std::vector<device::State*> states;
+               for (const at::Tensor& tensor : tensors) states.push_back(&state_of(tensor));
+               return device::step::graph_text(states);
+             }));
 }
 
 void bind_fx(py::module_& module) {
   using fx::Function;
   using fx::Template;
   py::enum_<Argument::Kind>(module, "Kind")
-      .value("NONE", Argument::None).value("NUMBER", Argument::Number).value("WRAPPED", Argument::Wrapped)
-      .value("INT", Argument::Int).value("BOOL", Argument::Bool).value("INTS", Argument::Ints)
-      .value("BOOLS", Argument::Bools).value("FLOATS", Argument::Floats).value("DEVICE", Argument::Device)
-      .value("TENSORS", Argument::Tensors).value("OPTIONAL_TENSORS", Argument::OptionalTensors);
+      .value("NONE", Argument::None)
+      .value("NUMBER", Argument::Number)
+      .value("WRAPPED", Argument::Wrapped)
+      .value("INT", Argument::Int)
+      .value("BOOL", Argument::Bool)
+      .value("INTS", Argument::Ints)
+      .value("BOOLS", Argument::Bools)
+      .value("FLOATS", Argument::Floats)
+      .value("DEVICE", Argument::Device)
+      .value("TENSORS", Argument::Tensors)
+      .value("OPTIONAL_TENSORS", Argument::OptionalTensors);
   py::class_<fx::View>(module, "View")
       .def(py::init<>())
-      .def(py::init([](int slot, at::ScalarType dtype, const Terms& sizes, const Terms& strides, int64_t offset) {
+      .def(py::init([](int slot, at::ScalarType dtype, const Terms& sizes, const Terms& strides,
+                       int64_t offset) {
         return fx::View{slot, dtype, to_dims(sizes), to_dims(strides), offset};
       }));
   py::class_<Template>(module, "Template")
       .def(py::init<>())
       .def("add_slot", &Template::add_slot)
-      .def("begin", [](Template& self, const std::string& name, const std::string& overload) {
-        self.begin(trace::Operator::named(name, overload), c10::get_default_dtype_as_scalartype());
-      })
+      .def("begin",
+           [](Template& self, const std::string& name, const std::string& overload) {
+             self.begin(trace::Operator::named(name, overload),
+                        c10::get_default_dtype_as_scalartype());
+           })
       .def("plain", &Template::plain)
       .def("text", &Template::text)
       .def("list", &Template::list)
       .def("number", &Template::number)
-      .def("integers", [](Template& self, Argument::Kind kind, const Terms& terms) { self.integers(kind, terms); })
+      .def("integers", [](Template& self, Argument::Kind kind,
+                          const Terms& terms) { self.integers(kind, terms); })
       .def("tensor", &Template::tensor)
       .def("result", &Template::result);
   py::class_<Function::Input>(module, "Input").def(py::init<fx::View, bool>());
   py::class_<Function::Output>(module, "Output").def(py::init<fx::View, bool>());
   py::class_<BoxedFunction>(module, "Function")
-      .def(py::init<Template, std::vector<Function::Input>, std::vector<Function::Output>, Terms, Terms, py::object>())
-      .def("call", torch::wrap_pybind_function([](BoxedFunction& self, const py::list& arguments) { return self.call(arguments); }));
+      .def(py::init<Template, std::vector<Function::Input>, std::vector<Function::Output>, Terms,
+                    Terms, py::object>())
+      .def("call", torch::wrap_pybind_function([](BoxedFunction& self, const py::list& arguments) {
+             return self.call(arguments);
+           }));
 
   module.def("describe_operator", [](const std::string& name, const std::string& overload) {
     const trace::Operator& op = trace::Operator::named(name, overload);
     return py::make_tuple(op.traceable, op.library, lower::has_lowering(op.family));
   });
-  module.def("count_aten_call", torch::wrap_pybind_function([](const std::string& name, const std::string& call, bool library) {
-    if (!library) runtime::refuse_if_strict(call);
-    runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, name, call);
-  }));
+  module.def(
+      "count_aten_call", torch::wrap_pybind_function([](const std::string& name,
+                                                        const std::string& call, bool library) {
+        if (!library) runtime::refuse_if_strict(call);
+        runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, name, call);
+      }));
   module.def("forget_dead_storages", &fx::forget_dead_storages);
 }
 

@@ -37,7 +37,8 @@ void refuse_if_strict(const std::string& call) {
 void count_route(trace::Route route, const std::string& name, const std::string& call) {
   const bool fallback = route == trace::Route::Fallback;
   ++metrics::counter(str(fallback ? kFallbackPrefix : kLibraryPrefix, name));
-  if (fallback && is_first_fallback(name)) host::warn(str("falling back to ATen for ", call, where()));
+  if (fallback && is_first_fallback(name))
+    host::warn(str("falling back to ATen for ", call, where()));
 }
 
 void announce(const trace::Signature& signature) {

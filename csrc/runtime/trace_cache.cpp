@@ -51,11 +51,11 @@ CompiledRef compile(const trace::Trace& trace, const std::vector<bool>& varying)
     lower::Lowered lowered = optimized(trace, varying);
     if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
     const auto width = static_cast<int>(settings::vector_bits.number());
-    compiled->executable =
-        settings::backend.number() == settings::kInterpreter
-            ? ir::make_interpreter(std::move(lowered.graph))
-            : cpu::compile(lowered.graph, {width == 0 ? 0 : 64 << width,
-                                           static_cast<bool>(settings::winograd), at::get_num_threads()});
+    compiled->executable = settings::backend.number() == settings::kInterpreter
+                               ? ir::make_interpreter(std::move(lowered.graph))
+                               : cpu::compile(lowered.graph, {width == 0 ? 0 : 64 << width,
+                                                              static_cast<bool>(settings::winograd),
+                                                              at::get_num_threads()});
     compiled->output_slots = std::move(lowered.output_slots);
     compiled->assumptions = std::move(lowered.assumptions);
   } catch (const InternalError& error) {
@@ -102,7 +102,8 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
   }
   CompiledRef compiled = family.variants.emplace_back(compile(trace, family.varying));
   size_t bytes = key.size() * sizeof(int64_t);
-  for (const CompiledRef& variant : family.variants) bytes += variant->executable ? variant->executable->bytes() : 0;
+  for (const CompiledRef& variant : family.variants)
+    bytes += variant->executable ? variant->executable->bytes() : 0;
   c.families.put(key, std::move(family), bytes);
   evictions += c.families.trim(settings::cache_size.number(), settings::cache_bytes.number());
   return compiled;

@@ -83,16 +83,17 @@ PlainDispatch::PlainDispatch() : keys_(plain_keys()) {}
 at::Tensor tensor_on(c10::Storage storage, ScalarType dtype, DimsRef sizes, DimsRef strides,
                      int64_t offset) {
   const c10::DispatchKeySet keys(storage.device_type() == at::kCPU ? c10::DispatchKey::CPU
-                                                                    : c10::DispatchKey::PrivateUse1);
+                                                                   : c10::DispatchKey::PrivateUse1);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                                c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-      c10::IntArrayRef(sizes.data(), sizes.size()), {strides.data(), strides.size()}, offset);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(sizes.data(), sizes.size()),
+                                                      {strides.data(), strides.size()}, offset);
   return tensor;
 }
 
 c10::Storage borrowed_storage(void* data, int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::DataPtr(data, at::kCPU)};
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+          c10::DataPtr(data, at::kCPU)};
 }
 
 void copy_into(const at::Tensor& to, const at::Tensor& from) {
@@ -130,11 +131,13 @@ bool is_met(const Requirement& requirement, const Layout& layout, const char* da
              ir::to_double(word) <= static_cast<double>(requirement.high);
     }
     return word == requirement.also_allowed ||
-           (word >= requirement.low && word <= requirement.high && (word != 0 || !requirement.nonzero));
+           (word >= requirement.low && word <= requirement.high &&
+            (word != 0 || !requirement.nonzero));
   };
   const auto walk = [&](const auto& self, int dim, const char* at) -> bool {
     if (dim == layout.rank()) return allowed(ir::load(at, type));
-    const int64_t count = layout.strides[dim] == 0 ? std::min<int64_t>(layout.sizes[dim], 1) : layout.sizes[dim];
+    const int64_t count =
+        layout.strides[dim] == 0 ? std::min<int64_t>(layout.sizes[dim], 1) : layout.sizes[dim];
     for (int64_t i = 0; i < count; ++i) {
       if (!self(self, dim + 1, at + i * layout.strides[dim] * size_of(type))) return false;
     }

@@ -55,7 +55,8 @@ Operator describe(const c10::OperatorHandle& handle) {
     const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     c10::TypePtr type = argument.type();
     if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-    op.parameters.push_back({argument.name(), declared || hides_write(op.family, argument.name()), argument.is_out(),
+    op.parameters.push_back(
+        {argument.name(), declared || hides_write(op.family, argument.name()), argument.is_out(),
          type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType});
   }
   // `index` is dynamic only with a mask, which the recorder sees.
@@ -69,7 +70,8 @@ Operator describe(const c10::OperatorHandle& handle) {
              result.alias_info()->beforeSets() == argument.alias_info()->beforeSets();
     });
     const bool is_new = same == schema.arguments().end();
-    op.returned_parameters.push_back(is_new ? -1 : static_cast<int>(same - schema.arguments().begin()));
+    op.returned_parameters.push_back(is_new ? -1
+                                            : static_cast<int>(same - schema.arguments().begin()));
     op.traceable &= result.type()->kind() == c10::TypeKind::TensorType;
   }
   op.pointwise = handle.hasTag(at::Tag::pointwise);

@@ -20,8 +20,11 @@ at::Tensor zeros(const Layout& layout) {
   const auto bytes = static_cast<size_t>(layout.span_bytes());
   void* data = std::calloc(bytes + 1, 1);
   if (data == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
-  return tensor_on({c10::Storage::use_byte_size_t(), bytes, {data, data, std::free, at::kCPU},
-                    c10::GetCPUAllocator(), true},
+  return tensor_on({c10::Storage::use_byte_size_t(),
+                    bytes,
+                    {data, data, std::free, at::kCPU},
+                    c10::GetCPUAllocator(),
+                    true},
                    layout);
 }
 
@@ -34,8 +37,10 @@ Probe run(const Signature& signature, std::span<const ir::Word> params,
   }
   Probe found;
   for (const at::Tensor& result : invoke(signature, params, tensors)) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!result.defined() || (result.layout() == at::kStrided && !result.is_nested() && !result.is_conj() && !result.is_neg()),
-                                "only plain dense results can be traced");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !result.defined() || (result.layout() == at::kStrided && !result.is_nested() &&
+                              !result.is_conj() && !result.is_neg()),
+        "only plain dense results can be traced");
     found.results.push_back(layout_of(result));
   }
   for (int i = 0; i < length(tensors); ++i) {
@@ -48,15 +53,55 @@ Probe run(const Signature& signature, std::span<const ir::Word> params,
 // does not depend on how large those are.
 bool treats_sizes_alike(const Operator& op) {
   static const std::vector<std::string_view> families{
-      "mm", "addmm", "bmm", "baddbmm", "copy", "clone", "fill", "zero", "masked_fill", "sum",
-      "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "var", "std",
-      "var_mean", "linalg_vector_norm", "cumsum", "_softmax", "_log_softmax",
-      "_softmax_backward_data", "_log_softmax_backward_data", "native_batch_norm",
-      "native_batch_norm_backward", "embedding", "index_select", "nll_loss_forward",
-      "nll_loss_backward", "gelu", "gelu_backward", "hardtanh", "hardtanh_backward", "hardswish",
-      "hardswish_backward", "leaky_relu", "leaky_relu_backward", "threshold_backward", "tril", "triu",
+      "mm",
+      "addmm",
+      "bmm",
+      "baddbmm",
+      "copy",
+      "clone",
+      "fill",
+      "zero",
+      "masked_fill",
+      "sum",
+      "mean",
+      "amax",
+      "amin",
+      "max",
+      "min",
+      "argmax",
+      "argmin",
+      "any",
+      "all",
+      "var",
+      "std",
+      "var_mean",
+      "linalg_vector_norm",
+      "cumsum",
+      "_softmax",
+      "_log_softmax",
+      "_softmax_backward_data",
+      "_log_softmax_backward_data",
+      "native_batch_norm",
+      "native_batch_norm_backward",
+      "embedding",
+      "index_select",
+      "nll_loss_forward",
+      "nll_loss_backward",
+      "gelu",
+      "gelu_backward",
+      "hardtanh",
+      "hardtanh_backward",
+      "hardswish",
+      "hardswish_backward",
+      "leaky_relu",
+      "leaky_relu_backward",
+      "threshold_backward",
+      "tril",
+      "triu",
       "_scaled_dot_product_flash_attention_for_cpu",
-      "_scaled_dot_product_flash_attention_for_cpu_backward", "_fused_adam", "_fused_adamw",
+      "_scaled_dot_product_flash_attention_for_cpu_backward",
+      "_fused_adam",
+      "_fused_adamw",
       "_fused_sgd"};
   return op.pointwise || contains(families, op.family);
 }
@@ -75,12 +120,18 @@ class Miniature {
     }
   }
 
-  [[nodiscard]] std::optional<Layout> shrink(const Layout& layout) const { return scale(layout, small_, true); }
-  [[nodiscard]] std::optional<Layout> grow(const Layout& layout) const { return scale(layout, large_, false); }
+  [[nodiscard]] std::optional<Layout> shrink(const Layout& layout) const {
+    return scale(layout, small_, true);
+  }
+  [[nodiscard]] std::optional<Layout> grow(const Layout& layout) const {
+    return scale(layout, large_, false);
+  }
 
  private:
-  // Keeps the order of the strides, their ties, and whether each dimension follows the last without a gap.
-  static std::optional<Layout> scale(Layout layout, const std::map<int64_t, int64_t>& sizes, bool allows_gaps) {
+  // Keeps the order of the strides, their ties, and whether each dimension follows the last without
+  // a gap.
+  static std::optional<Layout> scale(Layout layout, const std::map<int64_t, int64_t>& sizes,
+                                     bool allows_gaps) {
     const Layout old = layout;
     for (int64_t& size : layout.sizes) {
       if (size > 1 && !sizes.contains(size)) return std::nullopt;
@@ -138,10 +189,10 @@ std::optional<Probe> ask_convolution(const Signature& call) {
   const Dims& dilation = call["dilation"].ints;
   const auto is_pair = [](const Dims& values) { return values.size() == 2; };
   const bool backward = call.op->family == "convolution_backward";
-  if (call.op->returned_parameters[0] >= 0 || x.rank() != 4 || w.rank() != 4 || x.dtype != w.dtype ||
-      !c10::isFloatingType(x.dtype) || x.numel() == 0 || call["transposed"].ints[0] != 0 ||
-      !is_pair(stride) || !is_pair(padding) || !is_pair(dilation) ||
-      (bias.present() && bias.layout.dtype != x.dtype)) {
+  if (call.op->returned_parameters[0] >= 0 || x.rank() != 4 || w.rank() != 4 ||
+      x.dtype != w.dtype || !c10::isFloatingType(x.dtype) || x.numel() == 0 ||
+      call["transposed"].ints[0] != 0 || !is_pair(stride) || !is_pair(padding) ||
+      !is_pair(dilation) || (bias.present() && bias.layout.dtype != x.dtype)) {
     return std::nullopt;
   }
   const auto symbolic = [](const Dims& values) {
@@ -150,28 +201,34 @@ std::optional<Probe> ask_convolution(const Signature& call) {
   const at::Tensor input = zeros(x);
   const at::Tensor weight = zeros(w);
   const at::native::ConvBackend backend = at::native::select_conv_backend(
-      input, weight, bias.present() ? std::optional(zeros(bias.layout)) : std::nullopt, symbolic(stride),
-      symbolic(padding), symbolic(dilation), false, symbolic(call["output_padding"].ints),
-      call["groups"].ints[0], std::nullopt);
-  if (backend != at::native::ConvBackend::Mkldnn && backend != at::native::ConvBackend::Slow2d) return std::nullopt;
-  const bool channels_last =
-      at::native::_determine_backend_memory_format(input, weight, backend) == at::MemoryFormat::ChannelsLast;
+      input, weight, bias.present() ? std::optional(zeros(bias.layout)) : std::nullopt,
+      symbolic(stride), symbolic(padding), symbolic(dilation), false,
+      symbolic(call["output_padding"].ints), call["groups"].ints[0], std::nullopt);
+  if (backend != at::native::ConvBackend::Mkldnn && backend != at::native::ConvBackend::Slow2d)
+    return std::nullopt;
+  const bool channels_last = at::native::_determine_backend_memory_format(input, weight, backend) ==
+                             at::MemoryFormat::ChannelsLast;
   const auto laid_out = [&](const Dims& sizes) {
-    return Layout{x.dtype, sizes, dense_strides(sizes, channels_last ? Dims{0, 2, 3, 1} : range(0, 4))};
+    return Layout{x.dtype, sizes,
+                  dense_strides(sizes, channels_last ? Dims{0, 2, 3, 1} : range(0, 4))};
   };
   Dims sizes{x.sizes[0], w.sizes[0]};
   for (int i = 0; i < 2; ++i) {
-    sizes.push_back((x.sizes[2 + i] + 2 * padding[i] - dilation[i] * (w.sizes[2 + i] - 1) - 1) / stride[i] + 1);
+    sizes.push_back(
+        (x.sizes[2 + i] + 2 * padding[i] - dilation[i] * (w.sizes[2 + i] - 1) - 1) / stride[i] + 1);
   }
   // Where dimensions of size 1 leave a choice of strides, the libraries differ.
-  if (channels_last && (contains(DimsRef(sizes).subspan(1), 1) || (backward && contains(w.sizes, 1)))) return std::nullopt;
+  if (channels_last &&
+      (contains(DimsRef(sizes).subspan(1), 1) || (backward && contains(w.sizes, 1))))
+    return std::nullopt;
   if (!backward) return Probe{{laid_out(sizes)}, {}};
   const Layout& grad = call["grad_output"].layout;
   if (grad.sizes != sizes || grad.dtype != x.dtype) return std::nullopt;
   const Dims& wanted = call["output_mask"].ints;
-  return Probe{{wanted[0] != 0 ? laid_out(x.sizes) : Layout(), wanted[1] != 0 ? laid_out(w.sizes) : Layout(),
-                wanted[2] != 0 ? Layout{x.dtype, {w.sizes[0]}, {1}} : Layout()},
-               {}};
+  return Probe{
+      {wanted[0] != 0 ? laid_out(x.sizes) : Layout(), wanted[1] != 0 ? laid_out(w.sizes) : Layout(),
+       wanted[2] != 0 ? Layout{x.dtype, {w.sizes[0]}, {1}} : Layout()},
+      {}};
 }
 
 }  // namespace

@@ -3,8 +3,9 @@
 #include "trace/signature.h"
 
 // Finds the layouts of an operator's results by running eager's own kernel on zeros. That gives
-// eager's exact strides and errors, with no second set of rules to keep in step. It happens once for
-// each signature, and for the operators that models spend time in, on miniatures of the operands.
+// eager's exact strides and errors, with no second set of rules to keep in step. It happens once
+// for each signature, and for the operators that models spend time in, on miniatures of the
+// operands.
 namespace lazuli::trace {
 
 struct Probe {

@@ -23,7 +23,8 @@ void run_node(const Trace& trace, int node, Memory& memory) {
   };
   Small<at::Tensor> tensors;
   for (const Argument* tensor : signature.tensors) {
-    tensors.push_back(tensor_on(storage(slots[tensor->tensor]), tensor->layout, params[tensor->param]));
+    tensors.push_back(
+        tensor_on(storage(slots[tensor->tensor]), tensor->layout, params[tensor->param]));
   }
   const Small<at::Tensor> results = invoke(signature, params, tensors);
   size_t next = tensors.size();
@@ -75,7 +76,8 @@ bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory
     if (unseen > 0 && nodes[unseen - 1] == node) {
       --unseen;
       if (signature.may_fail) return false;
-      for (const Requirement& requirement : signature.requirements) needed[slots[requirement.tensor]] = true;
+      for (const Requirement& requirement : signature.requirements)
+        needed[slots[requirement.tensor]] = true;
     }
     if (!runs) continue;
     to_run.push_back(node);
@@ -92,7 +94,8 @@ bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory
     std::memcpy(memory.make(slot, info.bytes), original, info.bytes);
   }
   const auto run_before = [&](int end) {
-    for (; !to_run.empty() && to_run.back() < end; to_run.pop_back()) run_node(trace, to_run.back(), memory);
+    for (; !to_run.empty() && to_run.back() < end; to_run.pop_back())
+      run_node(trace, to_run.back(), memory);
   };
   try {
     for (const int node : nodes) {

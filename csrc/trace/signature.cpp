@@ -104,7 +104,8 @@ std::shared_ptr<Signature> SignatureKey::decode() const {
   }
   // In evaluation, batch norm leaves its statistics alone.
   if (const Argument& training = (*signature)["training"];
-      signature->op->family.ends_with("batch_norm") && training.present() && training.ints[0] == 0) {
+      signature->op->family.ends_with("batch_norm") && training.present() &&
+      training.ints[0] == 0) {
     for (int i = 0; i < length(signature->arguments); ++i) {
       signature->arguments[i].written = signature->op->parameters[i].is_out;
     }

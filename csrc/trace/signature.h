@@ -86,9 +86,9 @@ struct Signature {
   std::vector<const Argument*> tensors;
   int num_params = 0;
 
-  std::vector<Layout> results;                    // For each return that is a new tensor.
-  std::vector<std::pair<int, Layout>> resized;    // Tensors that the operator gives a new layout.
-  bool traceable = true;                          // If not, the call runs at once.
+  std::vector<Layout> results;                  // For each return that is a new tensor.
+  std::vector<std::pair<int, Layout>> resized;  // Tensors that the operator gives a new layout.
+  bool traceable = true;                        // If not, the call runs at once.
   Route route = Route::Fallback;
   std::vector<Requirement> requirements;
   bool may_fail = false;  // Depending on data, even if the requirements are met.

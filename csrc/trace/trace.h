@@ -7,7 +7,7 @@ namespace lazuli::trace {
 // A storage, for the length of one trace.
 struct Slot {
   int64_t bytes = 0;
-  bool input = false;     // It has contents at the start.
+  bool input = false;  // It has contents at the start.
   bool written = false;
   bool live = false;      // Its contents are wanted at the end.
   bool changing = false;  // An input that is being trained.

@@ -80,7 +80,8 @@ TEST(Cpu, RandomChainsMatchTheInterpreter) {
 }
 
 TEST(Cpu, ProductsMatchTheInterpreter) {
-  expect_interpreters_result(graph_of([](Value x) { return dot(x, permute(x, {0, 3, 2, 1}), 1, 1); }));
+  expect_interpreters_result(
+      graph_of([](Value x) { return dot(x, permute(x, {0, 3, 2, 1}), 1, 1); }));
   const Sliding sliding{{2, 1}, {1, 2}, {1, 2}};
   expect_interpreters_result(graph_of([&](Value x) {
     const Value image = reshape(x, {1, 2, 6, 10, 12});

@@ -23,14 +23,16 @@ std::string optimized(DType dtype, Value (*build)(Value x)) {
 TEST(Passes, RemoveWhatChangesNothing) {
   EXPECT_EQ(optimized(DType::F32, [](Value x) { return -(-(x * 1)) / 1; }), "input");
   EXPECT_EQ(optimized(DType::I32, [](Value x) { return x + 0; }), "input");
-  EXPECT_EQ(optimized(DType::F16, [](Value x) { return x.to(DType::F32).to(DType::F16); }), "input");
+  EXPECT_EQ(optimized(DType::F16, [](Value x) { return x.to(DType::F32).to(DType::F16); }),
+            "input");
 }
 
 TEST(Passes, KeepEagersArithmetic) {
   EXPECT_EQ(optimized(DType::F32, [](Value x) { return x + 0; }), "input constant add");
   EXPECT_EQ(optimized(DType::F32, [](Value x) { return x * 0; }), "input constant mul");
   EXPECT_EQ(optimized(DType::F32, [](Value x) { return x - -0.0; }), "input constant sub");
-  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x.to(DType::F16).to(DType::F32); }), "input convert convert");
+  EXPECT_EQ(optimized(DType::F32, [](Value x) { return x.to(DType::F16).to(DType::F32); }),
+            "input convert convert");
 }
 
 TEST(Passes, FoldMergeAndDrop) {
@@ -40,7 +42,8 @@ TEST(Passes, FoldMergeAndDrop) {
 }
 
 TEST(Passes, KeepChecksThatNothingUses) {
-  EXPECT_EQ(optimized(DType::Bool, [](Value x) { return check(x), x; }), "input reduce reshape check");
+  EXPECT_EQ(optimized(DType::Bool, [](Value x) { return check(x), x; }),
+            "input reduce reshape check");
 }
 
 TEST(Verifier, NamesTheNodeAndTheRule) {
@@ -51,8 +54,10 @@ TEST(Verifier, NamesTheNodeAndTheRule) {
     verify(graph);
     FAIL() << "the graph passed";
   } catch (const InternalError& error) {
-    EXPECT_TRUE(std::string(error.what()).ends_with(
-        "%2 = add(f32[6], i32[6]) {} : i32[6] breaks the rule: operands have one type"));
+    EXPECT_TRUE(
+        std::string(error.what())
+            .ends_with(
+                "%2 = add(f32[6], i32[6]) {} : i32[6] breaks the rule: operands have one type"));
   }
 }
 

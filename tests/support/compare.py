@@ -23,8 +23,14 @@ def assert_same(actual, expected, tolerance=1e-4):
         if not isinstance(wanted, torch.Tensor):
             assert got == wanted
             continue
-        scale = wanted.detach().nan_to_num(0, 0, 0).abs().max().item() if wanted.is_floating_point() and wanted.numel() else 0
-        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+        scale = (
+            wanted.detach().nan_to_num(0, 0, 0).abs().max().item()
+            if wanted.is_floating_point() and wanted.numel()
+            else 0
+        )
+        torch.testing.assert_close(
+            got.cpu(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True
+        )
 
 
 def check_on_device(program, tolerance=1e-4):

@@ -1,6 +1,6 @@
 """Runs PyTorch's OpInfo database on the device, and writes docs/operators.md from the results.
 
-    python -m support.conformance [--filter REGEX] [--checks float32,...] [--samples N] [--docs FILE]
+python -m support.conformance [--filter REGEX] [--checks float32,...] [--samples N] [--docs FILE]
 """
 
 import argparse
@@ -24,7 +24,9 @@ STATUSES = ("generated", "library", "fallback", "failed")
 
 
 def known_cause(name, kind):
-    causes = (row["cause"] for row in KNOWN_FAILURES["failure"] if kind in row["checks"].get(name, ()))
+    causes = (
+        row["cause"] for row in KNOWN_FAILURES["failure"] if kind in row["checks"].get(name, ())
+    )
     return next(causes, None)
 
 
@@ -43,7 +45,9 @@ def run_all(tasks, most):
             return
         if worker is None:
             worker, theirs = multiprocessing.Pipe()
-            multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, most), daemon=True).start()
+            multiprocessing.get_context("fork").Process(
+                target=_serve, args=(theirs, most), daemon=True
+            ).start()
             theirs.close()
         worker.send(task)
         busy[worker] = task
@@ -85,7 +89,9 @@ def document(results):
         return ", ".join(f"`{name}`" for name in sorted(names))
 
     single = {name: outcome for (name, kind), outcome in results.items() if kind == "float32"}
-    fallbacks = {name.removeprefix("aten::") for outcome in results.values() for name in outcome.fallbacks}
+    fallbacks = {
+        name.removeprefix("aten::") for outcome in results.values() for name in outcome.fallbacks
+    }
     failures = []
     for row in KNOWN_FAILURES["failure"]:
         entries = (f"`{name}` ({', '.join(kinds)})" for name, kinds in row["checks"].items())
@@ -96,14 +102,19 @@ def document(results):
         summary=summary(results),
         failures="\n".join(failures),
         fallbacks=listed(fallbacks),
-        **{status: listed(n for n, outcome in single.items() if outcome.status == status) for status in STATUSES[:3]},
+        **{
+            status: listed(n for n, outcome in single.items() if outcome.status == status)
+            for status in STATUSES[:3]
+        },
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for entry names")
-    parser.add_argument("--checks", type=lambda text: text.split(","), help="dtypes, gradients, errors")
+    parser.add_argument(
+        "--checks", type=lambda text: text.split(","), help="dtypes, gradients, errors"
+    )
     parser.add_argument("--samples", type=int, help="at most this many for each check")
     parser.add_argument("--docs", type=pathlib.Path)
     args = parser.parse_args()
@@ -119,9 +130,14 @@ def main():
         if outcome.samples or outcome.failure:
             results[name, kind] = outcome
         listed = known_cause(name, kind) is not None
-        if (outcome.failure and not listed) or (listed and not outcome.failure and not args.samples):
+        if (outcome.failure and not listed) or (
+            listed and not outcome.failure and not args.samples
+        ):
             surprises += 1
-            print(f"{name} [{kind}]: {outcome.failure or 'passes, but is listed as failing'}", flush=True)
+            print(
+                f"{name} [{kind}]: {outcome.failure or 'passes, but is listed as failing'}",
+                flush=True,
+            )
     print(summary(results))
     if args.docs:
         args.docs.write_text(document(results))

@@ -15,11 +15,29 @@ import torch.nn.functional as F
 
 import lazuli
 
-DTYPES = ["float32"] * 5 + ["float64", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool"]
+DTYPES = ["float32"] * 5 + [
+    "float64",
+    "bfloat16",
+    "float16",
+    "int64",
+    "int32",
+    "int8",
+    "uint8",
+    "bool",
+]
 SIZES = [1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 17, 33]
 MAX_ELEMENTS = 20_000
 _BINARY = ["{} + {}", "{} - {}", "{} * {}", "torch.maximum({}, {})", "{} < {}", "{} == {}"]
-_UNARY = ["neg()", "abs()", "relu()", "floor()", "sign()", "clone()", "contiguous()", "clamp(-1, 2)"]
+_UNARY = [
+    "neg()",
+    "abs()",
+    "relu()",
+    "floor()",
+    "sign()",
+    "clone()",
+    "contiguous()",
+    "clamp(-1, 2)",
+]
 
 
 def data(shape, dtype, seed, device):
@@ -59,7 +77,9 @@ class Writer:
             shape = [rng.choice(SIZES) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
             if shape and rng.random() < 0.03:
                 shape[0] = 0
-        return f"data({tuple(shape)}, {dtype or rng.choice(DTYPES)!r}, {rng.randrange(999)}, device)"
+        return (
+            f"data({tuple(shape)}, {dtype or rng.choice(DTYPES)!r}, {rng.randrange(999)}, device)"
+        )
 
     def number(self):
         return self.rng.choice([0, 1, 2, 3, -1, 0.5, -0.25, 2.0, True])
@@ -70,11 +90,16 @@ class Writer:
             name
             for name in self.names
             if self.scope[name].dim() <= x.dim()
-            and all(a in (1, b) for a, b in zip(self.scope[name].shape[::-1], x.shape[::-1], strict=False))
+            and all(
+                a in (1, b)
+                for a, b in zip(self.scope[name].shape[::-1], x.shape[::-1], strict=False)
+            )
         ]
         if fitting and self.rng.random() < 0.7:
             name = self.rng.choice(fitting[-4:])
-            return f"{name}.clone()" if apart and torch._C._is_alias_of(self.scope[name], x) else name
+            return (
+                f"{name}.clone()" if apart and torch._C._is_alias_of(self.scope[name], x) else name
+            )
         shape = [size if self.rng.random() < 0.7 else 1 for size in x.shape]
         return self.fresh(shape[self.rng.randrange(len(shape) + 1) :])
 
@@ -83,7 +108,11 @@ class Writer:
         for size in x.shape[: self.rng.randint(1, max(x.dim(), 1))]:
             start = self.rng.randrange(max(size, 1))
             stop = self.rng.randint(start + 1, max(size, 1))
-            parts.append(self.rng.choice([":", str(start), f"{start}:{stop}", f"{start}::2", f":{stop}:3", "1:"]))
+            parts.append(
+                self.rng.choice(
+                    [":", str(start), f"{start}:{stop}", f"{start}::2", f":{stop}:3", "1:"]
+                )
+            )
         return f"[{', '.join(parts) or '...'}]"
 
     def view(self, name, x, dim):
@@ -155,7 +184,9 @@ class Writer:
             return "sync()"
         other = self.partner(part, apart=True)
         size = x.shape[0] if x.dim() else 1
-        rows = f"index(({rng.randint(1, max(size, 1))},), {size}, {rng.randrange(999)}, device, True)"
+        rows = (
+            f"index(({rng.randint(1, max(size, 1))},), {size}, {rng.randrange(999)}, device, True)"
+        )
         return rng.choice(
             [
                 f"{target}.{rng.choice(['add_', 'sub_', 'mul_'])}({other})",
@@ -172,7 +203,9 @@ class Writer:
     def add_line(self):
         rng = self.rng
         new = f"t{len(self.lines)}"
-        kind = rng.choices(["fresh", "view", "compute", "write", "sync", "drop"], [1, 5, 7, 5, 1, 3])[0]
+        kind = rng.choices(
+            ["fresh", "view", "compute", "write", "sync", "drop"], [1, 5, 7, 5, 1, 3]
+        )[0]
         if not self.names or kind == "fresh":
             line = f"{new} = {self.fresh()}"
         elif kind == "sync":
@@ -195,7 +228,9 @@ class Writer:
             if tensor.is_floating_point() and tensor.numel():
                 values = tensor.double()
                 bits = 2 ** {2: 3, 4: 6, 8: 6}[tensor.element_size()]
-                if values.abs().max() > 2 * bits or not torch.equal((values * bits).round(), values * bits):
+                if values.abs().max() > 2 * bits or not torch.equal(
+                    (values * bits).round(), values * bits
+                ):
                     return False
         return True
 
@@ -252,7 +287,9 @@ def difference(lines):
         if not torch.equal(got.cpu(), wanted):
             return f"{name} is\n{got.cpu()}\nnot\n{wanted}"
         for other in expected:
-            if torch._C._is_alias_of(got, actual[other]) != torch._C._is_alias_of(wanted, expected[other]):
+            if torch._C._is_alias_of(got, actual[other]) != torch._C._is_alias_of(
+                wanted, expected[other]
+            ):
                 return f"{name} and {other} do not share memory as in eager"
     return None
 

@@ -14,7 +14,18 @@ import lazuli
 
 DTYPES = {
     name: getattr(torch, name)
-    for name in ("float32", "float64", "bfloat16", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+    for name in (
+        "float32",
+        "float64",
+        "bfloat16",
+        "float16",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+    )
 }
 ENTRIES = {op.full_name: op for op in op_db}
 # Their values are whatever was in memory.
@@ -83,25 +94,37 @@ def _in_double(arguments):
     def widen(value):
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             return value.detach().double().requires_grad_(value.requires_grad)
-        return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+        return (
+            torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+        )
 
     return tree_map(widen, arguments, is_leaf=lambda value: isinstance(value, torch.Size))
 
 
 def _as_accurate(got, wanted, exact):
     """PyTorch's test for its own compiler: an error against fp64 of at most thrice eager's."""
-    if not isinstance(exact, torch.Tensor) or exact.shape != wanted.shape or not wanted.is_floating_point():
+    if (
+        not isinstance(exact, torch.Tensor)
+        or exact.shape != wanted.shape
+        or not wanted.is_floating_point()
+    ):
         return False
     finite = wanted.isfinite()
     if not torch.equal(got[~finite].nan_to_num(0.5), wanted[~finite].nan_to_num(0.5)):
         return False
-    ours, eagers = ((t[finite].double() - exact[finite]).square().mean().sqrt() for t in (got, wanted))
+    ours, eagers = (
+        (t[finite].double() - exact[finite]).square().mean().sqrt() for t in (got, wanted)
+    )
     rounding = torch.finfo(wanted.dtype).eps * exact[finite].square().mean().sqrt()
     return bool(ours <= 3 * eagers + rounding)
 
 
 def _moving_strides(tensor):
-    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]
+    return [
+        stride
+        for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+        if size > 1 and tensor.numel()
+    ]
 
 
 def _compare(actual, expected, exact, *, values):
@@ -111,7 +134,9 @@ def _compare(actual, expected, exact, *, values):
             assert got == wanted or (got != got and wanted != wanted), f"{got!r}, not {wanted!r}"
             continue
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), "dtype or shape differs"
-        assert _moving_strides(got) == _moving_strides(wanted), f"strides {got.stride()}, not {wanted.stride()}"
+        assert _moving_strides(got) == _moving_strides(wanted), (
+            f"strides {got.stride()}, not {wanted.stride()}"
+        )
         got, wanted = got.detach().cpu(), wanted.detach()
         try:
             if values:
@@ -142,7 +167,9 @@ def _check_sample(op, function, arguments, gradients, outcome):
 
     def exact(position):
         try:
-            return _call(function, _in_double(copied(arguments, "cpu")), gradients)[position].detach()
+            return _call(function, _in_double(copied(arguments, "cpu")), gradients)[
+                position
+            ].detach()
         except Exception:
             return None
 
@@ -167,7 +194,11 @@ def _check_sample(op, function, arguments, gradients, outcome):
 
 def _spread(items, most):
     items = list(items)
-    return items if most is None or len(items) <= most else [items[i * len(items) // most] for i in range(most)]
+    return (
+        items
+        if most is None or len(items) <= most
+        else [items[i * len(items) // most] for i in range(most)]
+    )
 
 
 def _arguments(sample):
@@ -190,8 +221,12 @@ def _check_values(op, dtype, gradients, most, outcome):
             result = op(copied(sample.input, "cpu"), *sample.args, **sample.kwargs)
         except Exception:
             continue
-        out = tree_map_only(torch.Tensor, torch.zeros_like, tuple(result) if isinstance(result, tuple) else result)
-        _check_sample(op, op.op, (sample.input, sample.args, sample.kwargs | {"out": out}), False, outcome)
+        out = tree_map_only(
+            torch.Tensor, torch.zeros_like, tuple(result) if isinstance(result, tuple) else result
+        )
+        _check_sample(
+            op, op.op, (sample.input, sample.args, sample.kwargs | {"out": out}), False, outcome
+        )
 
 
 def _raised(op, arguments, device):
@@ -217,7 +252,9 @@ def checks_of(op):
     """The names of the checks that apply to an entry: dtypes, `gradients` and `errors`."""
     names = [name for name, dtype in DTYPES.items() if op.supports_dtype(dtype, "cpu")]
     has_gradients = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
-    extras = itertools.compress(["gradients", "errors"], [has_gradients, op.error_inputs_func is not None])
+    extras = itertools.compress(
+        ["gradients", "errors"], [has_gradients, op.error_inputs_func is not None]
+    )
     return [*names, *extras]
 
 
@@ -230,7 +267,9 @@ def check(name, kind, most=None):
             if kind == "errors":
                 _check_errors(op, most, outcome)
             else:
-                _check_values(op, DTYPES.get(kind, torch.float32), kind == "gradients", most, outcome)
+                _check_values(
+                    op, DTYPES.get(kind, torch.float32), kind == "gradients", most, outcome
+                )
     except Exception as error:
         outcome.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
     return outcome

@@ -8,7 +8,6 @@ namespace {
 using llvm::Value;
 using Values = Emitter::Values;
 
-constexpr uint64_t kRowsOnly = 1;
 constexpr uint64_t kOuterAxes = 3;
 // Sums restart after this many steps and are added up afterwards, which bounds rounding error.
 constexpr int64_t kCascadeSteps = 64;
@@ -22,14 +21,10 @@ class LoopEmitter {
     analyze();
     Scope scope = read_arguments();
     emit_ready(scope, 0, 0);
-    e.loop(e.integer(0), e.argument(2), 1, {}, [&](Value* row, const Values&) {
-      Scope in_row = enter(scope, LoopKernel::kRows, row, nullptr);
-      emit_ready(in_row, kRowsOnly, 0);
-      return e.vector_loop(e.integer(0), e.argument(3), lanes_on(LoopKernel::kColumns), {},
-                           [&](Value* column, Value* mask, const Values&) {
-                             emit_point(enter(in_row, LoopKernel::kColumns, column, mask));
-                             return Values();
-                           });
+    const int first = kernel_.columns_outside ? LoopKernel::kColumns : LoopKernel::kRows;
+    outer_loop(scope, first, [&](Scope outside) {
+      emit_ready(outside, uint64_t{1} << first, 0);
+      outer_loop(outside, 1 - first, [&](Scope inside) { emit_point(std::move(inside)); });
     });
     e.CreateRetVoid();
   }
@@ -98,8 +93,8 @@ class LoopEmitter {
       if (instr.kind == Instr::Literal) {
         scope.values[i] = e.load(instr.dtype, 1, e.at(e.argument(1), int64_t{8} * next++));
       } else if (instr.access >= 0) {
-        scope.addresses[instr.access] = e.word(
-            e.argument(0), instr.access, instr.kind == Instr::Index ? nullptr : e.getPtrTy());
+        scope.addresses[instr.access] = e.word(e.argument(0), instr.access,
+                                               instr.kind == Instr::Index ? nullptr : e.getPtrTy());
       }
     }
     return scope;
@@ -117,6 +112,14 @@ class LoopEmitter {
                                                   : e.CreateAdd(address, moves[group]);
     }
     return scope;
+  }
+
+  void outer_loop(const Scope& scope, int axis, llvm::function_ref<void(Scope)> body) {
+    e.vector_loop(e.integer(0), e.argument(2 + axis), lanes_on(axis), {},
+                  [&](Value* i, Value* mask, const Values&) {
+                    body(enter(scope, axis, i, mask));
+                    return Values();
+                  });
   }
 
   // Emits, as early as they can run, the instructions that need only the open axes and passes.
@@ -186,8 +189,9 @@ class LoopEmitter {
       });
     };
     if (axis + 1 < kernel_.axes) {
-      return over_parts(
-          1, [&](Value* i) { return emit_reduced(enter(scope, axis, i, nullptr), pass, axis + 1); });
+      return over_parts(1, [&](Value* i) {
+        return emit_reduced(enter(scope, axis, i, nullptr), pass, axis + 1);
+      });
     }
     const auto innermost = [&](Value* begin, Value* end) {
       return e.vector_loop(begin, end, lanes_on(axis), identities,
@@ -263,7 +267,8 @@ class LoopEmitter {
       }
       default: {
         Values operands;
-        for (int k = 0; k < arity(instr.op); ++k) operands.push_back(scope.values[instr.operands[k]]);
+        for (int k = 0; k < arity(instr.op); ++k)
+          operands.push_back(scope.values[instr.operands[k]]);
         const DType operand_type = code_[instr.operands[arity(instr.op) - 1]].dtype;
         return emit_scalar(e, instr.op, instr.dtype, operand_type, operands);
       }

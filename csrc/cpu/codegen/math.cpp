@@ -40,7 +40,8 @@ class Single {
     auto [mantissa, exponent] = exp_parts(inside);
     // Two factors, since 2^exponent alone may be out of range where the result is not.
     Value* half = e.CreateAShr(exponent, 1);
-    Value* result = mul(mul(mantissa, power_of_two(half)), power_of_two(e.CreateSub(exponent, half)));
+    Value* result =
+        mul(mul(mantissa, power_of_two(half)), power_of_two(e.CreateSub(exponent, half)));
     return select(vanishes, number(0), result);
   }
 
@@ -90,10 +91,9 @@ class Single {
     Value* size = at_most(abs(x), 4);
     Value* series = polynomial(mul(x, x), {0.128379142, -0.37612482, 0.112819193, -0.0267756643,
                                            0.00501192631, -0.000610727718});
-    Value* log_erfc =
-        mul(size, polynomial(size, {-1.12881841, -0.634456428, -0.107395105, 0.0247741824,
-                                    -0.00413716134, 0.000455005866, -2.82155107e-05,
-                                    6.85510893e-07}));
+    Value* log_erfc = mul(
+        size, polynomial(size, {-1.12881841, -0.634456428, -0.107395105, 0.0247741824,
+                                -0.00413716134, 0.000455005866, -2.82155107e-05, 6.85510893e-07}));
     Value* large = e.CreateFSub(number(1), exp_in_range(log_erfc));
     return copysign(select(less(size, 0.9), fma(series, size, size), large), x);
   }
@@ -160,8 +160,8 @@ class Single {
     llvm::Type* wide = float_->getWithNewType(e.getDoubleTy());
     const auto precise = [&](double value) { return llvm::ConstantFP::get(wide, value); };
     Value* angle = e.CreateFPExt(x, wide);
-    Value* turns = e.CreateUnaryIntrinsic(intrinsic::roundeven,
-                                          mul(angle, precise(2 * std::numbers::inv_pi)));
+    Value* turns =
+        e.CreateUnaryIntrinsic(intrinsic::roundeven, mul(angle, precise(2 * std::numbers::inv_pi)));
     for (const double part : {0x1.921fb4p+0, 0x1.4442dp-24, 0x1.8469898cc517p-48}) {
       angle = fma(turns, precise(-part), angle);
     }

@@ -13,7 +13,8 @@ Value* widen_half(Emitter& e, Value* bits, DType half) {
   const int lanes = Emitter::lanes_of(bits);
   llvm::Type* single = e.type_of(DType::F32, lanes);
   if (half == DType::BF16) {
-    return e.CreateBitCast(e.CreateShl(e.CreateZExt(bits, e.type_of(DType::I32, lanes)), 16), single);
+    return e.CreateBitCast(e.CreateShl(e.CreateZExt(bits, e.type_of(DType::I32, lanes)), 16),
+                           single);
   }
   return e.CreateFPExt(e.CreateBitCast(bits, single->getWithNewType(e.getHalfTy())), single);
 }

@@ -31,9 +31,11 @@ class TileEmitter {
 
  private:
   Value* fma(Value* a, Value* b, Value* c) {
-    if (!kernel_.paired) return e.CreateIntrinsic(a->getType(), llvm::Intrinsic::fmuladd, {a, b, c});
+    if (!kernel_.paired)
+      return e.CreateIntrinsic(a->getType(), llvm::Intrinsic::fmuladd, {a, b, c});
     llvm::Type* pairs = llvm::FixedVectorType::get(e.getBFloatTy(), 2 * lanes_);
-    return e.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512, {c, e.CreateBitCast(a, pairs), e.CreateBitCast(b, pairs)});
+    return e.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
+                             {c, e.CreateBitCast(a, pairs), e.CreateBitCast(b, pairs)});
   }
 
   Value* load_b(Value* address, Value* mask) {
@@ -56,10 +58,11 @@ class TileEmitter {
   // `body` gets a segment's offset in a, its offset in b, and its length.
   Values over_segments(const Values& initial, const auto& body) {
     const auto number = [&](Value* pointer) { return e.CreatePtrToInt(pointer, e.getInt64Ty()); };
-    return e.loop(number(POINTER(segments)), number(POINTER(segments_end)), sizeof(Segment), initial,
-                  [&](Value* address, const Values& carried) {
+    return e.loop(number(POINTER(segments)), number(POINTER(segments_end)), sizeof(Segment),
+                  initial, [&](Value* address, const Values& carried) {
                     Value* segment = e.CreateIntToPtr(address, e.getPtrTy());
-                    return body(e.word(segment, 0), e.word(segment, 1), e.word(segment, 2), carried);
+                    return body(e.word(segment, 0), e.word(segment, 1), e.word(segment, 2),
+                                carried);
                   });
   }
 
@@ -106,9 +109,10 @@ class TileEmitter {
       for (int k = 0; k < count; ++k) {
         Value* address =
             e.at(c, k / vectors * row_bytes_ + int64_t{k % vectors} * e.target.vector_bytes);
-        e.store(kernel_.dtype,
-                accumulate ? e.CreateFAdd(sums[k], e.load(kernel_.dtype, lanes_, address)) : sums[k],
-                address);
+        e.store(
+            kernel_.dtype,
+            accumulate ? e.CreateFAdd(sums[k], e.load(kernel_.dtype, lanes_, address)) : sums[k],
+            address);
       }
       return Values();
     };
@@ -134,22 +138,23 @@ class TileEmitter {
         b.push_back(e.at(POINTER(b), e.CreateMul(columns.back(), NUMBER(b_step))));
       }
       const Values sums = over_segments(
-          zeros(rows * kStreams), [&](Value* a_offset, Value* b_offset, Value* depth, Values so_far) {
-            return e.vector_loop(e.integer(0), depth, lanes_, so_far, [&](Value* k, Value* mask,
-                                                                          Values state) {
-              Values left;
-              for (Value* row : a) {
-                Value* address = element(kernel_.dtype, e.at(row, a_offset), k);
-                left.push_back(e.load(kernel_.dtype, lanes_, address, mask));
-              }
-              for (int j = 0; j < kStreams; ++j) {
-                Value* right = load_b(element(kernel_.b_dtype, e.at(b[j], b_offset), k), mask);
-                for (int i = 0; i < rows; ++i) {
-                  state[i * kStreams + j] = fma(left[i], right, state[i * kStreams + j]);
-                }
-              }
-              return state;
-            });
+          zeros(rows * kStreams),
+          [&](Value* a_offset, Value* b_offset, Value* depth, Values so_far) {
+            return e.vector_loop(
+                e.integer(0), depth, lanes_, so_far, [&](Value* k, Value* mask, Values state) {
+                  Values left;
+                  for (Value* row : a) {
+                    Value* address = element(kernel_.dtype, e.at(row, a_offset), k);
+                    left.push_back(e.load(kernel_.dtype, lanes_, address, mask));
+                  }
+                  for (int j = 0; j < kStreams; ++j) {
+                    Value* right = load_b(element(kernel_.b_dtype, e.at(b[j], b_offset), k), mask);
+                    for (int i = 0; i < rows; ++i) {
+                      state[i * kStreams + j] = fma(left[i], right, state[i * kStreams + j]);
+                    }
+                  }
+                  return state;
+                });
           });
       for (int k = 0; k < length(sums); ++k) {
         Value* row = e.at(POINTER(c), k / kStreams * row_bytes_);

@@ -37,21 +37,22 @@ void emit_kernel(llvm::Module& module, const Target& target, const TransposeKern
   // Lines past an edge repeat the last one: read again, or written first and then overwritten.
   const auto line = [&](int array, Value* first, int k, Value* count, Value* along) {
     Value* i = e.smaller(e.CreateAdd(first, e.integer(k)), e.CreateSub(count, e.integer(1)));
-    return e.CreateGEP(e.type_of(dtype), e.at(e.argument(array), e.CreateMul(i, e.argument(array + 1))),
-                       along);
+    return e.CreateGEP(e.type_of(dtype),
+                       e.at(e.argument(array), e.CreateMul(i, e.argument(array + 1))), along);
   };
   e.vector_loop(e.integer(0), rows, lanes, {}, [&](Value* i, Value* row_mask, const Values&) {
-    return e.vector_loop(e.integer(0), columns, lanes, {}, [&](Value* j, Value* mask, const Values&) {
-      Values block;
-      for (int k = 0; k < lanes; ++k) {
-        block.push_back(e.load(dtype, lanes, line(0, i, k, rows, j), mask));
-      }
-      transpose_in_registers(e, block);
-      for (int k = lanes - 1; k >= 0; --k) {
-        e.store(dtype, block[k], line(2, j, k, columns, i), row_mask);
-      }
-      return Values();
-    });
+    return e.vector_loop(e.integer(0), columns, lanes, {},
+                         [&](Value* j, Value* mask, const Values&) {
+                           Values block;
+                           for (int k = 0; k < lanes; ++k) {
+                             block.push_back(e.load(dtype, lanes, line(0, i, k, rows, j), mask));
+                           }
+                           transpose_in_registers(e, block);
+                           for (int k = lanes - 1; k >= 0; --k) {
+                             e.store(dtype, block[k], line(2, j, k, columns, i), row_mask);
+                           }
+                           return Values();
+                         });
   });
   e.CreateRetVoid();
 }

@@ -84,7 +84,8 @@ class Launch {
   double traffic = 0;  // Bytes of its operands and results.
 };
 
-std::unique_ptr<Launch> make_loop_launch(const Step& step, const Program& program, KernelSet& kernels);
+std::unique_ptr<Launch> make_loop_launch(const Step& step, const Program& program,
+                                         KernelSet& kernels);
 std::unique_ptr<Launch> make_product_launch(const Step& step, const Program& program,
                                             KernelSet& kernels);
 

@@ -24,7 +24,8 @@ void move_axis(Nest& nest, int from, int to) {
 
 class LoopLaunch final : public Launch {
  public:
-  LoopLaunch(Loop loop, double cost, int64_t lanes) : loop_(std::move(loop)), cost_(cost), lanes_(lanes) {
+  LoopLaunch(Loop loop, double cost, int64_t lanes)
+      : loop_(std::move(loop)), cost_(cost), lanes_(lanes) {
     scratch_bytes = loop_.scratch_bytes();
     parallel = cost > kWorthSharing;
   }
@@ -37,20 +38,24 @@ class LoopLaunch final : public Launch {
       loop_.run(frame.kernels, addresses, {0, rows}, {0, columns}, frame.scratch_of(0));
       return true;
     }
-    const int64_t wanted = team.size() * std::clamp<int64_t>(
-        static_cast<int64_t>(cost_ / (2 * kWorthSharing * team.size())), 1, kTasksPerThread);
+    const int64_t wanted =
+        team.size() *
+        std::clamp<int64_t>(static_cast<int64_t>(cost_ / (2 * kWorthSharing * team.size())), 1,
+                            kTasksPerThread);
     const int64_t row_unit = loop_.transposes() ? 16 : 1;
     const int64_t row_units = ceil_div(rows, row_unit);
     const int64_t column_units = ceil_div(columns, lanes_);
     const bool enough_rows = row_units >= 4 * wanted || row_units % wanted == 0;
     const int64_t down = enough_rows ? wanted : std::min(row_units, 4 * wanted);
-    const int64_t across = std::min(column_units, ceil_div(wanted, down) * (down % team.size() == 0 ? 1 : team.size()));
+    const int64_t across = std::min(
+        column_units, ceil_div(wanted, down) * (down % team.size() == 0 ? 1 : team.size()));
     const auto part = [](int64_t i, int64_t parts, int64_t units, int64_t unit, int64_t end) {
       return Loop::Range{units * i / parts * unit, std::min(units * (i + 1) / parts * unit, end)};
     };
     team.run(down * across, [&](int64_t task, int thread) {
       loop_.run(frame.kernels, addresses, part(task / across, down, row_units, row_unit, rows),
-                part(task % across, across, column_units, lanes_, columns), frame.scratch_of(thread));
+                part(task % across, across, column_units, lanes_, columns),
+                frame.scratch_of(thread));
     });
     return true;
   }
@@ -99,13 +104,21 @@ Loop::Loop(Nest nest, int outer, int vector_axis, const Program& program, Kernel
                     .vector_axis = vector_axis < 0 ? -1 : vector_axis - row};
   numbers_.append(nest.extents.begin() + outer, nest.extents.end());
   const bool may_stage = outer == nest.axes() && vector_axis >= 0 && nest.extents[row] >= 4;
+  const auto shared_by_rows = [&](const Access& a) {
+    return a.is_memory() && a.strides[row] == 0 && a.strides[row + 1] != 0;
+  };
+  const auto shared = std::ranges::count_if(nest.accesses, shared_by_rows);
+  kernel.columns_outside =
+      may_stage && 2 * shared >= std::ranges::count_if(nest.accesses, &Access::is_memory);
+  if (kernel.columns_outside) rows_per_call_ = kBlock;
   Small<const Access*, 8> leaders;
   for (int i = 0; i < length(nest.accesses); ++i) {
     Access& access = nest.accesses[i];
     const int64_t bytes = element_bytes(access);
     places_.emplace_back(access, program);
     buffers_.push_back(access.buffer);
-    const bool is_large = access.buffer >= 0 && program.buffers[access.buffer].bytes > kernels.target().l2_bytes / 2;
+    const bool is_large =
+        access.buffer >= 0 && program.buffers[access.buffer].bytes > kernels.target().l2_bytes / 2;
     if (is_large && !access.indirect && access.strides[row] != 0 && access.strides[row + 1] == 1 &&
         std::ranges::count(places_, places_.back()) == 1) {
       streamed_.push_back(i);
@@ -118,17 +131,20 @@ Loop::Loop(Nest nest, int outer, int vector_axis, const Program& program, Kernel
     }
     const auto* same = std::ranges::find_if(leaders, [&](const Access* leader) {
       return element_bytes(*leader) == bytes &&
-             std::equal(access.strides.begin() + row, access.strides.end(), leader->strides.begin() + row);
+             std::equal(access.strides.begin() + row, access.strides.end(),
+                        leader->strides.begin() + row);
     });
     kernel.group_of_access.push_back(static_cast<int>(same - leaders.begin()));
     if (same != leaders.end()) continue;
     leaders.push_back(&access);
-    LoopKernel::Group& group = kernel.groups.emplace_back(LoopKernel::Group{static_cast<int>(bytes), {}});
+    LoopKernel::Group& group =
+        kernel.groups.emplace_back(LoopKernel::Group{static_cast<int>(bytes), {}});
     for (int axis = row; axis < nest.axes(); ++axis) {
       const int64_t stride = access.strides[axis];
       const bool unit = stride == 1 && axis == vector_axis;
       // Rows count as moving even when there is one, which then needs no kernel of its own.
-      const bool still = stride == 0 && (axis != row || access.buffer == kParams);
+      const bool still =
+          stride == 0 && (axis != row || access.buffer == kParams || kernel.columns_outside);
       group.strides.push_back(still ? LoopKernel::Zero : unit ? LoopKernel::Unit : LoopKernel::Any);
       if (!still && !unit) numbers_.push_back(stride * bytes);
     }
@@ -179,7 +195,8 @@ void Loop::run(const KernelSet& kernels, const Addresses& addresses, Range rows,
     }
     advance(0, rest);
     const int64_t in_run = row_axis == 0 ? rows.begin : rows.begin % extents_[row_axis];
-    const int64_t run = std::min(rows.end - rows.begin, extents_[row_axis] - in_run);
+    const int64_t run =
+        std::min({rows.end - rows.begin, extents_[row_axis] - in_run, rows_per_call_});
     if (staged_.empty()) {
       kernel(first.data(), numbers_.data(), run, columns.end - columns.begin);
     } else {
@@ -227,8 +244,10 @@ void Loop::run_staged(const KernelSet& kernels, const Addresses& first, int64_t 
           const int64_t stride = column_strides[s.access];
           const TransposeKernel::Function kernel = kernels.function<TransposeKernel>(s.kernel);
           block[s.access] = reinterpret_cast<int64_t>(tile);
-          if (s.written && written) kernel(tile, kBlock * s.element_bytes, array, stride, height, width);
-          if (!s.written && !written) kernel(array, stride, tile, kBlock * s.element_bytes, width, height);
+          if (s.written && written)
+            kernel(tile, kBlock * s.element_bytes, array, stride, height, width);
+          if (!s.written && !written)
+            kernel(array, stride, tile, kBlock * s.element_bytes, width, height);
         }
       };
       transpose(false);
@@ -246,7 +265,8 @@ std::unique_ptr<Launch> make_loop_launch(const Step& step, const Program& progra
   auto [axis, cost] = vectorize(nest, target);
   double traffic = 0;
   for (const Access& access : nest.accesses) {
-    if (access.is_memory()) traffic += static_cast<double>(nest.reach(access) * size_of(access.dtype));
+    if (access.is_memory())
+      traffic += static_cast<double>(nest.reach(access) * size_of(access.dtype));
   }
   const bool along_reduced = axis >= 0 && nest.tags[axis] == kReduced;
   if (along_reduced) move_axis(nest, axis, nest.axes() - 1);
@@ -257,9 +277,9 @@ std::unique_ptr<Launch> make_loop_launch(const Step& step, const Program& progra
     for (Access& access : nest.accesses) access.strides.back() = access.buffer == kParams ? 0 : 1;
   }
   const int vector_axis = along_reduced ? nest.axes() - 1 : axis >= 0 || single ? outer - 1 : -1;
-  auto launch = std::make_unique<LoopLaunch>(
-      Loop(std::move(nest), outer, vector_axis, program, kernels), cost,
-      vector_axis == outer - 1 ? target.lanes() : 1);
+  auto launch =
+      std::make_unique<LoopLaunch>(Loop(std::move(nest), outer, vector_axis, program, kernels),
+                                   cost, vector_axis == outer - 1 ? target.lanes() : 1);
   launch->traffic = traffic;
   return launch;
 }

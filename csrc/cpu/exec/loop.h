@@ -55,6 +55,7 @@ class Loop {
   int kernel_;
   Dims extents_;
   int64_t rows_;
+  int64_t rows_per_call_ = INT64_MAX;
   std::vector<Place> places_;
   Small<int, 8> buffers_;
   std::vector<int64_t> strides_;  // In bytes, by outer axis and then by access.

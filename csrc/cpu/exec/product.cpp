@@ -142,7 +142,8 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
   const int64_t chunk = std::max<int64_t>(64, target.l2_bytes / 8 / row_bytes_);
   if (few_rows_) {
     in_place_ = Depth(depth, depth.count);
-    tiles_.push_back(kernels.request(TileKernel{dtype, b_dtype, TileKernel::kFewRows, step.product->paired}));
+    tiles_.push_back(
+        kernels.request(TileKernel{dtype, b_dtype, TileKernel::kFewRows, step.product->paired}));
   } else {
     // All widths at once: a later shape then finds its own among them.
     for (int vectors = 1; vectors <= target.panel_vectors(); ++vectors) {
@@ -152,7 +153,8 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
     const bool compact = std::abs(depth.b.back()) <= 2 * packed_row_bytes_;
     reads_in_place_ = !winograd_ && columns_.b[0] == size_of(b_dtype) &&
                       (compact || rows_.count <= 4 * kTileRows || panel_bytes_ > target.l2_bytes);
-    if (b_buffer.constant && !(reads_in_place_ && compact)) derives_from = static_cast<int>(b_buffer.position);
+    if (b_buffer.constant && !(reads_in_place_ && compact))
+      derives_from = static_cast<int>(b_buffer.position);
     if (reads_in_place_) in_place_ = Depth(depth, compact ? chunk : std::min<int64_t>(chunk, 128));
     Nest packed = operands;
     for (int64_t axis = packed.axes() - 1, stride = width_; axis >= 0; --axis) {
@@ -173,22 +175,27 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
   epilogue_.emplace(std::move(epilogue), outer, outer - 1, program, kernels);
   sums_access_ = epilogue_->accesses_of(kAccumulator);
 
-  // Whichever operand is smaller is the one that every thread reads all of.
+  // Threads that split the rows each read all of b, but keep their rows of a and of the result in
+  // their own caches from one layer to the next.
   const int64_t b_bytes = batches_.count * panels_ * panel_bytes_;
   const int64_t a_bytes = batches_.count * rows_.count * depth.count * size_of(dtype);
-  const bool shares_a_layout = batches_.count == 1 || std::abs(rows_.a.back()) > std::abs(batches_.a.back());
-  rows_outermost_ = b_bytes <= target.l2_bytes * 3 / 4 && a_bytes > b_bytes && shares_a_layout &&
-                    (batches_.count == 1 || b_buffer.constant);
+  const int64_t c_bytes = batches_.count * rows_.count * columns_.count * size_of(dtype);
+  const bool batches_interleave =
+      std::abs(rows_.a.back()) > std::abs(batches_.a.back()) && b_buffer.constant;
+  rows_outermost_ = b_bytes < 2 * (a_bytes + c_bytes) && rows_.count >= kEpilogueRows &&
+                    (batches_.count == 1 || batches_interleave);
 
   // The processor's own prefetcher gets no grip on short rows that lie far apart.
   const int64_t row_length = depth.count * size_of(dtype);
-  fetches_rows_ = depth.extents.size() == 1 && depth.a[0] == size_of(dtype) && row_length <= 16 * kLine &&
-                  rows_.a.back() > 2 * row_length && a_bytes > target.l2_bytes / 2;
+  fetches_rows_ = depth.extents.size() == 1 && depth.a[0] == size_of(dtype) &&
+                  row_length <= 16 * kLine && rows_.a.back() > 2 * row_length &&
+                  a_bytes > target.l2_bytes / 2;
 
   sums_at_ = kLine;
   panel_at_ = sums_at_ + std::min(rows_.count, kMaxBlockRows) * row_bytes_;
   staging_at_ = panel_at_ + (packing_ && !winograd_ ? round_up(panel_bytes_, kLine) : 0);
-  scratch_bytes = staging_at_ + std::max(epilogue_->scratch_bytes(), packing_ ? packing_->scratch_bytes() : 0);
+  scratch_bytes =
+      staging_at_ + std::max(epilogue_->scratch_bytes(), packing_ ? packing_->scratch_bytes() : 0);
   flops = (step.product->paired ? 4 : 2) * static_cast<double>(operands.points());
   traffic = static_cast<double>(operands.reach(operands.accesses[0]) * size_of(dtype) +
                                 batches_.count * depth.count * columns_.count * size_of(b_dtype));
@@ -197,7 +204,8 @@ ProductLaunch::ProductLaunch(const Step& step, const Program& program, KernelSet
 }
 
 // The loop that packs one panel of one batch; for Winograd, of all its points.
-void ProductLaunch::plan_packing(const Product& product, const Program& program, KernelSet& kernels) {
+void ProductLaunch::plan_packing(const Product& product, const Program& program,
+                                 KernelSet& kernels) {
   Nest nest = product.operands;
   nest.accesses.erase(nest.accesses.begin());
   for (int axis = nest.axes() - 1; axis >= 0; --axis) {
@@ -222,7 +230,8 @@ void ProductLaunch::plan_packing(const Product& product, const Program& program,
   panel_accesses_ = packing_->accesses_of(kPanel);
 }
 
-void ProductLaunch::pack(const Run& run, int64_t batch, int64_t panel, char* to, char* scratch) const {
+void ProductLaunch::pack(const Run& run, int64_t batch, int64_t panel, char* to,
+                         char* scratch) const {
   const Loop::Range columns = columns_of(panel);
   // Lanes past the last column are computed and dropped; zeros keep them from being slow denormals.
   if ((columns.end - columns.begin) % lanes_ != 0) {
@@ -236,7 +245,8 @@ void ProductLaunch::pack(const Run& run, int64_t batch, int64_t panel, char* to,
   for (const int access : panel_accesses_) {
     addresses[access] += reinterpret_cast<int64_t>(to) - from - panel * packed_row_bytes_;
   }
-  packing_->run(run.frame.kernels, addresses, {0, packing_->rows()}, columns, scratch + staging_at_);
+  packing_->run(run.frame.kernels, addresses, {0, packing_->rows()}, columns,
+                scratch + staging_at_);
 }
 
 std::shared_ptr<char> ProductLaunch::pack_all(const Run& run, Team& team) const {
@@ -274,7 +284,8 @@ bool ProductLaunch::run(const Frame& frame, Team& team) const {
   const bool by_rows = rows_outermost_ && !(repacks && others > 1);
   const int64_t tiles = ceil_div(rows_.count, kTileRows);
   run.blocks = ceil_div(rows_.count, by_rows ? 2 * kEpilogueRows : kMaxBlockRows);
-  if (by_rows || (others < 8 * threads && (others % threads != 0 || columns_.count % width_ != 0))) {
+  if (by_rows ||
+      (others < 8 * threads && (others % threads != 0 || columns_.count % width_ != 0))) {
     run.blocks = std::min(tiles, round_up(run.blocks, threads));
   }
   if (few_rows_) run.blocks = 1;
@@ -356,11 +367,13 @@ void ProductLaunch::run_task(const Run& run, int64_t batch, int64_t block, int64
       const int64_t first_kept = chunks == 1 ? unfinished : 0;
       tile.c = scratch + sums_at_ + (row - first_kept) * row_bytes_;
       if (fetches_rows_ && t + 1 < tiles) {
-        for (int64_t next = row + tile.rows; next < std::min(rows, row + tile.rows + kTileRows); ++next) {
+        for (int64_t next = row + tile.rows; next < std::min(rows, row + tile.rows + kTileRows);
+             ++next) {
           prefetch(tile.a + row_offsets[next], depth->chunk_lengths[0] * depth->a_step);
         }
       }
-      if (chunk + 1 == chunks) epilogue_->prefetch(run.epilogue, {base + row, base + row + tile.rows}, columns);
+      if (chunk + 1 == chunks)
+        epilogue_->prefetch(run.epilogue, {base + row, base + row + tile.rows}, columns);
       kernel(&tile);
       tile.prefetch += tile.prefetch_step * chunk_length;
       row += tile.rows;

@@ -90,7 +90,8 @@ void Team::work(int thread) {
 void Team::stand_by(int thread) {
   const Stretch& own = stretches_[thread];
   while (!own.dismissed) {
-    wait_until([&] { return has_work(own.bounds.load(std::memory_order_relaxed)) || own.dismissed; });
+    wait_until(
+        [&] { return has_work(own.bounds.load(std::memory_order_relaxed)) || own.dismissed; });
     work(thread);
   }
 }

@@ -1,5 +1,5 @@
-// Padding, concatenation and updates are not loops with conditions: each piece is stored on its own,
-// straight into its part of the result, and so can fuse into the kernel that produces it.
+// Padding, concatenation and updates are not loops with conditions: each piece is stored on its
+// own, straight into its part of the result, and so can fuse into the kernel that produces it.
 #include "base/error.h"
 #include "cpu/plan/builder.h"
 
@@ -87,8 +87,9 @@ std::pair<Access, int> locate(Builder& b, Expr& space, const Expr& array, std::s
       continue;
     }
     const auto with = [&](Op op, int value, int64_t number) {
-      return space.scalar(op, DType::I64, value,
-                          space.add(Instr{.kind = Instr::Literal, .dtype = DType::I64, .word = number}));
+      return space.scalar(
+          op, DType::I64, value,
+          space.add(Instr{.kind = Instr::Literal, .dtype = DType::I64, .word = number}));
     };
     int index = b.merge(space, std::move(indices[next++]));
     index = space.scalar(Op::Max, DType::I64, index, space.number(DType::I64, 0));
@@ -175,7 +176,8 @@ Expr scatter(Builder& b, Expr base, Expr updates, std::span<Expr> indices, DimsR
   }
   const bool follows_updates =
       dim_order.empty() && base.accesses.empty() && base.rank() == updates.rank();
-  Expr result = writable(b, std::move(base), follows_updates ? updates.natural_dim_order() : dim_order);
+  Expr result =
+      writable(b, std::move(base), follows_updates ? updates.natural_dim_order() : dim_order);
   const int value = updates.value();
   const auto [access, offset] = locate(b, updates, result, indices, follows);
   updates.store(access, value, offset, combine);

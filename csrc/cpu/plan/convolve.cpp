@@ -106,7 +106,8 @@ Expr Convolver::transformed_input(const ir::Node& node, Expr x, DimsRef position
   x = padded(node, std::move(x), needed);
   for (int i = 0; i < 2; ++i) b.narrow(x, 3 + i, 0, needed[i]);
   known.tile = tile;
-  return *(known.transformed = transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile));
+  return *(known.transformed =
+               transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile));
 }
 
 // The Winograd tile that is expected to be fastest, or 0 for a direct convolution. Costs are in
@@ -127,7 +128,8 @@ int Convolver::choose_tile(const ir::Node& node, const Expr& x, const Dims& filt
   const double through_cache = 1.1;
   const double weights = channels * filters;
   const auto images = static_cast<double>(x.shape[0]);
-  double best = 9 * weights * std::max(images * static_cast<double>(product(positions)) / lanes, from_memory);
+  double best =
+      9 * weights * std::max(images * static_cast<double>(product(positions)) / lanes, from_memory);
   int best_tile = 0;
   for (const int tile : {2, 4}) {
     const double points = (tile + 2) * (tile + 2);
@@ -147,8 +149,8 @@ Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
   const int dims = rank - 3;
   const Dims filter_shape = filter.shape;
   const DimsRef positions = spatial(node.shape);
-  const bool constant = filter.is_stored() && filter.is_whole() &&
-                        filter.accesses[0].buffer >= 0 && b.buffer_of(filter).constant;
+  const bool constant = filter.is_stored() && filter.is_whole() && filter.accesses[0].buffer >= 0 &&
+                        b.buffer_of(filter).constant;
 
   if (const int tile = choose_tile(node, x, filter_shape, positions, constant); tile != 0) {
     const int64_t side = tile + 2;
@@ -185,7 +187,8 @@ Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
     // Depthwise: vectors run across the groups, for which the filter is laid out anew.
     filter.convert(node.dtype);
     b.copy(filter, joined(range(2, rank), Dims{0, 1}));
-    b.reshape(filter, joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
+    b.reshape(filter,
+              joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
     std::array operands{std::move(x), std::move(filter)};
     Expr y = reduce(b, b.apply(Op::Mul, node.dtype, operands), Op::Add,
                     joined(node.shape, Dims(dims, 1)));
@@ -213,12 +216,14 @@ Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
     if (whole != grad_shape || !has_adjacent_channels(grad)) {
       grad = pad(b, std::move(grad), zero(node.dtype), Dims(rank, 0), whole, channels_last(rank));
     }
-    grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)), tile);
+    grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)),
+                           tile);
     tiles.permute(Dims{0, 4, 1, 2, 3});
     Expr sums = multiply(b, std::move(tiles), std::move(grad), 1, 3, {.batch_inside_rows = true});
     sums.permute(Dims{2, 1, 0});
     b.reshape(sums, {1, node.shape[1], node.shape[2], side, side});
-    return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)), {0, 2, 3, 4, 1});
+    return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)),
+                     {0, 2, 3, 4, 1});
   }
 
   x = windows(node, std::move(x), positions, spatial(node.shape));
@@ -228,8 +233,9 @@ Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
     std::array operands{std::move(x), std::move(grad)};
     Expr terms = b.apply(Op::Mul, node.dtype, operands);
     terms.windowed = false;
-    Expr sums = reduce(b, std::move(terms), Op::Add,
-                       joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
+    Expr sums =
+        reduce(b, std::move(terms), Op::Add,
+               joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
     b.reshape(sums, node.shape);
     return sums;
   }

@@ -33,7 +33,8 @@ bool line_up(Nest& host, int host_access, Nest& guest, int guest_access, bool ho
   };
   if (guest.points() != host.points()) {
     // The guest may be the work done once for each row.
-    if (!host_reduces || guest.points() != host.extent_of(kOuter) || contains(guest.tags, kReduced)) {
+    if (!host_reduces || guest.points() != host.extent_of(kOuter) ||
+        contains(guest.tags, kReduced)) {
       return false;
     }
     guest.insert_axis(guest.axes(), host.extent_of(kReduced), kReduced);
@@ -69,7 +70,8 @@ bool suits_epilogue(const Nest& host, const Nest& guest, const Target& target) {
       const bool forwarded = nest == &guest && !access.written &&
                              std::ranges::count(host.accesses, access.buffer, &Access::buffer) > 0;
       if (forwarded) continue;
-      if (column == 0 || access.strides[column - 1] != 1 || access.indirect || !target.transposes(access.dtype) || ++transposed > 1) {
+      if (column == 0 || access.strides[column - 1] != 1 || access.indirect ||
+          !target.transposes(access.dtype) || ++transposed > 1) {
         return false;
       }
     }
@@ -136,8 +138,8 @@ bool Builder::try_fuse(int into, const Step& step) {
   }
   fused.append(guest, true);
   if (host.kind == Step::Loop && (host_reduces || guest_reduces)) {
-    if (host_reduces && contains(step.after, into) && fused.extent_of(kReduced) > kMaxRowRevisited &&
-        step.nest.points() == fused.points()) {
+    if (host_reduces && contains(step.after, into) &&
+        fused.extent_of(kReduced) > kMaxRowRevisited && step.nest.points() == fused.points()) {
       return false;
     }
     // Fused code that needs gathers, where the two apart did not, is a loss.

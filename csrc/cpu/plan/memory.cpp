@@ -12,7 +12,8 @@ constexpr int64_t kAlignment = 64;
 bool may_overwrite(const Step& step, int from, int to) {
   if (step.kind == Step::Copy) return true;
   if (step.kind > Step::Multiply) return false;
-  if (step.product && std::ranges::count(step.product->operands.accesses, from, &Access::buffer) > 0) {
+  if (step.product &&
+      std::ranges::count(step.product->operands.accesses, from, &Access::buffer) > 0) {
     return false;
   }
   const Nest& nest = step.nest;
@@ -23,7 +24,8 @@ bool may_overwrite(const Step& step, int from, int to) {
     if (instr.access < 0) continue;
     const Access& access = nest.accesses[instr.access];
     stored |= access.buffer == to;
-    if (access.buffer == from && (stored || access.written || !access.same_place(write))) return false;
+    if (access.buffer == from && (stored || access.written || !access.same_place(write)))
+      return false;
   }
   return true;
 }
@@ -34,10 +36,12 @@ class Arena {
   int64_t take(int64_t bytes) {
     auto best = holes_.end();
     for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
-      if (hole->second >= bytes && (best == holes_.end() || hole->second < best->second)) best = hole;
+      if (hole->second >= bytes && (best == holes_.end() || hole->second < best->second))
+        best = hole;
     }
     if (best == holes_.end()) {
-      const bool open_end = !holes_.empty() && holes_.rbegin()->first + holes_.rbegin()->second == size;
+      const bool open_end =
+          !holes_.empty() && holes_.rbegin()->first + holes_.rbegin()->second == size;
       const int64_t offset = open_end ? holes_.rbegin()->first : size;
       holes_.erase(offset);
       size = offset + bytes;
@@ -77,7 +81,8 @@ class MemoryPlanner {
     measure_lives();
     for (int i = 0; i < length(program_.steps); ++i) {
       const Step& step = program_.steps[i];
-      if (step.kind == Step::Copy) reuse(i, step.nest.accesses[0].buffer, step.nest.accesses[1].buffer);
+      if (step.kind == Step::Copy)
+        reuse(i, step.nest.accesses[0].buffer, step.nest.accesses[1].buffer);
     }
     for (const Program::Output& output : program_.outputs) {
       if (output.replaces >= 0 && output.buffer != output.replaces) send_home(output);
@@ -91,7 +96,8 @@ class MemoryPlanner {
   }
 
  private:
-  // Buffers that share memory form a chain; the last one, the host, has the home and the whole life.
+  // Buffers that share memory form a chain; the last one, the host, has the home and the whole
+  // life.
   struct Life {
     int first = INT32_MAX;
     int last = -1;
@@ -157,7 +163,8 @@ class MemoryPlanner {
     const Step& step = program_.steps[i];
     if (step.kind > Step::Multiply || step.sealed) return;
     for (const Access& write : step.nest.accesses) {
-      if (!write.written || step.nest.reach(write) * size_of(write.dtype) != buffers_[write.buffer].bytes) {
+      if (!write.written ||
+          step.nest.reach(write) * size_of(write.dtype) != buffers_[write.buffer].bytes) {
         continue;
       }
       for (const Access& read : step.nest.accesses) {

@@ -39,13 +39,15 @@ Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
 // Where the processor multiplies two adjacent bf16 at once, and both operands lie so along their
 // last summed dimension, each pair passes for one 32-bit element.
 bool pair_up(Expr& left, Expr& right, int right_dim) {
-  const std::array<std::pair<Expr*, int>, 2> operands{{{&left, left.rank() - 1}, {&right, right_dim}}};
+  const std::array<std::pair<Expr*, int>, 2> operands{
+      {{&left, left.rank() - 1}, {&right, right_dim}}};
   for (const auto& [e, dim] : operands) {
     if (e->dtype() != DType::BF16 || e->shape[dim] % 2 != 0) return false;
     const Access& access = e->accesses[0];
     const int64_t axis = e->axes_of(dim).back();
-    if (access.strides[axis] != 1 || e->extents[axis] % 2 != 0 || e->extents[axis] < 4 || access.offset % 2 != 0 ||
-        !access.moves.empty() || std::ranges::count_if(access.strides, [](int64_t stride) { return stride % 2 != 0; }) > 1) {
+    if (access.strides[axis] != 1 || e->extents[axis] % 2 != 0 || e->extents[axis] < 4 ||
+        access.offset % 2 != 0 || !access.moves.empty() ||
+        std::ranges::count_if(access.strides, [](int64_t stride) { return stride % 2 != 0; }) > 1) {
       return false;
     }
   }
@@ -61,10 +63,12 @@ bool pair_up(Expr& left, Expr& right, int right_dim) {
   return true;
 }
 
-Expr multiply_and_sum(Builder& b, std::array<Expr, 2> operands, const Dims& shape, int summed_dims) {
+Expr multiply_and_sum(Builder& b, std::array<Expr, 2> operands, const Dims& shape,
+                      int summed_dims) {
   const DType dtype = widened(operands[0].dtype());
   for (Expr& operand : operands) operand.convert(dtype);
-  Expr sums = reduce(b, b.apply(Op::Mul, dtype, operands), Op::Add, joined(shape, Dims(summed_dims, 1)));
+  Expr sums =
+      reduce(b, b.apply(Op::Mul, dtype, operands), Op::Add, joined(shape, Dims(summed_dims, 1)));
   b.reshape(sums, shape);
   return sums;
 }
@@ -83,11 +87,13 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   const DType dtype = widened(left.dtype());
   b.realize(right);
   if (left.dtype() == DType::BF16 && b.target.multiplies_pairs) b.realize(left);
-  const bool paired = b.target.multiplies_pairs && product(columns) > 1 && pair_up(left, right, batch_dims + summed_dims - 1);
+  const bool paired = b.target.multiplies_pairs && product(columns) > 1 &&
+                      pair_up(left, right, batch_dims + summed_dims - 1);
   if (paired) depth.back() /= 2;
   left.convert(dtype);
   b.realize(left);
-  right.permute(joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
+  right.permute(
+      joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
   Dims right_shape = right.shape;
   right_shape.insert(right_shape.begin() + batch_dims, m_end - batch_dims, 1);
   b.reshape(left, joined(rows, Dims(columns.size(), 1), depth));
@@ -127,7 +133,8 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   Nest& nest = work->operands;
   nest.code.clear();
   nest.accesses.push_back(right.accesses[0]);
-  // A flipped filter is read forwards, and the windows backwards, so that it packs by transposition.
+  // A flipped filter is read forwards, and the windows backwards, so that it packs by
+  // transposition.
   for (int axis = free_axes; axis < nest.axes(); ++axis) {
     if (nest.accesses[1].strides[axis] < 0) nest.reverse_axis(axis);
   }

@@ -89,7 +89,8 @@ int Nest::scalar(Op op, DType dtype, int a, int b, int c) {
 int Nest::number(DType dtype, ir::Word word) {
   const double size = std::abs(is_float(dtype) ? ir::to_double(word) : static_cast<double>(word));
   const bool common = size == 0 || size == 1 || std::isinf(size);
-  return add(Instr{.kind = common ? Instr::Constant : Instr::Literal, .dtype = dtype, .word = word});
+  return add(
+      Instr{.kind = common ? Instr::Constant : Instr::Literal, .dtype = dtype, .word = word});
 }
 
 int Nest::load(const Access& access, int moved_by) {

@@ -39,9 +39,9 @@ class Planner {
     std::unique_ptr<Expr> expr;
     int uses_left = 0;
     int users = 0;
-    bool leaves = false;  // It is an output, or a rearranged one.
+    bool leaves = false;      // It is an output, or a rearranged one.
     bool multiplied = false;  // A product reads it, and so will need it in memory.
-    Dims wanted_order;    // The layout that its user wants, if any.
+    Dims wanted_order;        // The layout that its user wants, if any.
   };
 
   void survey() {
@@ -113,7 +113,8 @@ class Planner {
   void realize_narrow(Expr& e) {
     const DType dtype = e.dtype();
     const Instr& last = e.code.back();
-    if (last.kind == Instr::Scalar && last.op == Op::Convert && size_of(e.code[last.operands[0]].dtype) < size_of(dtype)) {
+    if (last.kind == Instr::Scalar && last.op == Op::Convert &&
+        size_of(e.code[last.operands[0]].dtype) < size_of(dtype)) {
       e.yield(last.operands[0]);
     }
     b.realize(e);
@@ -126,8 +127,9 @@ class Planner {
     for (const Access& access : e.accesses) {
       if (access.buffer < 0 || access.indirect) continue;
       const Buffer& buffer = b.program.buffers[access.buffer];
-      if (!buffer.shared && buffer.writers.size() == 1 && e.points() * size_of(access.dtype) == buffer.bytes &&
-          e.reach(access) == e.points() && b.program.steps[buffer.writers[0]].kind == Step::Multiply) {
+      if (!buffer.shared && buffer.writers.size() == 1 &&
+          e.points() * size_of(access.dtype) == buffer.bytes && e.reach(access) == e.points() &&
+          b.program.steps[buffer.writers[0]].kind == Step::Multiply) {
         latest = std::max(latest, buffer.writers[0]);
       }
     }
@@ -158,7 +160,8 @@ class Planner {
         realize_narrow(e);
       }
     }
-    if (state.users > 1 && e.accesses.size() == 1 && e.accesses[0].buffer >= 0) b.buffer_of(e).shared = true;
+    if (state.users > 1 && e.accesses.size() == 1 && e.accesses[0].buffer >= 0)
+      b.buffer_of(e).shared = true;
     state.expr = std::make_unique<Expr>(std::move(e));
     if (!state.expr->accesses.empty()) waiting_.push_back(id);
   }

@@ -144,7 +144,8 @@ Expr reduce(Builder& b, Expr x, Op combine, const Dims& shape) {
   result.tags = pick(x.tags, kept);
   const DType dtype = x.dtype();
   x.reorder_axes(joined(kept, reduced));
-  for (int axis = 0; axis < x.axes(); ++axis) x.tags[axis] = axis < length(kept) ? kOuter : kReduced;
+  for (int axis = 0; axis < x.axes(); ++axis)
+    x.tags[axis] = axis < length(kept) ? kOuter : kReduced;
   result.load({.buffer = reduce_nest(b, std::move(x), combine),
                .dtype = dtype,
                .strides = row_major_strides(result.extents)});

@@ -30,7 +30,8 @@ std::vector<Small<int>> wishes_of(const Program& program) {
   for (const Program::Output& output : program.outputs) {
     if (output.replaces < 0) continue;
     replaced[output.replaces] = true;
-    for (const int writer : program.buffers[output.buffer].writers) overwrite(writer, output.replaces);
+    for (const int writer : program.buffers[output.buffer].writers)
+      overwrite(writer, output.replaces);
   }
   for (int i = 0; i < safe; ++i) {
     if (program.steps[i].kind != Step::Copy) continue;

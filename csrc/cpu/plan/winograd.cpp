@@ -14,7 +14,8 @@ int combination(Nest& nest, DType dtype, const std::vector<double>& weights, Dim
   };
   // Starting from a term with weight 1 saves a multiplication.
   auto first = std::ranges::find(weights, 1.0);
-  if (first == weights.end()) first = std::ranges::find_if(weights, [](double w) { return w != 0; });
+  if (first == weights.end())
+    first = std::ranges::find_if(weights, [](double w) { return w != 0; });
   const int start = static_cast<int>(first - weights.begin());
   int sum = static_cast<int>(values[start]);
   if (*first != 1) sum = nest.scalar(Op::Mul, dtype, sum, weight(start));

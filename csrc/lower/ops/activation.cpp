@@ -13,7 +13,8 @@ Value relu6_of_shifted(Value x) { return clamp(x + 3, 0, 6); }
 
 Value gelu_slope(Call& c) {
   const Value x = c["self"];
-  if (c.text("approximate") != "tanh") return normal_cdf(x) + x * (exp(x * x * -0.5) * (kRootTwoOverPi / 2));
+  if (c.text("approximate") != "tanh")
+    return normal_cdf(x) + x * (exp(x * x * -0.5) * (kRootTwoOverPi / 2));
   const Value t = gelu_tanh(x);
   return 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (kRootTwoOverPi * fma(x * x, 3 * kGeluCubic, 1));
 }
@@ -41,7 +42,8 @@ void add_gate(Registry& r, Registry::Names families, Blocked blocked) {
 
 void add_smooth(Registry& r) {
   floating(r, {"sigmoid"}, [](Call& c) { return sigmoid(c["self"]); });
-  pointwise(r, {"sigmoid_backward"}, [](Call& c) { return c["grad_output"] * (1 - c["output"]) * c["output"]; });
+  pointwise(r, {"sigmoid_backward"},
+            [](Call& c) { return c["grad_output"] * (1 - c["output"]) * c["output"]; });
   add_gradient(r, "tanh_backward", [](Call& c) { return 1 - square(c["output"]); });
   pointwise(r, {"gelu"}, [](Call& c) {
     const Value x = c["self"];
@@ -76,9 +78,11 @@ void add_smooth(Registry& r) {
     const Value x = c["self_or_result"];
     const Value depth = c.wide("alpha") * c.wide("scale");
     const Value rate = c.wide("input_scale");
-    return where(x <= 0, rate * (c.flag("is_result") ? x + depth : depth * exp(x * rate)), c.wide("scale"));
+    return where(x <= 0, rate * (c.flag("is_result") ? x + depth : depth * exp(x * rate)),
+                 c.wide("scale"));
   });
-  r.add({"log_sigmoid_forward"}, [](Call& c) { return Values{log_sigmoid(c["self"]), exp(-abs(c["self"]))}; });
+  r.add({"log_sigmoid_forward"},
+        [](Call& c) { return Values{log_sigmoid(c["self"]), exp(-abs(c["self"]))}; });
   add_gradient(r, "log_sigmoid_backward", [](Call& c) { return sigmoid(-c["self"]); });
   pointwise(r, {"logit_backward"}, [](Call& c) {
     const Value x = c["self"];
@@ -100,7 +104,8 @@ void add_smooth(Registry& r) {
 
 void add_piecewise(Registry& r) {
   pointwise(r, {"relu"}, [](Call& c) { return maximum(c["self"], 0); });
-  pointwise(r, {"threshold"}, [](Call& c) { return where(c["self"] <= c.wide("threshold"), c["value"], c["self"]); });
+  pointwise(r, {"threshold"},
+            [](Call& c) { return where(c["self"] <= c.wide("threshold"), c["value"], c["self"]); });
   add_gate(r, {"threshold_backward"}, [](Call& c) { return c["self"] <= c.wide("threshold"); });
   pointwise(r, {"hardtanh"}, [](Call& c) { return clamp(c["self"], c["min_val"], c["max_val"]); });
   add_gate(r, {"hardtanh_backward"}, [](Call& c) {
@@ -109,27 +114,32 @@ void add_piecewise(Registry& r) {
   pointwise(r, {"leaky_relu"}, [](Call& c) {
     return where(c["self"] > 0, c["self"], c["self"] * c.wide("negative_slope"));
   });
-  add_gradient(r, "leaky_relu_backward", [](Call& c) { return where(c["self"] > 0, 1, c.wide("negative_slope")); });
-  pointwise(r, {"_prelu_kernel"}, [](Call& c) { return where(c["self"] > 0, c["self"], c["self"] * c["weight"]); });
+  add_gradient(r, "leaky_relu_backward",
+               [](Call& c) { return where(c["self"] > 0, 1, c.wide("negative_slope")); });
+  pointwise(r, {"_prelu_kernel"},
+            [](Call& c) { return where(c["self"] > 0, c["self"], c["self"] * c["weight"]); });
   r.add({"_prelu_kernel_backward"}, [](Call& c) {
     const Value positive = c["self"] > 0;
     const Value grad = c["grad_output"];
     return Values{where(positive, grad, grad * c["weight"]), where(positive, 0, grad * c["self"])};
   });
   pointwise(r, {"hardsigmoid"}, [](Call& c) { return relu6_of_shifted(c["self"]) / 6; });
-  pointwise(r, {"hardsigmoid_backward"}, [](Call& c) { return where(abs(c["self"]) < 3, c["grad_output"] / 6, 0); });
+  pointwise(r, {"hardsigmoid_backward"},
+            [](Call& c) { return where(abs(c["self"]) < 3, c["grad_output"] / 6, 0); });
   pointwise(r, {"hardswish"}, [](Call& c) { return c["self"] * relu6_of_shifted(c["self"]) / 6; });
   pointwise(r, {"hardswish_backward"}, [](Call& c) {
     const Value x = c["self"];
     return where(x <= -3, 0, where(x < 3, c["grad_output"] * (x / 3 + 0.5), c["grad_output"]));
   });
-  pointwise(r, {"hardshrink"}, [](Call& c) { return where(abs(c["self"]) <= c["lambd"], 0, c["self"]); });
+  pointwise(r, {"hardshrink"},
+            [](Call& c) { return where(abs(c["self"]) <= c["lambd"], 0, c["self"]); });
   pointwise(r, {"softshrink"}, [](Call& c) {
     const Value x = c["self"];
     const Value lambd = c.wide("lambd");
     return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0));
   });
-  add_gate(r, {"hardshrink_backward", "softshrink_backward"}, [](Call& c) { return abs(c["self"]) <= c["lambd"]; });
+  add_gate(r, {"hardshrink_backward", "softshrink_backward"},
+           [](Call& c) { return abs(c["self"]) <= c["lambd"]; });
   floating(r, {"native_dropout_backward"}, [](Call& c) {
     return c["grad_output"] * c.stored("mask").to(widened(c.common())) * c.wide("scale");
   });

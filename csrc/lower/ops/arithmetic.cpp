@@ -5,9 +5,7 @@ namespace lazuli::lower {
 namespace {
 
 // Eager keeps a scalar factor at full precision beside a 16-bit tensor.
-Value factor(Call& c, Name name) {
-  return product(c.sizes(name)) == 1 ? c.wide(name) : c[name];
-}
+Value factor(Call& c, Name name) { return product(c.sizes(name)) == 1 ? c.wide(name) : c[name]; }
 
 Value add_scaled(Call& c, Value a, Value b, bool subtract) {
   if (c.is_one("alpha")) return subtract ? a - b : a + b;
@@ -31,8 +29,8 @@ Value floor_divide(Value a, Value b) {
 std::vector<trace::Requirement> nonzero_divisor(const Signature& call) {
   const Argument& divisor = call["other"];
   const bool true_division = call.op->family == "div" && !call["rounding_mode"].present();
-  if (true_division || c10::isFloatingType(promoted_type(call)) || divisor.kind != Argument::Tensor ||
-      call["self"].layout.numel() == 0) {
+  if (true_division || c10::isFloatingType(promoted_type(call)) ||
+      divisor.kind != Argument::Tensor || call["self"].layout.numel() == 0) {
     return {};
   }
   return {{.tensor = divisor.tensor, .nonzero = true}};
@@ -78,14 +76,17 @@ Value power(Call& c) {
 Value bound(Call& c, Name name) {
   const DType type = c.common();
   if (is_float(type) || c.signature[name].kind != Argument::Number) return c[name];
-  return clamp(c.stored(name).to(DType::I64), identity(Op::Max, type), identity(Op::Min, type)).to(type);
+  return clamp(c.stored(name).to(DType::I64), identity(Op::Max, type), identity(Op::Min, type))
+      .to(type);
 }
 
 Value truth(Call& c, Name name) { return c.stored(name).to(DType::Bool); }
 
 void add_rounding(Registry& r) {
-  for (const auto& [name, op] : {std::pair("floor", Op::Floor), {"ceil", Op::Ceil}, {"trunc", Op::Trunc}}) {
-    pointwise(r, {name}, [op](Call& c) { return is_float(c.common()) ? apply(op, {c["self"]}) : c["self"]; });
+  for (const auto& [name, op] :
+       {std::pair("floor", Op::Floor), {"ceil", Op::Ceil}, {"trunc", Op::Trunc}}) {
+    pointwise(r, {name},
+              [op](Call& c) { return is_float(c.common()) ? apply(op, {c["self"]}) : c["self"]; });
   }
   pointwise(r, {"round"}, [](Call& c) {
     const Value x = c["self"];
@@ -129,12 +130,14 @@ void add_logic(Registry& r) {
   test("isinf", isinf);
   test("isposinf", [](Value x) { return eq(x, kInfinity); });
   test("isneginf", [](Value x) { return eq(x, -kInfinity); });
-  r.add({"signbit"}, [](Call& c) { return is_float(c.common()) ? signbit(c["self"]) : c["self"] < 0; });
+  r.add({"signbit"},
+        [](Call& c) { return is_float(c.common()) ? signbit(c["self"]) : c["self"] < 0; });
 }
 
 void add_selection(Registry& r) {
   r.add({"where"}, [](Call& c) {
-    return where(truth(c, "condition"), c.stored("self").to(c.common()), c.stored("other").to(c.common()));
+    return where(truth(c, "condition"), c.stored("self").to(c.common()),
+                 c.stored("other").to(c.common()));
   });
   r.add({"masked_fill"}, [](Call& c) {
     const Value x = c.stored("self");
@@ -161,7 +164,9 @@ void add_selection(Registry& r) {
                            : c.common() == DType::F32 ? std::numeric_limits<float>::max()
                            : c.common() == DType::F16 ? 65504
                                                       : 0x1.FEp127;
-    const auto given = [&](Name name, double otherwise) { return c.has(name) ? c[name] : like(x, otherwise); };
+    const auto given = [&](Name name, double otherwise) {
+      return c.has(name) ? c[name] : like(x, otherwise);
+    };
     return where(isnan(x), given("nan", 0),
                  where(eq(x, kInfinity), given("posinf", largest),
                        where(eq(x, -kInfinity), given("neginf", -largest), x)));
@@ -183,9 +188,12 @@ void add_arithmetic(Registry& r) {
     if (c.text("rounding_mode") != "trunc" || !is_float(c.common())) return a / b;
     return trunc(b.numel() == 1 ? a / b : widen((a / b).to(c.common())));
   }).requiring(nonzero_divisor);
-  pointwise(r, {"floor_divide"}, [](Call& c) { return floor_divide(c["self"], divisor(c, factor(c, "other"))); })
-      .requiring(nonzero_divisor);
-  pointwise(r, {"fmod"}, [](Call& c) { return c["self"] % divisor(c, c["other"]); }).requiring(nonzero_divisor);
+  pointwise(r, {"floor_divide"}, [](Call& c) {
+    return floor_divide(c["self"], divisor(c, factor(c, "other")));
+  }).requiring(nonzero_divisor);
+  pointwise(r, {"fmod"}, [](Call& c) {
+    return c["self"] % divisor(c, c["other"]);
+  }).requiring(nonzero_divisor);
   pointwise(r, {"remainder"}, [](Call& c) {
     const Value rest = c["self"] % divisor(c, c["other"]);
     return where(crosses_zero(rest, c["other"]), rest + c["other"], rest);
@@ -193,13 +201,16 @@ void add_arithmetic(Registry& r) {
   pointwise(r, {"pow"}, power);
   pointwise(r, {"neg"}, [](Call& c) { return -c["self"]; });
   pointwise(r, {"abs"}, [](Call& c) { return abs(c["self"]); });
-  pointwise(r, {"sign", "sgn"}, [](Call& c) { return c.common() == DType::Bool ? c["self"] : sign(c["self"]); });
+  pointwise(r, {"sign", "sgn"},
+            [](Call& c) { return c.common() == DType::Bool ? c["self"] : sign(c["self"]); });
   floating(r, {"reciprocal"}, [](Call& c) { return 1 / c["self"]; });
   floating(r, {"sqrt"}, [](Call& c) { return sqrt(c["self"]); });
   floating(r, {"rsqrt"}, [](Call& c) { return rsqrt(c["self"]); });
   floating(r, {"copysign"}, [](Call& c) { return copysign(c["self"], c["other"]); });
-  pointwise(r, {"addcmul"}, [](Call& c) { return c["self"] + c.wide("value") * c["tensor1"] * c["tensor2"]; });
-  pointwise(r, {"addcdiv"}, [](Call& c) { return c["self"] + c.wide("value") * c["tensor1"] / c["tensor2"]; });
+  pointwise(r, {"addcmul"},
+            [](Call& c) { return c["self"] + c.wide("value") * c["tensor1"] * c["tensor2"]; });
+  pointwise(r, {"addcdiv"},
+            [](Call& c) { return c["self"] + c.wide("value") * c["tensor1"] / c["tensor2"]; });
   pointwise(r, {"lerp"}, [](Call& c) { return lerp(c["self"], c["end"], c.wide("weight")); });
   add_rounding(r);
   add_logic(r);

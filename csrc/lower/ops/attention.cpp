@@ -19,18 +19,23 @@ class Attention {
  public:
   explicit Attention(Call& c) : c_(c) {
     const Dims& sizes = c.sizes("query");
-    const auto for_each_batch = [&](Value x) { return broadcast(x, with_size(x.shape(), 0, sizes[0])); };
+    const auto for_each_batch = [&](Value x) {
+      return broadcast(x, with_size(x.shape(), 0, sizes[0]));
+    };
     key_ = for_each_batch(c.stored("key"));
     value_ = for_each_batch(c.stored("value"));
     query_ = by_group(c.stored("query"));
     const DType type = widened(query_.dtype());
-    scale = c.has("scale") ? c.stored("scale").to(type) : constant(c.graph, type, 1 / std::sqrt(static_cast<double>(sizes[3])));
-    if (c.has("attn_mask")) mask_ = by_group(broadcast(c.stored("attn_mask"), with_size(sizes, 3, key_.size(2))));
+    scale = c.has("scale") ? c.stored("scale").to(type)
+                           : constant(c.graph, type, 1 / std::sqrt(static_cast<double>(sizes[3])));
+    if (c.has("attn_mask"))
+      mask_ = by_group(broadcast(c.stored("attn_mask"), with_size(sizes, 3, key_.size(2))));
   }
 
   [[nodiscard]] Value by_group(Value x) const {
     const int64_t heads = key_.size(1);
-    return reshape(x, {x.size(0), heads, x.size(1) / heads, x.size(2), x.rank() == 4 ? x.size(3) : 1});
+    return reshape(x,
+                   {x.size(0), heads, x.size(1) / heads, x.size(2), x.rank() == 4 ? x.size(3) : 1});
   }
 
   // Some queries, with the keys that they may see.
@@ -75,24 +80,31 @@ class Attention {
     Values whole;
     for (const Values& list : parts) {
       const bool sums = dim == kQueries && length(whole) >= length(parts) - for_keys;
-      whole.push_back(sums ? std::accumulate(list.begin() + 1, list.end(), list[0]) : concat(list, dim));
+      whole.push_back(sums ? std::accumulate(list.begin() + 1, list.end(), list[0])
+                           : concat(list, dim));
     }
     return whole;
   }
 
   [[nodiscard]] Tile tile(Box box) const {
     const bool causal = c_.flag("is_causal");
-    if (causal) box.sizes[kKeys] = std::min(box.sizes[kKeys], box.starts[kQueries] + box.sizes[kQueries]);
+    if (causal)
+      box.sizes[kKeys] = std::min(box.sizes[kKeys], box.starts[kQueries] + box.sizes[kQueries]);
     const auto seen = [&](Value x) {
-      return narrow(narrow(narrow(x, 0, box.starts[0], box.sizes[0]), 1, box.starts[1], box.sizes[1]), 2, 0, box.sizes[kKeys]);
+      return narrow(
+          narrow(narrow(x, 0, box.starts[0], box.sizes[0]), 1, box.starts[1], box.sizes[1]), 2, 0,
+          box.sizes[kKeys]);
     };
     Tile t{box, {}, seen(key_), seen(value_), {}};
     t.query = t.rows_of(query_);
     t.scores = dot(t.query, transposed(t.key), 2, 1) * scale;
     if (mask_) t.scores = t.scores + slice(mask_, box).to(scale.dtype());
     if (causal) {
-      const auto position = [&](int dim) { return c_.positions(box.sizes[dim], dim, 5).to(DType::I32); };
-      t.scores = where(position(kKeys) <= position(kQueries) + box.starts[kQueries], t.scores, -kInfinity);
+      const auto position = [&](int dim) {
+        return c_.positions(box.sizes[dim], dim, 5).to(DType::I32);
+      };
+      t.scores =
+          where(position(kKeys) <= position(kQueries) + box.starts[kQueries], t.scores, -kInfinity);
     }
     return t;
   }
@@ -127,8 +139,10 @@ Values attend_backward(Call& c) {
     };
     const Value grad = t.rows_of(all_grads);
     const Value weights = exp(t.scores - t.rows_of(log_total));
-    const Value score_grad = weights * (dot(grad, transposed(t.value), 2, 1) - t.rows_of(along_output)) * a.scale;
-    return Values{dot(score_grad.to(t.key.dtype()), t.key, 2, 1), for_each_key(score_grad, t.query), for_each_key(weights, grad)};
+    const Value score_grad =
+        weights * (dot(grad, transposed(t.value), 2, 1) - t.rows_of(along_output)) * a.scale;
+    return Values{dot(score_grad.to(t.key.dtype()), t.key, 2, 1), for_each_key(score_grad, t.query),
+                  for_each_key(weights, grad)};
   });
 }
 

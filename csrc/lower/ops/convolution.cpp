@@ -17,7 +17,8 @@ Value grouped(Value x, int64_t dim, int64_t groups) {
 
 // The positions i = q * stride + phase of an input's gradient all meet the same taps of the filter,
 // so each phase is an ordinary convolution of `grad`, with no multiplications by zero.
-Value gradient_phase(Value grad, Value filter, const Dims& phase, const Dims& counts, const Sliding& forward) {
+Value gradient_phase(Value grad, Value filter, const Dims& phase, const Dims& counts,
+                     const Sliding& forward) {
   const int dims = length(counts);
   const Value nothing = broadcast(constant(grad.graph(), widened(grad.dtype()), 0),
                                   joined({grad.size(0), grad.size(1), filter.size(1)}, counts));
@@ -109,7 +110,8 @@ void add_convolution(Registry& r) {
     const Value flat_grad = c.stored("grad_output");
     const Value grad = grouped(flat_grad, 1, op.groups);
     Values grads(3);
-    // The filter's gradient comes second: an update fused into it must wait for this read of the filter.
+    // The filter's gradient comes second: an update fused into it must wait for this read of the
+    // filter.
     if (c.wants(0)) grads[0] = op.apply(grad, c.sizes("input"), !op.is_transposed);
     if (c.wants(1)) {
       const Dims kernel = spatial(op.filter.shape(), 3);

@@ -22,13 +22,15 @@ Value linspace(Call& c) {
   if (steps == 1) return start;
   const Value step = (end - start) / (steps - 1);
   const Value i = iota(c.graph, steps);
-  return where(i < steps / 2, fma(step, i.to(type), start), fma(-step, ((steps - 1) - i).to(type), end));
+  return where(i < steps / 2, fma(step, i.to(type), start),
+               fma(-step, ((steps - 1) - i).to(type), end));
 }
 
 }  // namespace
 
 void add_creation(Registry& r) {
-  r.add({"clone", "_to_copy", "lift_fresh_copy", "alias_copy"}, [](Call& c) { return c.stored("self"); });
+  r.add({"clone", "_to_copy", "lift_fresh_copy", "alias_copy"},
+        [](Call& c) { return c.stored("self"); });
   r.add({"copy"}, [](Call& c) { return c.stored("src"); });
   r.add({"fill"}, [](Call& c) { return c.stored("value"); });
   r.add({"full", "full_like", "new_full"}, [](Call& c) { return c.stored("fill_value"); });
@@ -36,7 +38,8 @@ void add_creation(Registry& r) {
   r.add({"zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "empty_strided",
          "empty_permuted", "new_empty", "new_empty_strided"},
         [](Call& c) { return constant(c.graph, c.result_type(), 0); });
-  r.add({"ones", "ones_like", "new_ones"}, [](Call& c) { return constant(c.graph, c.result_type(), 1); });
+  r.add({"ones", "ones_like", "new_ones"},
+        [](Call& c) { return constant(c.graph, c.result_type(), 1); });
   r.add({"arange"}, arange);
   r.add({"linspace"}, linspace);
   r.add({"eye"}, [](Call& c) {

@@ -4,9 +4,13 @@
 namespace lazuli::lower {
 namespace {
 
-bool is_mask(const Argument& index) { return index.layout.dtype == c10::kBool || index.layout.dtype == c10::kByte; }
+bool is_mask(const Argument& index) {
+  return index.layout.dtype == c10::kBool || index.layout.dtype == c10::kByte;
+}
 
-bool has_no_mask(const Signature& call) { return std::ranges::none_of(call["indices"].items, is_mask); }
+bool has_no_mask(const Signature& call) {
+  return std::ranges::none_of(call["indices"].items, is_mask);
+}
 
 // x[indices]: the indices' common shape replaces their dimensions if those are adjacent, and
 // otherwise goes first.
@@ -32,7 +36,8 @@ struct Selection {
     const Dims trailing(shape.size() - place - common.size(), 1);
     for (int dim = 0; dim < length(given); ++dim) {
       if (!given[dim]) continue;
-      indices.push_back(reshape(wrap_index(given[dim], sizes[dim]), joined(given[dim].shape(), trailing)));
+      indices.push_back(
+          reshape(wrap_index(given[dim], sizes[dim]), joined(given[dim].shape(), trailing)));
     }
   }
 
@@ -44,8 +49,11 @@ std::vector<trace::Requirement> indices_fit(const Signature& call) {
   std::vector<trace::Requirement> all;
   const Dims& sizes = call["self"].layout.sizes;
   const std::vector<Argument>& indices = call["indices"].items;
-  const auto is_empty = [](const Argument& index) { return index.present() && index.layout.numel() == 0; };
-  if (!has_no_mask(call) || std::ranges::any_of(indices, is_empty) || contains(sizes, 0)) return all;
+  const auto is_empty = [](const Argument& index) {
+    return index.present() && index.layout.numel() == 0;
+  };
+  if (!has_no_mask(call) || std::ranges::any_of(indices, is_empty) || contains(sizes, 0))
+    return all;
   for (int dim = 0; dim < std::min(length(indices), length(sizes)); ++dim) {
     std::ranges::copy(indices_below(indices[dim], sizes[dim], true), std::back_inserter(all));
   }
@@ -55,7 +63,8 @@ std::vector<trace::Requirement> indices_fit(const Signature& call) {
 // x[mask] = number has no data-dependent shape.
 bool fills_mask(const Signature& call) {
   const std::vector<Argument>& indices = call["indices"].items;
-  return std::ranges::count_if(indices, &Argument::present) == 1 && call["values"].layout.numel() == 1;
+  return std::ranges::count_if(indices, &Argument::present) == 1 &&
+         call["values"].layout.numel() == 1;
 }
 
 Value index_put(Call& c) {
@@ -68,12 +77,14 @@ Value index_put(Call& c) {
     const Value mask = c.read(*at).to(DType::Bool);
     const Dims trailing(base.rank() - (at - indices.begin()) - mask.rank(), 1);
     values = reshape(values, {});
-    return where(reshape(mask, joined(mask.shape(), trailing)), adds ? base + values : values, base);
+    return where(reshape(mask, joined(mask.shape(), trailing)), adds ? base + values : values,
+                 base);
   }
   const Selection s(c, base.shape());
   Dims shape = values.shape();
   while (shape.size() > s.shape.size()) shape.erase(shape.begin());
-  return scatter(base, broadcast(reshape(values, shape), s.shape), s.indices, s.follows, adds ? Op::Add : ir::kReplace);
+  return scatter(base, broadcast(reshape(values, shape), s.shape), s.indices, s.follows,
+                 adds ? Op::Add : ir::kReplace);
 }
 
 // How many of the sorted values lie before each of x, by bisection.
@@ -82,7 +93,8 @@ Value search_sorted(Call& c, Value sorted, Value x) {
   const int64_t size = sorted.size(-1);
   const int last = sorted.rank() - 1;
   Value count = c.filled(DType::I64, 0, x.shape());
-  for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))); step > 0; step /= 2) {
+  for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))); step > 0;
+       step /= 2) {
     const Value pivot = gather(sorted, {count + (step - 1)}, indexing(last + 1, last), x.shape());
     const Value passed = ~(right ? pivot > x : pivot >= x) & (count + step <= size);
     count = where(passed, count + step, count);
@@ -93,25 +105,32 @@ Value search_sorted(Call& c, Value sorted, Value x) {
 }  // namespace
 
 void add_indexing(Registry& r) {
-  const auto index_fits = [](const Signature& call) { return indices_below(call["index"], size_at_dim(call)); };
+  const auto index_fits = [](const Signature& call) {
+    return indices_below(call["index"], size_at_dim(call));
+  };
   r.add({"index_select"}, [](Call& c) {
-    const Value x = at_least_1d(c.stored("self"));
-    return take_along(x, c.dim("dim", x.rank()), c.stored("index").to(DType::I64));
-  }).requiring(index_fits);
+     const Value x = at_least_1d(c.stored("self"));
+     return take_along(x, c.dim("dim", x.rank()), c.stored("index").to(DType::I64));
+   }).requiring(index_fits);
   r.add({"gather"}, [](Call& c) {
-    const Value x = at_least_1d(c.stored("self"));
-    const Value index = at_least_1d(c.stored("index").to(DType::I64));
-    return gather(x, {index}, indexing(x.rank(), c.dim("dim", x.rank())), index.shape());
-  }).requiring(index_fits);
+     const Value x = at_least_1d(c.stored("self"));
+     const Value index = at_least_1d(c.stored("index").to(DType::I64));
+     return gather(x, {index}, indexing(x.rank(), c.dim("dim", x.rank())), index.shape());
+   }).requiring(index_fits);
   r.add({"take"}, [](Call& c) {
-    const Value x = flatten(c.stored("self"));
-    return take_along(x, 0, wrap_index(c.stored("index"), x.numel()));
-  }).requiring([](const Signature& call) { return indices_below(call["index"], call["self"].layout.numel(), true); });
+     const Value x = flatten(c.stored("self"));
+     return take_along(x, 0, wrap_index(c.stored("index"), x.numel()));
+   }).requiring([](const Signature& call) {
+    return indices_below(call["index"], call["self"].layout.numel(), true);
+  });
 
-  r.add({"index", "_unsafe_index"}, [](Call& c) {
-    const Selection s(c, c.sizes("self"));
-    return gather(c.stored("self"), s.indices, s.follows, s.shape);
-  }).when(has_no_mask).requiring(indices_fit);
+  r.add({"index", "_unsafe_index"},
+        [](Call& c) {
+          const Selection s(c, c.sizes("self"));
+          return gather(c.stored("self"), s.indices, s.follows, s.shape);
+        })
+      .when(has_no_mask)
+      .requiring(indices_fit);
   r.add({"index_put", "_index_put_impl", "_unsafe_index_put"}, index_put)
       .when([](const Signature& call) { return has_no_mask(call) || fills_mask(call); })
       .requiring(indices_fit);
@@ -119,15 +138,18 @@ void add_indexing(Registry& r) {
   // Beyond this many candidates, ATen's sort beats comparing with each.
   constexpr int64_t kMaxCandidates = 4096;
   r.add({"isin"}, [](Call& c) {
-    const int rank = c.result().rank();
-    const Value found = reduce(eq(unsqueeze(c["elements"], rank), flatten(c["test_elements"])), Op::Max, {rank});
-    return c.flag("invert") ? ~found : found;
-  }).when([](const Signature& call) {
-    return call["elements"].present() && call["test_elements"].present() && call["test_elements"].layout.numel() <= kMaxCandidates;
+     const int rank = c.result().rank();
+     const Value found =
+         reduce(eq(unsqueeze(c["elements"], rank), flatten(c["test_elements"])), Op::Max, {rank});
+     return c.flag("invert") ? ~found : found;
+   }).when([](const Signature& call) {
+    return call["elements"].present() && call["test_elements"].present() &&
+           call["test_elements"].layout.numel() <= kMaxCandidates;
   });
   r.add({"bucketize"}, [](Call& c) { return search_sorted(c, c["boundaries"], c["self"]); });
-  r.add({"searchsorted"}, [](Call& c) { return search_sorted(c, c["sorted_sequence"], c["self"]); })
-      .when([](const Signature& call) { return !call["sorter"].present(); });
+  r.add({"searchsorted"}, [](Call& c) {
+     return search_sorted(c, c["sorted_sequence"], c["self"]);
+   }).when([](const Signature& call) { return !call["sorter"].present(); });
 }
 
 }  // namespace lazuli::lower

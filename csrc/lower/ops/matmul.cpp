@@ -12,7 +12,9 @@ Value matmul(Value a, Value b) {
   return reshape(sum(terms, {batch + 1}), with_size(a.shape(), batch + 1, b.size(-1)));
 }
 
-Value matrix_by_vector(Value matrix, Value vector) { return flatten(matmul(matrix, unsqueeze(vector, 1))); }
+Value matrix_by_vector(Value matrix, Value vector) {
+  return flatten(matmul(matrix, unsqueeze(vector, 1)));
+}
 
 // beta * self + alpha * product. With a beta of 0, not even a NaN in `self` comes through.
 Value accumulate(Call& c, Value product) {
@@ -30,9 +32,12 @@ void add_matmul(Registry& r) {
   r.add({"mv"}, [](Call& c) { return matrix_by_vector(c.stored("self"), c.stored("vec")); });
   r.add({"dot"}, [](Call& c) { return sum(c["self"] * c["tensor"], {0}); });
   r.add({"vdot"}, [](Call& c) { return sum(c["self"] * c["other"], {0}); });
-  r.add({"addmm"}, [](Call& c) { return accumulate(c, matmul(c.stored("mat1"), c.stored("mat2"))); });
-  r.add({"baddbmm"}, [](Call& c) { return accumulate(c, matmul(c.stored("batch1"), c.stored("batch2"))); });
-  r.add({"addmv"}, [](Call& c) { return accumulate(c, matrix_by_vector(c.stored("mat"), c.stored("vec"))); });
+  r.add({"addmm"},
+        [](Call& c) { return accumulate(c, matmul(c.stored("mat1"), c.stored("mat2"))); });
+  r.add({"baddbmm"},
+        [](Call& c) { return accumulate(c, matmul(c.stored("batch1"), c.stored("batch2"))); });
+  r.add({"addmv"},
+        [](Call& c) { return accumulate(c, matrix_by_vector(c.stored("mat"), c.stored("vec"))); });
   r.add({"addr"}, [](Call& c) { return accumulate(c, unsqueeze(c["vec1"], 1) * c["vec2"]); });
   r.add({"addbmm"}, [](Call& c) {
     const Value products = matmul(c.stored("batch1"), c.stored("batch2"));

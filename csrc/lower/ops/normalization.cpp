@@ -15,7 +15,8 @@ Moments moments(Value x, const Dims& dims, Value eps) {
 }
 
 // The gradient through (x - mean) / deviation, given the one after it.
-Value through_normalization(Value grad, Value normalized, Value inverse_deviation, const Dims& dims) {
+Value through_normalization(Value grad, Value normalized, Value inverse_deviation,
+                            const Dims& dims) {
   const Value center = mean(grad, dims);
   const Value slope = mean(grad * normalized, dims);
   return (grad - center - normalized * slope) * inverse_deviation;
@@ -28,13 +29,15 @@ Dims kept_shape(Dims shape, const Dims& dims) {
 
 // The argument in this shape, or `otherwise` if it is absent.
 Value shaped(Call& c, Name name, const Dims& shape, double otherwise = 0) {
-  return c.has(name) && product(c.sizes(name)) > 0 ? reshape(c.wide(name), shape) : c.number(otherwise);
+  return c.has(name) && product(c.sizes(name)) > 0 ? reshape(c.wide(name), shape)
+                                                   : c.number(otherwise);
 }
 
 Dims all_but(int rank, int64_t dim) { return joined(range(0, dim), range(dim + 1, rank)); }
 
 void add_softmax(Registry& r) {
-  const auto over_dim = [&](const char* family, Name operand, Value (*build)(Call&, Value, const Dims&)) {
+  const auto over_dim = [&](const char* family, Name operand,
+                            Value (*build)(Call&, Value, const Dims&)) {
     r.add({family}, [=](Call& c) {
       if (c.has("dtype")) c.set_common(c.result_type());
       const Value x = at_least_1d(c[operand]);
@@ -101,7 +104,8 @@ void add_group_norm(Registry& r) {
     const Moments m = moments(x, {2, 3}, c.wide("eps"));
     const Dims channels = kept_shape(x.shape(), {0, 3});
     const Value scale = m.inverse_deviation * shaped(c, "weight", channels, 1);
-    return Values{fma(x - m.center, scale, shaped(c, "bias", channels)), m.center, m.inverse_deviation};
+    return Values{fma(x - m.center, scale, shaped(c, "bias", channels)), m.center,
+                  m.inverse_deviation};
   });
   r.add({"native_group_norm_backward"}, [=](Call& c) {
     const Value x = by_group(c, "input");
@@ -154,8 +158,9 @@ Values batch_norm_backward(Call& c) {
   const Dims channels = kept_shape(x.shape(), dims);
   const bool training = c.flag("train");
   const Value center = shaped(c, training ? "save_mean" : "running_mean", channels);
-  const Value inverse_deviation = training ? shaped(c, "save_invstd", channels)
-                                           : rsqrt(shaped(c, "running_var", channels) + c.wide("eps"));
+  const Value inverse_deviation = training
+                                      ? shaped(c, "save_invstd", channels)
+                                      : rsqrt(shaped(c, "running_var", channels) + c.wide("eps"));
   const Value total = sum(grad, dims);
   const Value weight_grad = sum(grad * (x - center), dims) * inverse_deviation;
   const Value scale = inverse_deviation * shaped(c, "weight", channels, 1);

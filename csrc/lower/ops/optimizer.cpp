@@ -15,7 +15,8 @@ class Update {
 
   // A step whose gradients overflowed changes nothing.
   Value set(Name list, Value value) {
-    c.write(item(list), c.has("found_inf") ? where(eq(scalar("found_inf"), 1), (*this)[list], value) : value);
+    c.write(item(list),
+            c.has("found_inf") ? where(eq(scalar("found_inf"), 1), (*this)[list], value) : value);
     return value;
   }
 
@@ -52,7 +53,8 @@ void adam(Update u, bool decoupled_decay) {
   const Value beta1 = u.precise("beta1");
   const Value beta2 = u.precise("beta2");
   const Value first = u.set("exp_avgs", lerp(u["exp_avgs"], grad, u.narrowed(1 - beta1)));
-  Value second = u.set("exp_avg_sqs", u["exp_avg_sqs"] * u.narrowed(beta2) + u.narrowed(1 - beta2) * grad * grad);
+  Value second = u.set("exp_avg_sqs",
+                       u["exp_avg_sqs"] * u.narrowed(beta2) + u.narrowed(1 - beta2) * grad * grad);
   if (u.c.flag("amsgrad")) second = u.set("max_exp_avg_sqs", maximum(u["max_exp_avg_sqs"], second));
   const Value step = reshape(u.c.read(u.item("state_steps")).to(DType::F64), {});
   const Value spread = sqrt(second) / u.narrowed(sqrt(1 - pow(beta2, step))) + u.scalar("eps");
@@ -64,9 +66,11 @@ void sgd(Update u) {
   if (!u.is_zero("weight_decay")) grad = grad + u["self"] * u.scalar("weight_decay");
   if (!u.c.signature["momentum_buffer_list"].items.empty()) {
     const Value momentum = u.scalar("momentum");
-    const Value velocity = u.set(
-        "momentum_buffer_list",
-        u.c.flag("is_first_step") ? grad : u["momentum_buffer_list"] * momentum + grad * u.narrowed(1 - u.precise("dampening")));
+    const Value velocity =
+        u.set("momentum_buffer_list", u.c.flag("is_first_step")
+                                          ? grad
+                                          : u["momentum_buffer_list"] * momentum +
+                                                grad * u.narrowed(1 - u.precise("dampening")));
     grad = u.c.flag("nesterov") ? grad + momentum * velocity : velocity;
   }
   u.set("self", u["self"] - grad * u.scalar("lr"));
@@ -77,9 +81,9 @@ void sgd(Update u) {
 void add_optimizer(Registry& r) {
   const auto for_each_parameter = [&](const char* family, auto step) {
     r.add({family}, [step](Call& c) {
-      for (int i = 0; i < length(c.signature["self"].items); ++i) step(Update(c, i));
-      return Values();
-    }).when([](const Signature& call) { return call.op->in_place; });
+       for (int i = 0; i < length(c.signature["self"].items); ++i) step(Update(c, i));
+       return Values();
+     }).when([](const Signature& call) { return call.op->in_place; });
   };
   for_each_parameter("_fused_adam", [](const Update& u) { adam(u, false); });
   for_each_parameter("_fused_adamw", [](const Update& u) { adam(u, true); });
@@ -91,13 +95,14 @@ void add_optimizer(Registry& r) {
     u.c.write(u.item("self"), grad * u.scalar("inv_scale"));
   });
   r.add({"_amp_update_scale"}, [](Call& c) {
-    const Value overflowed = reshape(ne(c["found_inf"], 0), {});
-    const Value streak = c.stored("growth_tracker") + 1;
-    const Value grows = eq(streak, c.integer("growth_interval"));
-    const Value grown = c["self"] * c.wide("scale_growth_factor");
-    c.write(c.signature["growth_tracker"], where(overflowed | grows, 0, streak));
-    return where(overflowed, c["self"] * c.wide("scale_backoff_factor"), where(grows & ~isinf(grown), grown, c["self"]));
-  }).when([](const Signature& call) { return call.op->in_place; });
+     const Value overflowed = reshape(ne(c["found_inf"], 0), {});
+     const Value streak = c.stored("growth_tracker") + 1;
+     const Value grows = eq(streak, c.integer("growth_interval"));
+     const Value grown = c["self"] * c.wide("scale_growth_factor");
+     c.write(c.signature["growth_tracker"], where(overflowed | grows, 0, streak));
+     return where(overflowed, c["self"] * c.wide("scale_backoff_factor"),
+                  where(grows & ~isinf(grown), grown, c["self"]));
+   }).when([](const Signature& call) { return call.op->in_place; });
 }
 
 }  // namespace lazuli::lower

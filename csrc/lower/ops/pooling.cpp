@@ -13,7 +13,8 @@ struct Windows {
         strides(c.ints("stride").empty() ? kernel : c.ints("stride", dims)),
         padding(c.ints("padding", dims)),
         dilations(c.has("dilation") ? c.ints("dilation", dims) : Dims(dims, 1)) {
-    for (int i = 0; i < dims; ++i) counts.push_back((sizes[i] + 2 * padding[i] - span(i)) / strides[i] + 1);
+    for (int i = 0; i < dims; ++i)
+      counts.push_back((sizes[i] + 2 * padding[i] - span(i)) / strides[i] + 1);
   }
 
   // With ceil_mode there may be more windows; the pooled array knows.
@@ -24,7 +25,9 @@ struct Windows {
 
   [[nodiscard]] int64_t span(int i) const { return (kernel[i] - 1) * dilations[i] + 1; }
   [[nodiscard]] int64_t reach(int i) const { return (counts[i] - 1) * strides[i] + span(i); }
-  [[nodiscard]] Dims tap_dims(Value windows) const { return range(windows.rank() - dims, windows.rank()); }
+  [[nodiscard]] Dims tap_dims(Value windows) const {
+    return range(windows.rank() - dims, windows.rank());
+  }
 
   // [..., sizes...] as [..., counts..., kernel...]
   [[nodiscard]] Value of(Value x, Value fill) const {
@@ -50,8 +53,11 @@ struct Windows {
     Box inside = Box::whole(shape);
     for (int i = 0; i < dims; ++i) {
       shape[first + i] = std::max(reach(i), sizes[i] + padding[i]);
-      const auto position = [&](int dim) { return along(iota(taps.graph(), taps.size(dim)), dim, taps.rank()); };
-      indices.push_back(position(first + i) * strides[i] + position(first + dims + i) * dilations[i]);
+      const auto position = [&](int dim) {
+        return along(iota(taps.graph(), taps.size(dim)), dim, taps.rank());
+      };
+      indices.push_back(position(first + i) * strides[i] +
+                        position(first + dims + i) * dilations[i]);
       follows.push_back(-1);
       inside.starts[first + i] = padding[i];
       inside.sizes[first + i] = sizes[i];
@@ -70,7 +76,8 @@ Values max_pool(Call& c, int dims) {
   const Value largest = reduce(taps, Op::Max, w.tap_dims(taps));
   // Eager reports the first maximum, or the last NaN; a NaN's position is negated to come first.
   const int64_t plane = product(w.sizes);
-  const Value cells = reshape(iota(c.graph, plane), w.sizes).to(plane < INT32_MAX ? DType::I32 : DType::I64);
+  const Value cells =
+      reshape(iota(c.graph, plane), w.sizes).to(plane < INT32_MAX ? DType::I32 : DType::I64);
   const Value position = w.of(cells, like(cells, plane));
   const Value rank = where(isnan(taps), ~position, where(eq(taps, largest), position, plane));
   const Value best = reduce(rank, Op::Min, w.tap_dims(taps));
@@ -81,9 +88,12 @@ Values max_pool(Call& c, int dims) {
 Value scatter_to_planes(Call& c, Value values, int dims, Op combine) {
   const Dims& shape = c.result().sizes;
   const Dims leading(shape.begin(), shape.end() - dims);
-  const auto planes = [&](Value x) { return reshape(x, joined(leading, Dims{x.numel() / product(leading)})); };
+  const auto planes = [&](Value x) {
+    return reshape(x, joined(leading, Dims{x.numel() / product(leading)}));
+  };
   const Value zeros = planes(broadcast(like(values, 0), shape));
-  return scatter(zeros, planes(values), {planes(c.stored("indices"))}, indexing(zeros.rank(), zeros.rank() - 1), combine);
+  return scatter(zeros, planes(values), {planes(c.stored("indices"))},
+                 indexing(zeros.rank(), zeros.rank() - 1), combine);
 }
 
 // What each window's sum is divided by.
@@ -121,7 +131,8 @@ Value average_pool_backward(Call& c, int dims) {
     order.append({dim, dim + dims});
   }
   // Windows that tile the input need no additions.
-  if (w.kernel == w.strides && w.padding == Dims(dims, 0) && tiled == c.result().sizes) return permute(taps, order);
+  if (w.kernel == w.strides && w.padding == Dims(dims, 0) && tiled == c.result().sizes)
+    return permute(taps, order);
   return w.sum_back(taps);
 }
 
@@ -135,15 +146,22 @@ Value swap_taps(Value x) {
 
 void add_pooling(Registry& r) {
   for (const int dims : {2, 3}) {
-    const auto name = [&](const char* before, const char* after) { return before + std::to_string(dims) + after; };
-    r.add({name("max_pool", "d_with_indices").c_str()}, [dims](Call& c) { return max_pool(c, dims); });
-    r.add({name("max_pool", "d_with_indices_backward").c_str(), name("adaptive_max_pool", "d_backward").c_str()},
+    const auto name = [&](const char* before, const char* after) {
+      return before + std::to_string(dims) + after;
+    };
+    r.add({name("max_pool", "d_with_indices").c_str()},
+          [dims](Call& c) { return max_pool(c, dims); });
+    r.add({name("max_pool", "d_with_indices_backward").c_str(),
+           name("adaptive_max_pool", "d_backward").c_str()},
           [dims](Call& c) { return scatter_to_planes(c, c["grad_output"], dims, Op::Add); });
     r.add({name("max_unpool", "d").c_str()}, [dims](Call& c) {
-      return scatter_to_planes(c, c.stored("self"), dims, ir::kReplace);
-    }).requiring([](const Signature& call) { return indices_below(call["indices"], product(call["output_size"].ints)); });
+       return scatter_to_planes(c, c.stored("self"), dims, ir::kReplace);
+     }).requiring([](const Signature& call) {
+      return indices_below(call["indices"], product(call["output_size"].ints));
+    });
     r.add({name("avg_pool", "d").c_str()}, [dims](Call& c) { return average_pool(c, dims); });
-    r.add({name("avg_pool", "d_backward").c_str()}, [dims](Call& c) { return average_pool_backward(c, dims); });
+    r.add({name("avg_pool", "d_backward").c_str()},
+          [dims](Call& c) { return average_pool_backward(c, dims); });
   }
   r.add({"im2col"}, [](Call& c) {
     const Value x = c.stored("self");
@@ -152,15 +170,18 @@ void add_pooling(Registry& r) {
   r.add({"col2im"}, [](Call& c) {
     const Dims& shape = c.result().sizes;
     const Windows w(c, shape, 2);
-    return w.sum_back(swap_taps(reshape(c["self"], joined({shape.begin(), shape.end() - 2}, w.kernel, w.counts))));
+    return w.sum_back(swap_taps(
+        reshape(c["self"], joined({shape.begin(), shape.end() - 2}, w.kernel, w.counts))));
   });
   r.add({"unfold_backward"}, [](Call& c) {
     const Value zeros = at_least_1d(broadcast(c.number(0), c.result().sizes));
     const int64_t dim = c.dim("dim", zeros.rank());
     const int64_t size = c.integer("size");
     const int64_t count = (zeros.size(dim) - size) / c.integer("step") + 1;
-    const Value grad = reshape(c["grad_in"], joined(with_size(zeros.shape(), dim, count), Dims{size}));
-    const Value index = c.positions(count, dim, grad.rank()) * c.integer("step") + iota(c.graph, size);
+    const Value grad =
+        reshape(c["grad_in"], joined(with_size(zeros.shape(), dim, count), Dims{size}));
+    const Value index =
+        c.positions(count, dim, grad.rank()) * c.integer("step") + iota(c.graph, size);
     return scatter(zeros, grad, {index}, indexing(zeros.rank(), dim), Op::Add);
   });
 }

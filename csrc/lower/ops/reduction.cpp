@@ -17,7 +17,8 @@ Values extreme_and_position(Call& c, Op op) {
   const int64_t dim = c.has("dim") ? c.dim("dim", x.rank()) : -1;
   const Dims dims = dim < 0 ? all_dims(x) : Dims{dim};
   const int64_t count = count_of(x, dims);
-  Value position = dim < 0 ? reshape(iota(c.graph, count), x.shape()) : c.positions(count, dim, x.rank());
+  Value position =
+      dim < 0 ? reshape(iota(c.graph, count), x.shape()) : c.positions(count, dim, x.rank());
   if (count < INT32_MAX) position = position.to(DType::I32);
   const Value extreme = reduce(x, op, dims);
   return {extreme, reduce(where(is_extreme(x, extreme), position, count), Op::Min, dims)};
@@ -85,12 +86,15 @@ void add_distances(Registry& r) {
 void add_reduction(Registry& r) {
   r.add({"sum"}, [](Call& c) { return sum(as_result(c), reduced_dims(c)); });
   r.add({"prod"}, [](Call& c) { return reduce(as_result(c), Op::Mul, reduced_dims(c)); });
-  r.add({"mean"}, [](Call& c) { return mean(c.stored("self").to(widened(c.result_type())), reduced_dims(c)); });
+  r.add({"mean"}, [](Call& c) {
+    return mean(c.stored("self").to(widened(c.result_type())), reduced_dims(c));
+  });
   r.add({"nansum"}, [](Call& c) {
     const Value x = c["self"];
     return sum(widen(where(isnan(x), 0, x).to(c.result_type())), reduced_dims(c));
   });
-  r.add({"count_nonzero"}, [](Call& c) { return sum(ne(c["self"], 0).to(DType::I64), reduced_dims(c)); });
+  r.add({"count_nonzero"},
+        [](Call& c) { return sum(ne(c["self"], 0).to(DType::I64), reduced_dims(c)); });
   for (const auto& [name, op] : {std::pair("any", Op::Max), {"all", Op::Min}}) {
     r.add({name}, [op](Call& c) {
       // Unlike other reductions, these take an empty list to mean no dimension.
@@ -102,12 +106,14 @@ void add_reduction(Registry& r) {
     r.add({("a" + name).c_str()}, [op](Call& c) { return reduce(c["self"], op, reduced_dims(c)); });
     r.add({("arg" + name).c_str()}, [op](Call& c) { return extreme_and_position(c, op)[1]; });
     r.add({name.c_str()}, [op](Call& c) {
-      return c.has("dim") ? extreme_and_position(c, op) : Values{reduce(c["self"], op, reduced_dims(c))};
+      return c.has("dim") ? extreme_and_position(c, op)
+                          : Values{reduce(c["self"], op, reduced_dims(c))};
     });
     r.add({("cum" + name).c_str()}, [op](Call& c) { return running_extreme(c, op); });
   }
   r.add({"aminmax"}, [](Call& c) {
-    return Values{reduce(c["self"], Op::Min, reduced_dims(c)), reduce(c["self"], Op::Max, reduced_dims(c))};
+    return Values{reduce(c["self"], Op::Min, reduced_dims(c)),
+                  reduce(c["self"], Op::Max, reduced_dims(c))};
   });
   r.add({"var", "var_mean"}, [](Call& c) { return variance_and_mean(c, false); });
   r.add({"std", "std_mean"}, [](Call& c) { return variance_and_mean(c, true); });

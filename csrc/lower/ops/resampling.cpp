@@ -26,7 +26,8 @@ Value weighted(Value x, const Tap& tap, int64_t dim) {
   return tap.valid ? where(along(tap.valid, dim, x.rank()), x, 0) : x;
 }
 
-void add_resampler(Registry& r, const std::string& family, int dims, const Describe& describe, bool floats_only) {
+void add_resampler(Registry& r, const std::string& family, int dims, const Describe& describe,
+                   bool floats_only) {
   Lowering& forward = r.add({family.c_str()}, [=](Call& c) {
     Value x = c.stored("self");
     for (int i = dims - 1; i >= 0; --i) {
@@ -42,7 +43,9 @@ void add_resampler(Registry& r, const std::string& family, int dims, const Descr
     }
     return x;
   });
-  if (floats_only) forward.when([](const Signature& call) { return c10::isFloatingType(call["self"].layout.dtype); });
+  if (floats_only)
+    forward.when(
+        [](const Signature& call) { return c10::isFloatingType(call["self"].layout.dtype); });
   r.add({(family + "_backward").c_str()}, [=](Call& c) {
     Value grad = c["grad_output"];
     for (int i = 0; i < dims; ++i) {
@@ -51,7 +54,8 @@ void add_resampler(Registry& r, const std::string& family, int dims, const Descr
       const Taps taps = describe(c, {i, dims, size, grad.size(dim)});
       if (taps.empty()) continue;
       Value total = broadcast(like(grad, 0), with_size(grad.shape(), dim, size));
-      for (const Tap& tap : taps) total = put_along(total, dim, tap.index, weighted(grad, tap, dim), Op::Add);
+      for (const Tap& tap : taps)
+        total = put_along(total, dim, tap.index, weighted(grad, tap, dim), Op::Add);
       grad = total;
     }
     return grad;
@@ -61,9 +65,11 @@ void add_resampler(Registry& r, const std::string& family, int dims, const Descr
 // Input steps for one output step, in the precision that eager uses.
 Value step_size(Call& c, const Axis& axis, DType type) {
   const auto number = [&](auto value) { return constant(c.graph, type, value); };
-  if (c.flag("align_corners")) return axis.out > 1 ? number(axis.in - 1) / number(axis.out - 1) : number(0);
+  if (c.flag("align_corners"))
+    return axis.out > 1 ? number(axis.in - 1) / number(axis.out - 1) : number(0);
   const Name name = axis.count == 1 ? "scales"
-                                    : std::array{"scales_d", "scales_h", "scales_w"}[3 - axis.count + axis.number];
+                                    : std::array{"scales_d", "scales_h",
+                                                 "scales_w"}[3 - axis.count + axis.number];
   const double scale = c.has(name) ? c.fixed(name) : 0;
   return scale > 0 ? number(1 / scale) : number(axis.in) / number(axis.out);
 }
@@ -116,7 +122,8 @@ Taps adaptive_average(Call& c, const Axis& axis) {
   const auto [start, end] = bins(c, axis);
   const Value share = 1 / (end - start).to(widened(c.common()));
   Taps taps;
-  for (int64_t k = 0, width = widest_bin(axis); k < width; ++k) taps.push_back({start + k, share, start + k < end});
+  for (int64_t k = 0, width = widest_bin(axis); k < width; ++k)
+    taps.push_back({start + k, share, start + k < end});
   return taps;
 }
 
@@ -135,13 +142,15 @@ Values adaptive_max(Call& c, int dims) {
     follows.push_back(-1);
     // A narrow bin repeats its last element, which changes no maximum.
     const Value tap = c.positions(shape.back(), x.rank() + i, rank);
-    indices.push_back(minimum(along(start, first + i, rank) + tap, along(end - 1, first + i, rank)));
+    indices.push_back(
+        minimum(along(start, first + i, rank) + tap, along(end - 1, first + i, rank)));
     cell = cell * axis.in + indices.back();
   }
   const Value taps = gather(x, indices, follows, shape);
   const Dims tap_dims = range(x.rank(), rank);
   const Value largest = reduce(taps, Op::Max, tap_dims);
-  const Value best = reduce(where(isnan(taps), ~cell, where(eq(taps, largest), cell, x.numel())), Op::Min, tap_dims);
+  const Value best = reduce(where(isnan(taps), ~cell, where(eq(taps, largest), cell, x.numel())),
+                            Op::Min, tap_dims);
   return {largest, where(best < 0, ~best, best)};
 }
 
@@ -154,20 +163,26 @@ Value padded_position(Call& c, const Axis& axis) {
 void add_resampling(Registry& r) {
   for (const int dims : {1, 2, 3}) {
     const std::string suffix = std::to_string(dims) + "d";
-    const auto add = [&](const std::string& stem, const Describe& describe, bool floats_only = false) {
+    const auto add = [&](const std::string& stem, const Describe& describe,
+                         bool floats_only = false) {
       add_resampler(r, stem + suffix, dims, describe, floats_only);
     };
     add("upsample_nearest", [](Call& c, const Axis& axis) { return nearest(c, axis, false); });
-    add("_upsample_nearest_exact", [](Call& c, const Axis& axis) { return nearest(c, axis, true); });
-    add(std::array{"upsample_linear", "upsample_bilinear", "upsample_trilinear"}[dims - 1], linear, true);
+    add("_upsample_nearest_exact",
+        [](Call& c, const Axis& axis) { return nearest(c, axis, true); });
+    add(std::array{"upsample_linear", "upsample_bilinear", "upsample_trilinear"}[dims - 1], linear,
+        true);
     if (dims == 2) add("upsample_bicubic", cubic, true);
     add("reflection_pad", [](Call& c, const Axis& axis) {
       return Taps{{(axis.in - 1) - abs((axis.in - 1) - abs(padded_position(c, axis)))}};
     });
-    add("replication_pad", [](Call& c, const Axis& axis) { return Taps{{clamp(padded_position(c, axis), 0, axis.in - 1)}}; });
+    add("replication_pad", [](Call& c, const Axis& axis) {
+      return Taps{{clamp(padded_position(c, axis), 0, axis.in - 1)}};
+    });
     if (dims == 1) continue;
     add("_adaptive_avg_pool", adaptive_average);
-    r.add({("adaptive_max_pool" + suffix).c_str()}, [dims](Call& c) { return adaptive_max(c, dims); });
+    r.add({("adaptive_max_pool" + suffix).c_str()},
+          [dims](Call& c) { return adaptive_max(c, dims); });
   }
 }
 

@@ -28,7 +28,8 @@ Value into_bounds(Call& c, Value position, int64_t size) {
 // The pixels along one dimension that a coordinate in [-1, 1] draws on.
 Small<Neighbour> neighbours(Call& c, Value coordinate, int64_t size) {
   const auto extent = static_cast<double>(size);
-  Value position = c.flag("align_corners") ? (coordinate + 1) * ((extent - 1) / 2) : (coordinate + 1) * (extent / 2) - 0.5;
+  Value position = c.flag("align_corners") ? (coordinate + 1) * ((extent - 1) / 2)
+                                           : (coordinate + 1) * (extent / 2) - 0.5;
   if (c.integer("interpolation_mode") == kCubic) {
     const Value left = floor(position);
     Small<Neighbour> four;
@@ -50,17 +51,20 @@ Value grid_sample(Call& c) {
   const Dims& shape = c.result().sizes;
   Small<Small<Neighbour>> by_dim;
   for (int i = 0; i < dims; ++i) {
-    const Value coordinate = reshape(narrow(grid, dims + 1, dims - 1 - i, 1), with_size(shape, 1, 1));
+    const Value coordinate =
+        reshape(narrow(grid, dims + 1, dims - 1 - i, 1), with_size(shape, 1, 1));
     by_dim.push_back(neighbours(c, coordinate, image.size(2 + i)));
   }
   const auto blend = [&](const auto& self, const Values& indices, Value inside) -> Value {
     const int dim = length(indices);
-    if (dim == dims) return where(inside, gather(image, indices, joined({0, 1}, Dims(dims, -1)), shape), 0);
+    if (dim == dims)
+      return where(inside, gather(image, indices, joined({0, 1}, Dims(dims, -1)), shape), 0);
     Value total;
     for (const auto& [position, weight] : by_dim[dim]) {
       Values more = indices;
       more.push_back(position.to(DType::I64));
-      const Value term = weight * self(self, more, inside & (position >= 0) & (position < image.size(2 + dim)));
+      const Value term =
+          weight * self(self, more, inside & (position >= 0) & (position < image.size(2 + dim)));
       total = total ? total + term : term;
     }
     return total;

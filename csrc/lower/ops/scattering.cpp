@@ -23,19 +23,24 @@ Value scatter_along(Call& c, Value index, Value updates, Op combine) {
 
   base = widen(base);
   const bool includes_self = !c.has("include_self") || c.flag("include_self");
-  if (!includes_self) base = put(base, constant_word(c.graph, base.dtype(), identity(combine, base.dtype())), ir::kReplace);
+  if (!includes_self)
+    base = put(base, constant_word(c.graph, base.dtype(), identity(combine, base.dtype())),
+               ir::kReplace);
   base = put(base, widen(updates), combine);
   if (c.text("reduce") != "mean") return base;
-  Value count = put(broadcast(like(base, includes_self ? 1 : 0), base.shape()), like(base, 1), Op::Add);
+  Value count =
+      put(broadcast(like(base, includes_self ? 1 : 0), base.shape()), like(base, 1), Op::Add);
   count = where(eq(count, 0), 1, count);
-  return is_float(base.dtype()) ? base / count : base / count - ((base % count) < 0).to(base.dtype());
+  return is_float(base.dtype()) ? base / count
+                                : base / count - ((base % count) < 0).to(base.dtype());
 }
 
 Value scatter_elements(Call& c, Op combine) {
   const Value index = at_least_1d(c.stored("index").to(DType::I64));
   if (index.numel() == 0) return c.stored("self");
-  const Value updates = c.has("src") ? slice(at_least_1d(c.stored("src")), Box::whole(index.shape()))
-                                     : broadcast(c.stored("value"), index.shape());
+  const Value updates = c.has("src")
+                            ? slice(at_least_1d(c.stored("src")), Box::whole(index.shape()))
+                            : broadcast(c.stored("value"), index.shape());
   return scatter_along(c, index, updates, combine);
 }
 
@@ -45,7 +50,8 @@ Value scatter_slices(Call& c, Value updates, Op combine) {
   const int64_t dim = c.dim("dim", length(shape));
   const Value index = along(wrap_index(c.stored("index"), shape[dim]), dim, length(shape));
   const Dims wanted = with_size(shape, dim, index.numel());
-  updates = updates.numel() == product(wanted) ? reshape(updates, wanted) : broadcast(updates, wanted);
+  updates =
+      updates.numel() == product(wanted) ? reshape(updates, wanted) : broadcast(updates, wanted);
   return scatter_along(c, index, updates, combine);
 }
 
@@ -57,28 +63,37 @@ void add_scattering(Registry& r) {
       return indices_below(call["index"], size_at_dim(call), call.op->family == "index_fill");
     });
   };
-  add("scatter", [](Call& c) { return scatter_elements(c, c.has("reduce") ? combiner(c.text("reduce")) : ir::kReplace); });
+  add("scatter", [](Call& c) {
+    return scatter_elements(c, c.has("reduce") ? combiner(c.text("reduce")) : ir::kReplace);
+  });
   add("scatter_add", [](Call& c) { return scatter_elements(c, Op::Add); });
   add("scatter_reduce", [](Call& c) { return scatter_elements(c, combiner(c.text("reduce"))); });
   add("index_copy", [](Call& c) { return scatter_slices(c, c.stored("source"), ir::kReplace); });
   add("index_fill", [](Call& c) { return scatter_slices(c, c.stored("value"), ir::kReplace); });
-  add("index_reduce", [](Call& c) { return scatter_slices(c, c.stored("source"), combiner(c.text("reduce"))); });
-  add("index_add", [](Call& c) { return scatter_slices(c, c.is_one("alpha") ? c["source"] : c["source"] * c["alpha"], Op::Add); });
+  add("index_reduce",
+      [](Call& c) { return scatter_slices(c, c.stored("source"), combiner(c.text("reduce"))); });
+  add("index_add", [](Call& c) {
+    return scatter_slices(c, c.is_one("alpha") ? c["source"] : c["source"] * c["alpha"], Op::Add);
+  });
 
   r.add({"put"}, [](Call& c) {
-    const Value base = flatten(c["self"]);
-    return put_along(base, 0, wrap_index(c.stored("index"), base.numel()), flatten(c["source"]),
-                     c.flag("accumulate") ? Op::Add : ir::kReplace);
-  }).requiring([](const Signature& call) { return indices_below(call["index"], call["self"].layout.numel(), true); });
+     const Value base = flatten(c["self"]);
+     return put_along(base, 0, wrap_index(c.stored("index"), base.numel()), flatten(c["source"]),
+                      c.flag("accumulate") ? Op::Add : ir::kReplace);
+   }).requiring([](const Signature& call) {
+    return indices_below(call["index"], call["self"].layout.numel(), true);
+  });
 
   r.add({"masked_scatter"}, [](Call& c) {
-    const auto spread = [&](Name name) { return flatten(broadcast(c.stored(name), c.result().sizes)); };
-    const Value mask = spread("mask").to(DType::Bool);
-    const Value taken = scan(mask.to(DType::I64), Op::Add, 0);
-    const Value source = flatten(c.stored("source"));
-    check(taken > source.numel());
-    return where(mask, take_along(source, 0, taken - 1), spread("self"));
-  }).checked();
+     const auto spread = [&](Name name) {
+       return flatten(broadcast(c.stored(name), c.result().sizes));
+     };
+     const Value mask = spread("mask").to(DType::Bool);
+     const Value taken = scan(mask.to(DType::I64), Op::Add, 0);
+     const Value source = flatten(c.stored("source"));
+     check(taken > source.numel());
+     return where(mask, take_along(source, 0, taken - 1), spread("self"));
+   }).checked();
 }
 
 }  // namespace lazuli::lower

@@ -9,7 +9,8 @@ Value cat(Call& c, bool stacks) {
   const int64_t dim = c.dim("dim", rank);
   Values parts;
   for (const Value part : c.list("tensors")) {
-    if (part.numel() > 0) parts.push_back((stacks ? unsqueeze(part, dim) : part).to(c.result_type()));
+    if (part.numel() > 0)
+      parts.push_back((stacks ? unsqueeze(part, dim) : part).to(c.result_type()));
   }
   return concat(parts, dim);
 }
@@ -27,7 +28,8 @@ Value embed(Call& c, Value base, Value part) {
   int64_t start = selects ? c.integer("index") : c.has("start") ? c.integer("start") : 0;
   if (start < 0) start = std::max<int64_t>(start + base.size(dim), 0);
   if (selects) part = unsqueeze(part, dim);
-  const Box box = box_along(base.shape(), dim, start, part.size(dim), selects ? 1 : c.integer("step"));
+  const Box box =
+      box_along(base.shape(), dim, start, part.size(dim), selects ? 1 : c.integer("step"));
   return update(base, part.to(base.dtype()), box);
 }
 
@@ -36,7 +38,8 @@ Value as_strided_scatter(Call& c) {
   const Argument& self = c.signature["self"];
   Storage copy = c.storage_of(self);
   const trace::Layout view{self.layout.dtype, c.ints("size"), c.ints("stride")};
-  const Offset offset = c.has("storage_offset") ? Offset{c.integer("storage_offset")} : c.offset_of(self);
+  const Offset offset =
+      c.has("storage_offset") ? Offset{c.integer("storage_offset")} : c.offset_of(self);
   copy.write(view, offset, c.stored("src").to(c.result_type()));
   return copy.read(self.layout, c.offset_of(self));
 }
@@ -50,7 +53,8 @@ Value embed_diagonal(Call& c, Value base, Value diagonal) {
   for (int64_t dim = 0, next = 0; dim < rank; ++dim) {
     follows.push_back(contains(dims, dim) ? -1 : next++);
     if (follows.back() >= 0) continue;
-    indices.push_back(iota(c.graph, diagonal.size(-1)) + std::max<int64_t>(dim == dims[0] ? -offset : offset, 0));
+    indices.push_back(iota(c.graph, diagonal.size(-1)) +
+                      std::max<int64_t>(dim == dims[0] ? -offset : offset, 0));
   }
   return scatter(base, diagonal.to(base.dtype()), indices, follows, ir::kReplace);
 }
@@ -79,7 +83,8 @@ void add_shaping(Registry& r) {
     const Dims& amounts = c.ints("pad");
     Dims before(x.rank(), 0);
     Dims after(x.rank(), 0);
-    for (int i = 0; i < length(amounts); ++i) (i % 2 == 0 ? before : after)[x.rank() - 1 - i / 2] = amounts[i];
+    for (int i = 0; i < length(amounts); ++i)
+      (i % 2 == 0 ? before : after)[x.rank() - 1 - i / 2] = amounts[i];
     return pad_or_crop(x, c.stored("value").to(x.dtype()), before, after);
   });
   r.add({"flip"}, [](Call& c) {
@@ -92,7 +97,8 @@ void add_shaping(Registry& r) {
     Value x = c.stored("self");
     const Dims& dims = c.ints("dims");
     if (dims.empty() || x.rank() == 0) return roll(flatten(x), 0, c.ints("shifts")[0]);
-    for (int i = 0; i < length(dims); ++i) x = roll(x, (dims[i] + x.rank()) % x.rank(), c.ints("shifts")[i]);
+    for (int i = 0; i < length(dims); ++i)
+      x = roll(x, (dims[i] + x.rank()) % x.rank(), c.ints("shifts")[i]);
     return x;
   });
   r.add({"repeat"}, [](Call& c) {
@@ -108,12 +114,17 @@ void add_shaping(Registry& r) {
   });
   r.add({"triu"}, [](Call& c) { return triangle(c, true); });
   r.add({"tril"}, [](Call& c) { return triangle(c, false); });
-  r.add({"slice_scatter", "select_scatter"}, [](Call& c) { return embed(c, c.stored("self"), c.stored("src")); });
-  r.add({"slice_backward", "select_backward"}, [](Call& c) { return embed(c, zeros_like_result(c), c.stored("grad_output")); });
+  r.add({"slice_scatter", "select_scatter"},
+        [](Call& c) { return embed(c, c.stored("self"), c.stored("src")); });
+  r.add({"slice_backward", "select_backward"},
+        [](Call& c) { return embed(c, zeros_like_result(c), c.stored("grad_output")); });
   r.add({"as_strided_scatter"}, as_strided_scatter);
-  r.add({"diagonal_scatter"}, [](Call& c) { return embed_diagonal(c, c.stored("self"), c.stored("src")); });
-  r.add({"diagonal_backward"}, [](Call& c) { return embed_diagonal(c, zeros_like_result(c), c.stored("grad_output")); });
-  r.add({"diag_embed"}, [](Call& c) { return embed_diagonal(c, zeros_like_result(c), c.stored("self")); });
+  r.add({"diagonal_scatter"},
+        [](Call& c) { return embed_diagonal(c, c.stored("self"), c.stored("src")); });
+  r.add({"diagonal_backward"},
+        [](Call& c) { return embed_diagonal(c, zeros_like_result(c), c.stored("grad_output")); });
+  r.add({"diag_embed"},
+        [](Call& c) { return embed_diagonal(c, zeros_like_result(c), c.stored("self")); });
   r.add({"pixel_shuffle"}, [](Call& c) {
     const Value x = c.stored("self");
     const int64_t k = c.integer("upscale_factor");
@@ -127,7 +138,8 @@ void add_shaping(Registry& r) {
   r.add({"channel_shuffle"}, [](Call& c) {
     const Value x = c.stored("self");
     const int64_t groups = c.integer("groups");
-    return shuffle(x, {groups, x.size(1) / groups, x.numel() / x.size(0) / x.size(1)}, {0, 2, 1, 3});
+    return shuffle(x, {groups, x.size(1) / groups, x.numel() / x.size(0) / x.size(1)},
+                   {0, 2, 1, 3});
   });
 }
 

@@ -23,8 +23,9 @@ void add_special(Registry& r) {
 #undef X
   floating(r, {"atan2"}, [](Call& c) { return atan2(c["self"], c["other"]); });
   floating(r, {"hypot"}, [](Call& c) { return hypot(c["self"], c["other"]); });
-  floating(r, {"nextafter"}, [](Call& c) { return nextafter(c["self"], c["other"]); })
-      .when([](const Signature& call) { return !c10::isReducedFloatingType(promoted_type(call)); });
+  floating(r, {"nextafter"}, [](Call& c) {
+    return nextafter(c["self"], c["other"]);
+  }).when([](const Signature& call) { return !c10::isReducedFloatingType(promoted_type(call)); });
   floating(r, {"sinc"}, [](Call& c) {
     const Value angle = c["self"] * std::numbers::pi;
     return where(eq(angle, 0), 1, sin(angle) / angle);
@@ -44,7 +45,8 @@ void add_special(Registry& r) {
   floating(r, {"logaddexp"}, [](Call& c) { return log_add_exp(c["self"], c["other"], false); });
   floating(r, {"logaddexp2"}, [](Call& c) { return log_add_exp(c["self"], c["other"], true); });
   floating(r, {"xlogy"}, [](Call& c) { return times_log(c["self"], c["other"], log(c["other"])); });
-  floating(r, {"special_xlog1py"}, [](Call& c) { return times_log(c["self"], c["other"], log1p(c["other"])); });
+  floating(r, {"special_xlog1py"},
+           [](Call& c) { return times_log(c["self"], c["other"], log1p(c["other"])); });
   floating(r, {"special_entr"}, [](Call& c) {
     const Value x = c["self"];
     return where(x < 0, -kInfinity, where(eq(x, 0), 0, -x * log(x)));

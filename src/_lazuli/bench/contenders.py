@@ -46,7 +46,9 @@ def _exported(load: Callable[[str], Callable[[list[Any]], Any]], function: Any) 
         if not sessions:
             with tempfile.TemporaryDirectory() as folder:
                 path = os.path.join(folder, "model.onnx")
-                torch.onnx.export(Wrapper().eval(), (), path, kwargs={"batch": batch}, verbose=False)
+                torch.onnx.export(
+                    Wrapper().eval(), (), path, kwargs={"batch": batch}, verbose=False
+                )
                 sessions.append(load(path))
         return torch.from_numpy(sessions[0]([value.numpy() for value in batch.values()]))
 

@@ -30,7 +30,9 @@ _PAUSE_SECONDS = 0.05
 
 
 class _Worker:
-    def __init__(self, workload: str, contender: str, args: argparse.Namespace, folder: str) -> None:
+    def __init__(
+        self, workload: str, contender: str, args: argparse.Namespace, folder: str
+    ) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._timeout = args.timeout
         self.row: dict[str, Any] = {"workload": workload, "contender": contender}
@@ -55,7 +57,9 @@ class _Worker:
             if request is not None:
                 self._connection.send(request)
             ready = self._connection.poll(self._timeout)
-            answer = self._connection.recv() if ready else {"error": f"no answer in {self._timeout} s"}
+            answer = (
+                self._connection.recv() if ready else {"error": f"no answer in {self._timeout} s"}
+            )
         except (EOFError, OSError):
             answer = {"error": f"the process ended with status {self._process.wait()}"}
         if "error" in answer:

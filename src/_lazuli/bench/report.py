@@ -96,7 +96,11 @@ def summary(rows: Sequence[Row]) -> str:
     eager = {row["workload"]: row["step_s"] for row in timed if row["contender"] == "eager"}
     lines = [""]
     for name in list(CONTENDERS)[1:]:
-        ratios = [eager[r["workload"]] / r["step_s"] for r in timed if r["contender"] == name and r["workload"] in eager]
+        ratios = [
+            eager[r["workload"]] / r["step_s"]
+            for r in timed
+            if r["contender"] == name and r["workload"] in eager
+        ]
         if ratios:
             mean = statistics.geometric_mean(ratios)
             lines.append(f"{name}: {mean:.2f}x eager, as the geometric mean of {len(ratios)}")

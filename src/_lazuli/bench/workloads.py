@@ -54,8 +54,14 @@ def generation(model: Any, device: str, wrap: Wrap) -> Step:
 
     def step() -> torch.Tensor:
         result = model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0,
-            min_new_tokens=32, max_new_tokens=32, return_dict_in_generate=True, output_logits=True,
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            pad_token_id=0,
+            min_new_tokens=32,
+            max_new_tokens=32,
+            return_dict_in_generate=True,
+            output_logits=True,
         )
         return result.logits[-1]
 
@@ -81,8 +87,9 @@ def with_running_stats(model: Any) -> Any:
 
 
 def resnet18_config() -> Any:
-    return hf.ResNetConfig(layer_type="basic", depths=[2, 2, 2, 2],
-                           hidden_sizes=[64, 128, 256, 512], num_labels=1000)
+    return hf.ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
+    )
 
 
 @workload
@@ -116,26 +123,52 @@ def t5_generate(device: str, wrap: Wrap) -> Step:
 
 @workload
 def llama_generate(device: str, wrap: Wrap) -> Step:
-    config = hf.LlamaConfig(hidden_size=288, intermediate_size=768, num_hidden_layers=6,
-                            num_attention_heads=6, num_key_value_heads=2, vocab_size=8192)
+    config = hf.LlamaConfig(
+        hidden_size=288,
+        intermediate_size=768,
+        num_hidden_layers=6,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        vocab_size=8192,
+    )
     return generation(hf.LlamaForCausalLM(config), device, wrap)
 
 
 @workload
 def resnet18_train(device: str, wrap: Wrap) -> Step:
     batch = images(4) | {"labels": torch.randint(0, 1000, (4,))}
-    return training(hf.ResNetForImageClassification(resnet18_config()), batch,
-                    lambda p: torch.optim.SGD(p, lr=1e-4, momentum=0.9), device, wrap)
+    return training(
+        hf.ResNetForImageClassification(resnet18_config()),
+        batch,
+        lambda p: torch.optim.SGD(p, lr=1e-4, momentum=0.9),
+        device,
+        wrap,
+    )
 
 
 @workload
 def gpt_train(device: str, wrap: Wrap) -> Step:
-    config = hf.GPT2Config(n_embd=256, n_layer=4, n_head=4, n_positions=128, vocab_size=4096,
-                           bos_token_id=0, eos_token_id=0, use_cache=False,
-                           resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    config = hf.GPT2Config(
+        n_embd=256,
+        n_layer=4,
+        n_head=4,
+        n_positions=128,
+        vocab_size=4096,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+    )
     batch = tokens(4, 128)
-    return training(hf.GPT2LMHeadModel(config), batch | {"labels": batch["input_ids"]},
-                    lambda p: torch.optim.AdamW(p, lr=1e-4), device, wrap)
+    return training(
+        hf.GPT2LMHeadModel(config),
+        batch | {"labels": batch["input_ids"]},
+        lambda p: torch.optim.AdamW(p, lr=1e-4),
+        device,
+        wrap,
+    )
 
 
 @workload

@@ -114,7 +114,9 @@ class _Assembler:
         if not is_compilable(node):
             return False
         if node.target.overloadpacket in ABSOLUTE:  # type: ignore[union-attr]
-            while source in self._open and (is_view(source.target) or source.target is operator.getitem):
+            while source in self._open and (
+                is_view(source.target) or source.target is operator.getitem
+            ):
                 source = source.args[0]
             return source in self._open or _is_whole_storage(value_of(source))
         return True
@@ -131,7 +133,9 @@ class _Assembler:
             for node in nodes
             if isinstance(value_of(node), torch.Tensor)
             and any(
-                user not in nodes and not self._is_size_arithmetic(user) and user.target not in _PROVED
+                user not in nodes
+                and not self._is_size_arithmetic(user)
+                and user.target not in _PROVED
                 for user in node.users
             )
         ]
@@ -157,7 +161,9 @@ class _Assembler:
     def _copy(self, node: Node) -> Node:
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self._module)
-            if isinstance(value, GraphModule) and all(user.target in _CONTROL_FLOW for user in node.users):
+            if isinstance(value, GraphModule) and all(
+                user.target in _CONTROL_FLOW for user in node.users
+            ):
                 value = assemble(value, training=self._training, frozen=set())
             return self._keep(value)
         if node.op == "call_function":
@@ -176,7 +182,11 @@ class _Assembler:
             for value in map(value_of, tree_leaves((node.args, node.kwargs)))
             if isinstance(value, torch.Tensor)
         ]
-        if target in _CONTROL_FLOW or is_view(target) or any(t.device.type == "lazuli" for t in tensors):
+        if (
+            target in _CONTROL_FLOW
+            or is_view(target)
+            or any(t.device.type == "lazuli" for t in tensors)
+        ):
             return
         if isinstance(target, torch._ops.HigherOrderOperator):
             wrapped = next((a for a in node.args if isinstance(a, OpOverload)), None)

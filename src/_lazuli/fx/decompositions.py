@@ -86,7 +86,11 @@ def _foreach_operators() -> list[OpOverload]:
 def replace_prims(graph: torch.fx.Graph) -> None:
     """PyTorch adds these after decompositions have run, where a float has become a tensor."""
     for node in graph.find_nodes(op="call_function", target=prims.convert_element_type.default):
-        node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": node.args[1]}
+        node.target, node.args, node.kwargs = (
+            aten._to_copy.default,
+            node.args[:1],
+            {"dtype": node.args[1]},
+        )
     for node in graph.nodes:
         if str(node.target) == "prims.fma.default":
             node.target, node.args = aten.addcmul.default, (node.args[2], *node.args[:2])

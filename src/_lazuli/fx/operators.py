@@ -82,7 +82,9 @@ def is_compilable(node: Node) -> bool:
         return False
     if not (traits(target).traceable or (is_view(target) and target.namespace == "aten")):
         return False
-    if torch.Tag.inplace_view in target.tags or target.overloadpacket.__name__.startswith("_foreach"):
+    if torch.Tag.inplace_view in target.tags or target.overloadpacket.__name__.startswith(
+        "_foreach"
+    ):
         return False
     if any("val" not in source.meta for source in node.all_input_nodes):
         return False

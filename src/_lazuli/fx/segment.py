@@ -68,9 +68,7 @@ class Segment:
         output_views = [
             _C.Output(self._view(node), value_of(node).device.type != "cpu") for node in outputs
         ]
-        table = [
-            float.fromhex(term) if kind is float else term for kind, term in self._terms
-        ]
+        table = [float.fromhex(term) if kind is float else term for kind, term in self._terms]
         open_terms = [i for i, term in enumerate(table) if isinstance(term, sympy.Basic)]
         numbers, evaluate_open = symbols.evaluator([table[i] for i in open_terms])
         kinds = [kind for kind, _ in self._terms]
@@ -172,8 +170,14 @@ class Segment:
             passed_as = Kind.NUMBER if kind.kind() == "NumberType" else Kind.WRAPPED
             template.number(passed_as, _number_type(value), self._term(value))
         else:
-            number = value if isinstance(value, int | torch.SymInt | torch.SymBool) else ENUMERATIONS[value]
-            template.integers(Kind.BOOL if kind.kind() == "BoolType" else Kind.INT, [self._term(number)])
+            number = (
+                value
+                if isinstance(value, int | torch.SymInt | torch.SymBool)
+                else ENUMERATIONS[value]
+            )
+            template.integers(
+                Kind.BOOL if kind.kind() == "BoolType" else Kind.INT, [self._term(number)]
+            )
 
     def _add_list(self, items: Sequence[Any], kind: Any) -> None:
         element = kind.getElementType()
