@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 import lazuli
+from _lazuli.bench.workloads import small_llama
 
 COMPILE = functools.partial(torch.compile, backend="lazuli", dynamic=True)
 
@@ -63,7 +64,8 @@ def race(model: Any, steps: Callable[[Any, str], Iterator[None]], count: int) ->
             times[name].append(seconds(run.__next__))
     for name, spent in times.items():
         print(
-            f"{steps.__name__}, {name}: {sum(spent[1:]):.2f} s after the first step, {sum(spent[2:]):.2f} s after the second"
+            f"{steps.__name__}, {name}: {sum(spent[1:]):.2f} s after the first step, "
+            f"{sum(spent[2:]):.2f} s after the second"
         )
 
 
@@ -72,12 +74,4 @@ if __name__ == "__main__":
     lazuli.config.cache_dir = ""
     cost_of_a_call()
     race(hf.BertModel(hf.BertConfig()), every_length, 121)
-    config = hf.LlamaConfig(
-        hidden_size=288,
-        intermediate_size=768,
-        num_hidden_layers=6,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        vocab_size=8192,
-    )
-    race(hf.LlamaForCausalLM(config), generation, 128)
+    race(small_llama(), generation, 128)

@@ -13,7 +13,14 @@ from torch.utils.checkpoint import checkpoint
 import lazuli
 from _lazuli import _C
 from _lazuli.bench.workloads import resnet18_config, with_running_stats
-from support.compare import assert_same, check_compiled, compile_with_lazuli, count, run_python
+from support.compare import (
+    assert_same,
+    check_compiled,
+    check_on_device,
+    compile_with_lazuli,
+    count,
+    run_python,
+)
 
 
 def test_the_entry_point_registers_no_device():
@@ -98,6 +105,44 @@ def test_training_with_dropout_checkpoints_autocast_and_a_compiled_optimizer(for
         return losses
 
     check_compiled(program, 1e-2 if foreach else 1e-4)
+
+
+@torch.no_grad()
+def test_the_fused_transformer_layer_is_traced_through():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 4, 8)
+    padding = torch.tensor([[0, 0, 0, 1], [0, 0, 1, 1]]).bool()
+    check_compiled(lambda compile: (compile(layer)(x), compile(layer)(x, None, padding)))
+
+
+def test_symbolic_sizes_as_values_offsets_and_results():
+    def work(x, start, factor):
+        scaled = x[:, start:] * factor + x.size(0)
+        return scaled, x.size(1) * 2, x.as_strided((2, 2), (1, 1), 1), x.sum() / x.size(0) ** 0.5
+
+    def program(compile):
+        run = compile(work, dynamic=True)
+        return [run(torch.randn(n + 1, n)[1:], n // 2, n / 4) for n in (4, 6, 9)]
+
+    check_compiled(program)
+
+
+def test_training_on_device_tensors_with_changing_sizes():
+    def program(device):
+        compile = compile_with_lazuli if device == "lazuli" else lambda function: function
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.LayerNorm(8)).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        loss_of = compile(
+            lambda x: F.scaled_dot_product_attention(*[model(x)[None, None]] * 3).sin().sum()
+        )
+        step, losses = compile(optimizer.step), []
+        for size in (3, 5, 7):
+            optimizer.zero_grad()
+            losses.append(loss_of(torch.randn(size, 4).to(device) + 1))
+            losses[-1].backward()
+            step()
+        return losses, model.state_dict()
+
+    check_on_device(program)
 
 
 def test_an_integer_zero_divisor_raises():

@@ -89,7 +89,7 @@ def test_a_bad_label_leaves_training_as_eager_does(labels_are, set_to_none):
 
 
 def test_mixing_devices_is_refused_by_name():
-    with pytest.raises(RuntimeError, match="same device.*'other' of aten::add"):
+    with pytest.raises(RuntimeError, match=r"same device.*'other' of aten::add"):
         torch.ones(2).to("lazuli") + torch.ones(2)
     with pytest.raises(RuntimeError, match="only one lazuli device"):
         torch.ones(2, device="lazuli:1")

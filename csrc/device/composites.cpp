@@ -4,16 +4,13 @@
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/layer_norm.h>
-#include <ATen/ops/linear.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
 #include "base/settings.h"
 #include "device/device.h"
-#include "device/step.h"
+#include "trace/transformer.h"
 
 namespace lazuli::device {
 namespace {
@@ -42,55 +39,6 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from
   const std::vector<Tensor> h = plus(from_hidden, hidden_bias).chunk(3, 1);
   const Tensor candidate = (x[2] + h[2] * (h[0] + x[0]).sigmoid()).tanh();
   return {(hidden - candidate) * (h[1] + x[1]).sigmoid() + candidate, Tensor()};
-}
-
-std::tuple<Tensor, Tensor> multi_head_attention(const Tensor& query, const Tensor& key,
-                                                const Tensor& value, int64_t width, int64_t heads,
-                                                const Tensor& weight, const Tensor& bias,
-                                                const Tensor& out_weight, const Tensor& out_bias,
-                                                const Optional& mask, bool need_weights,
-                                                bool average_weights,
-                                                std::optional<int64_t> mask_type) {
-  const auto project = [&](const Tensor& x, int64_t i) {
-    return at::linear(x, weight.narrow(0, i * width, width), bias.narrow(0, i * width, width))
-        .unflatten(2, {heads, width / heads})
-        .transpose(1, 2);
-  };
-  Tensor scores =
-      (project(query, 0) / std::sqrt(width / heads)).matmul(project(key, 1).transpose(2, 3));
-  if (mask && mask->defined()) {
-    const bool masks_keys = mask->dim() == 2 && mask_type == 1;
-    scores = scores.masked_fill(
-        (masks_keys ? mask->unsqueeze(1).unsqueeze(1) : *mask).to(at::kBool), -INFINITY);
-  }
-  const Tensor weights = scores.softmax(3);
-  const Tensor out = at::linear(weights.matmul(project(value, 2)).transpose(1, 2).flatten(2),
-                                out_weight, out_bias);
-  return {out, !need_weights ? Tensor() : average_weights ? weights.mean(1) : weights};
-}
-
-Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const Tensor& weight,
-                     const Tensor& bias, const Tensor& out_weight, const Tensor& out_bias,
-                     bool use_gelu, bool norm_first, double eps, const Tensor& norm_weight_1,
-                     const Tensor& norm_bias_1, const Tensor& norm_weight_2,
-                     const Tensor& norm_bias_2, const Tensor& up_weight, const Tensor& up_bias,
-                     const Tensor& down_weight, const Tensor& down_bias, const Optional& mask,
-                     std::optional<int64_t> mask_type) {
-  const auto residual = [&](const Tensor& x, const Tensor& scale, const Tensor& shift,
-                            const auto& block) {
-    const auto norm = [&](const Tensor& y) {
-      return at::layer_norm(y, {width}, scale, shift, eps);
-    };
-    return norm_first ? block(norm(x)) + x : norm(block(x) + x);
-  };
-  const Tensor attended = residual(source, norm_weight_1, norm_bias_1, [&](const Tensor& x) {
-    return std::get<0>(multi_head_attention(x, x, x, width, heads, weight, bias, out_weight,
-                                            out_bias, mask, false, false, mask_type));
-  });
-  return residual(attended, norm_weight_2, norm_bias_2, [&](const Tensor& x) {
-    const Tensor hidden = at::linear(x, up_weight, up_bias);
-    return at::linear(use_gelu ? at::gelu(hidden) : hidden.relu(), down_weight, down_bias);
-  });
 }
 
 // The CPU's generator gives only two keys; each element hashes its position with them. The
@@ -139,8 +87,8 @@ void add_composites(torch::Library& below_autograd, torch::Library& above_autogr
     library->impl("_has_compatible_shallow_copy_type", TORCH_FN(can_share_a_variable));
   }
   torch::Library& library = below_autograd;
-  library.impl("_native_multi_head_attention", TORCH_FN(multi_head_attention));
-  library.impl("_transformer_encoder_layer_fwd", TORCH_FN(encoder_layer));
+  library.impl("_native_multi_head_attention", TORCH_FN(trace::multi_head_attention));
+  library.impl("_transformer_encoder_layer_fwd", TORCH_FN(trace::encoder_layer));
   library.impl("native_dropout", TORCH_FN(dropout));
   library.impl("equal", TORCH_FN(equal));
   library.impl("_lazy_clone", [](const Tensor& x) { return x.clone(); });

@@ -11,6 +11,7 @@
 #include "lower/lower.h"
 #include "python/bindings.h"
 #include "runtime/routes.h"
+#include "trace/transformer.h"
 
 namespace lazuli::python {
 namespace {
@@ -148,6 +149,8 @@ void bind_fx(py::module_& module) {
         if (!library) runtime::refuse_if_strict(call);
         runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, name, call);
       }));
+  module.def("multi_head_attention", torch::wrap_pybind_function(&trace::multi_head_attention));
+  module.def("encoder_layer", torch::wrap_pybind_function(&trace::encoder_layer));
   module.def("forget_dead_storages", &fx::forget_dead_storages);
 }
 

@@ -1,4 +1,4 @@
-"""What the device and the torch.compile backend share. Private; importing it registers no device."""
+"""What the device and the torch.compile backend share. It is private, and registers no device."""
 
 import os
 

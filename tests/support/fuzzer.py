@@ -149,6 +149,9 @@ class Writer:
         dtype = str(x.dtype).removeprefix("torch.")
         right = self.fresh([x.shape[-1] if x.dim() else 1, rng.choice([*SIZES, 70])], dtype)
         filters = self.fresh([rng.choice(SIZES), x.shape[-3] if x.dim() > 2 else 1, 2, 3], dtype)
+        margins = [rng.randint(-1, 2) for _ in range(rng.choice([2, 4]))]
+        picks = f"index(({rng.choice(SIZES)},), {size}, {seed}, device)"
+        places = f"index({tuple(x.shape)}, {size}, {seed}, device)"
         return rng.choice(
             [
                 rng.choice(_BINARY).format(name, self.partner(x)),
@@ -164,13 +167,13 @@ class Writer:
                 f"{name}.flip({dims})",
                 f"{name}.roll({rng.randint(-3, 3)}, {dim})",
                 f"torch.cat([{name}, {self.partner(x)}.expand_as({name})], {dim})",
-                f"F.pad({name}, {[rng.randint(-1, 2) for _ in range(rng.choice([2, 4]))]}, value=1)",
-                f"{name}.index_select({dim}, index(({rng.choice(SIZES)},), {size}, {seed}, device))",
-                f"{name}.gather({dim}, index({tuple(x.shape)}, {size}, {seed}, device))",
-                f"{name}.scatter_add({dim}, index({tuple(x.shape)}, {size}, {seed}, device), {name})",
+                f"F.pad({name}, {margins}, value=1)",
+                f"{name}.index_select({dim}, {picks})",
+                f"{name}.gather({dim}, {places})",
+                f"{name}.scatter_add({dim}, {places}, {name})",
                 f"{name} @ {right}",
                 f"{name} @ {name}.mT",
-                f"F.conv2d({name}, {filters}, None, {rng.randint(1, 2)}, {rng.randint(0, 1)})",
+                f"F.conv2d({name}, {filters}, None, {rng.randint(1, 2)}, {rng.randrange(2)})",
                 f"F.max_pool2d({name}, 2, {rng.randint(1, 2)}, 1)",
                 f"{name}.sort(dim={dim}, stable=True)[1]",
             ]

@@ -26,6 +26,20 @@ Value weighted(Value x, const Tap& tap, int64_t dim) {
   return tap.valid ? where(along(tap.valid, dim, x.rank()), x, 0) : x;
 }
 
+// Eager blends bytes in fixed point, with as many bits as leave the largest weight in an int16.
+Value blend_bytes(Value x, int64_t dim, const Taps& taps) {
+  const Value first = where(eq(taps[0].index, taps[1].index), 1, taps[0].weight);
+  const Values weights{first, where(eq(first, 1), 0, taps[1].weight)};
+  const Value largest = reshape(reduce(maximum(weights[0], weights[1]), Op::Max, {0}), {});
+  const Value bits = 14 + (largest * 0x1p15 + 0.5 < 0x1p15).to(DType::I32);
+  Value total = 1 << (bits - 1);
+  for (int k = 0; k < 2; ++k) {
+    const Value weight = (weights[k] * (1 << bits).to(DType::F64) + 0.5).to(DType::I32);
+    total = total + take_along(x, dim, taps[k].index).to(DType::I32) * along(weight, dim, x.rank());
+  }
+  return minimum(total >> bits, 255).to(DType::U8);
+}
+
 void add_resampler(Registry& r, const std::string& family, int dims, const Describe& describe,
                    bool floats_only) {
   Lowering& forward = r.add({family.c_str()}, [=](Call& c) {
@@ -33,6 +47,10 @@ void add_resampler(Registry& r, const std::string& family, int dims, const Descr
     for (int i = dims - 1; i >= 0; --i) {
       const int64_t dim = x.rank() - dims + i;
       const Taps taps = describe(c, {i, dims, x.size(dim), c.result().sizes[dim]});
+      if (x.dtype() == DType::U8 && taps.size() == 2) {
+        x = blend_bytes(x, dim, taps);
+        continue;
+      }
       Value total;
       for (const Tap& tap : taps) {
         Value term = take_along(x, dim, tap.index);
@@ -81,7 +99,7 @@ Taps nearest(Call& c, const Axis& axis, bool centered) {
 }
 
 Value source_position(Call& c, const Axis& axis) {
-  const DType type = widened(c.common());
+  const DType type = is_float(c.common()) ? widened(c.common()) : DType::F64;
   const Value i = iota(c.graph, axis.out).to(type);
   const Value step = step_size(c, axis, type);
   return c.flag("align_corners") ? step * i : fma(step, i + 0.5, -0.5);
@@ -170,8 +188,7 @@ void add_resampling(Registry& r) {
     add("upsample_nearest", [](Call& c, const Axis& axis) { return nearest(c, axis, false); });
     add("_upsample_nearest_exact",
         [](Call& c, const Axis& axis) { return nearest(c, axis, true); });
-    add(std::array{"upsample_linear", "upsample_bilinear", "upsample_trilinear"}[dims - 1], linear,
-        true);
+    add(std::array{"upsample_linear", "upsample_bilinear", "upsample_trilinear"}[dims - 1], linear);
     if (dims == 2) add("upsample_bicubic", cubic, true);
     add("reflection_pad", [](Call& c, const Axis& axis) {
       return Taps{{(axis.in - 1) - abs((axis.in - 1) - abs(padded_position(c, axis)))}};

@@ -40,7 +40,7 @@ def _exported(load: Callable[[str], Callable[[list[Any]], Any]], function: Any) 
         def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
             return function(batch)
 
-    sessions = []
+    sessions: list[Callable[[list[Any]], Any]] = []
 
     def run(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         if not sessions:

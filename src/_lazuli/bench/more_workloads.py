@@ -9,11 +9,11 @@ from _lazuli.bench.workloads import (
     Builder,
     Step,
     Wrap,
+    gpt_training,
     images,
     inference,
     resnet18_config,
     tokens,
-    training,
     with_running_stats,
 )
 from _lazuli.settings import Config
@@ -75,21 +75,4 @@ def gpt_counter_dropout_train(device: str, wrap: Wrap) -> Step:
 
 @extra
 def gpt_dropout_train(device: str, wrap: Wrap) -> Step:
-    config = hf.GPT2Config(
-        n_embd=256,
-        n_layer=4,
-        n_head=4,
-        n_positions=128,
-        vocab_size=4096,
-        bos_token_id=0,
-        eos_token_id=0,
-        use_cache=False,
-    )
-    batch = tokens(4, 128)
-    return training(
-        hf.GPT2LMHeadModel(config),
-        batch | {"labels": batch["input_ids"]},
-        lambda parameters: torch.optim.AdamW(parameters, lr=1e-4),
-        device,
-        wrap,
-    )
+    return gpt_training(0.1, device, wrap)

@@ -121,8 +121,7 @@ def t5_generate(device: str, wrap: Wrap) -> Step:
     return generation(model, device, wrap)
 
 
-@workload
-def llama_generate(device: str, wrap: Wrap) -> Step:
+def small_llama() -> Any:
     config = hf.LlamaConfig(
         hidden_size=288,
         intermediate_size=768,
@@ -131,7 +130,12 @@ def llama_generate(device: str, wrap: Wrap) -> Step:
         num_key_value_heads=2,
         vocab_size=8192,
     )
-    return generation(hf.LlamaForCausalLM(config), device, wrap)
+    return hf.LlamaForCausalLM(config)
+
+
+@workload
+def llama_generate(device: str, wrap: Wrap) -> Step:
+    return generation(small_llama(), device, wrap)
 
 
 @workload
@@ -146,8 +150,7 @@ def resnet18_train(device: str, wrap: Wrap) -> Step:
     )
 
 
-@workload
-def gpt_train(device: str, wrap: Wrap) -> Step:
+def gpt_training(dropout: float, device: str, wrap: Wrap) -> Step:
     config = hf.GPT2Config(
         n_embd=256,
         n_layer=4,
@@ -157,9 +160,9 @@ def gpt_train(device: str, wrap: Wrap) -> Step:
         bos_token_id=0,
         eos_token_id=0,
         use_cache=False,
-        resid_pdrop=0.0,
-        embd_pdrop=0.0,
-        attn_pdrop=0.0,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
     )
     batch = tokens(4, 128)
     return training(
@@ -169,6 +172,11 @@ def gpt_train(device: str, wrap: Wrap) -> Step:
         device,
         wrap,
     )
+
+
+@workload
+def gpt_train(device: str, wrap: Wrap) -> Step:
+    return gpt_training(0.0, device, wrap)
 
 
 @workload

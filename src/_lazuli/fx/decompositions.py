@@ -8,6 +8,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 
+from _lazuli import _C
 from _lazuli.fx.operators import aten, is_view, traits
 from _lazuli.settings import Config
 
@@ -45,6 +46,14 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     counts = Config().dropout == "counter" and x.numel() < 2**31
     mask = _counter_mask(x, p) if counts else _eager_mask(x, p)
     return x * mask.to(x.dtype).div(1 - p), mask
+
+
+def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        rest = op._schema.arguments[len(args) :]
+        return function(*args, *(kwargs.get(item.name, item.default_value) for item in rest))
+
+    return apply
 
 
 def _one_by_one(op: OpOverload) -> Callable[..., list[torch.Tensor]]:
@@ -109,4 +118,9 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     }
     table.update({op: _one_by_one(op) for op in _foreach_operators()})
     table[aten.native_dropout.default] = _dropout
+    for op, function in (
+        (aten._native_multi_head_attention.default, _C.multi_head_attention),
+        (aten._transformer_encoder_layer_fwd.default, _C.encoder_layer),
+    ):
+        table[op] = _with_defaults(op, function)
     return table

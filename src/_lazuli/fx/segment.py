@@ -114,8 +114,8 @@ class Segment:
         """Returns the storage of the node's tensor, or a list of them."""
         source: Any = node.args[0] if node.args else None
         if node.target is operator.getitem:
-            storages = self._storages[source]
-            return storages[node.args[1]] if isinstance(storages, list) else storages
+            storages, position = self._storages[source], value_of(node.args[1])
+            return storages[position] if isinstance(storages, list) else storages
         if is_view(node.target):
             return self._storages[source]
 
