@@ -56,7 +56,9 @@ void Setting::set(const std::string& text) {
     if (error != std::errc() || end != word.data() + word.size() || number < 0) {
       refuse("a whole number, 0 or more");
     }
-  } else if (kind != Kind::Path) {
+  } else if (kind == Kind::Path) {
+    number = word.empty() ? 0 : 1;
+  } else {
     number = std::find(choices_.begin(), choices_.end(), word) - choices_.begin();
     if (number == length(choices_)) refuse("one of " + join(choices_, ", "));
     if (kind == Kind::Flag) number %= 2;
@@ -89,6 +91,13 @@ Setting winograd("winograd", Kind::Flag, "1", "3x3 convolutions may use Winograd
 Setting dropout("dropout", Kind::Choice, "eager", "Masks are eager's own, or hashed in the kernel.",
                 {"eager", "counter"});
 Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 also kernel plans.");
+Setting time_operators("time_operators", Kind::Flag, "0", "Time the recording of each operator.");
+Setting dump_file("dump_file", Kind::Path, "", "Each graph that runs is appended to this file.");
+Setting dump_format("dump_format", Kind::Choice, "text", "The notation of dumped graphs.",
+                    {"text", "dot", "stablehlo"});
+Setting dump_distinct("dump_distinct", Kind::Flag, "0", "Dump a graph only the first time.");
+Setting dump_detail("dump_detail", Kind::Choice, "graph", "What is dumped besides the graph.",
+                    {"graph", "passes", "llvm", "assembly", "all"});
 
 const std::vector<Setting*>& all() { return table(); }
 

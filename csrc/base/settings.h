@@ -18,7 +18,7 @@ class Setting {
   // Throws std::invalid_argument, listing the valid values.
   void set(const std::string& text);
   [[nodiscard]] std::string text() const;
-  // A flag as 0 or 1, a count, or the position of a choice.
+  // A flag as 0 or 1, a count, the position of a choice, or whether a path is given.
   [[nodiscard]] int64_t number() const { return number_.load(std::memory_order_relaxed); }
   explicit operator bool() const { return number() != 0; }
 
@@ -47,6 +47,8 @@ extern Setting vector_bits;
 extern Setting winograd;
 extern Setting dropout;
 extern Setting debug;
+extern Setting time_operators;
+extern Setting dump_file;
 
 const std::vector<Setting*>& all();
 

@@ -24,4 +24,10 @@ std::string join(const Range& items, std::string_view separator = ",") {
   return out.str();
 }
 
+// For a comment, which a line break in a user's text would end.
+inline std::string on_one_line(std::string text) {
+  for (char& c : text) c = static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+  return text;
+}
+
 }  // namespace lazuli

@@ -5,10 +5,9 @@
 #include <utility>
 
 #include "base/settings.h"
-#include "base/text.h"
+#include "cpu/codegen/jit.h"
 #include "cpu/exec/frame.h"
 #include "observe/metrics.h"
-#include "observe/profile.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -92,7 +91,6 @@ class CpuExecutable final : public ir::Executable {
  public:
   CpuExecutable(const Program& program, const Target& target, int threads)
       : kernels_(target), arena_bytes_(program.arena_bytes) {
-    const bool described = profile::enabled() || settings::debug.number() >= 3;
     bool alone = true;
     for (const Step& step : program.steps) {
       std::unique_ptr<Launch> launch = make_launch(step, program, kernels_);
@@ -102,12 +100,10 @@ class CpuExecutable final : public ir::Executable {
       runs_.back().parallel |= launch->parallel;
       runs_.back().end = length(launches_) + 1;
       scratch_bytes_ = std::max(scratch_bytes_, round_up(launch->scratch_bytes, 128));
+      described_.push_back({describe(step), step.nest.origins, launch->flops, launch->traffic});
+      if (settings::debug.number() >= 3) std::cerr << described_.back().name << "\n";
       launches_.push_back(std::move(launch));
-      if (described) descriptions_.push_back(describe(step));
     }
-    if (settings::debug.number() >= 3) std::cerr << join(descriptions_, "\n") << "\n";
-    static auto& kernel_time = metrics::counter("kernel_compile_ns");
-    const metrics::Stopwatch stopwatch(kernel_time);
     kernels_.load(threads);
   }
 
@@ -117,19 +113,13 @@ class CpuExecutable final : public ir::Executable {
     const memory::Block memory = memory::block(arena_bytes_ + scratch_bytes_ * invocation.threads);
     const Frame frame{invocation, kernels_, memory.get(), memory.get() + arena_bytes_,
                       scratch_bytes_};
-    const bool profiled = profile::enabled() && !descriptions_.empty();
     bool good = true;
     int next = 0;
     for (const Run& run : runs_) {
       Team::gather(run.parallel ? invocation.threads : 1, [&](Team& team) {
         for (; good && next < run.end; ++next) {
-          const Launch& launch = *launches_[next];
-          if (!profiled) {
-            good = launch.run(frame, team);
-            continue;
-          }
-          const profile::Sample sample(descriptions_[next], launch.flops, launch.traffic);
-          good = launch.run(frame, team);
+          const auto launch = [&] { good = launches_[next]->run(frame, team); };
+          invocation.around_kernel ? invocation.around_kernel(next, launch) : launch();
         }
       });
     }
@@ -141,8 +131,10 @@ class CpuExecutable final : public ir::Executable {
                                [&](const auto& launch) { return launch->derives_from == input; });
   }
 
+  [[nodiscard]] std::span<const ir::Kernel> kernels() const override { return described_; }
+
   [[nodiscard]] size_t bytes() const override {
-    constexpr size_t kTypicalLaunch = 800;
+    constexpr size_t kTypicalLaunch = 950;
     return kernels_.bytes() + launches_.size() * kTypicalLaunch;
   }
 
@@ -155,21 +147,41 @@ class CpuExecutable final : public ir::Executable {
   KernelSet kernels_;
   std::vector<std::unique_ptr<Launch>> launches_;
   std::vector<Run> runs_;
-  std::vector<std::string> descriptions_;
+  std::vector<ir::Kernel> described_;
   int64_t arena_bytes_;
   int64_t scratch_bytes_ = 0;
 };
+
+Program plan(const ir::Graph& graph, const CompileOptions& options) {
+  Program program = plan_steps(graph, {Target::host(options.vector_bits), options.winograd});
+  schedule(program);
+  plan_memory(program);
+  return program;
+}
 
 }  // namespace
 
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options) {
   static auto& fused_inplace = metrics::counter("fused_inplace");
-  const Target& target = Target::host(options.vector_bits);
-  Program program = plan_steps(graph, {target, options.winograd});
-  schedule(program);
-  plan_memory(program);
+  const Program program = plan(graph, options);
   fused_inplace += program.fused_in_place;
-  return std::make_unique<CpuExecutable>(program, target, options.threads);
+  return std::make_unique<CpuExecutable>(program, Target::host(options.vector_bits),
+                                         options.threads);
+}
+
+std::string listing(const ir::Graph& graph, const CompileOptions& options, bool assembly) {
+  const Program program = plan(graph, options);
+  KernelSet kernels(Target::host(options.vector_bits));
+  std::string text;
+  for (const Step& step : program.steps) {
+    const size_t known = kernels.requested().size();
+    make_launch(step, program, kernels);
+    for (const KernelSpec& spec : kernels.requested().subspan(known)) {
+      text += (assembly ? "# " : "; ") + describe(step) + "\n";
+      text += compile_kernel(spec, kernels.target(), assembly ? Code::Assembly : Code::LlvmIr);
+    }
+  }
+  return text;
 }
 
 }  // namespace lazuli::cpu

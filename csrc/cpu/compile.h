@@ -13,4 +13,7 @@ struct CompileOptions {
 
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options);
 
+// The LLVM IR or the assembly of each distinct kernel, headed by the first step that uses it.
+std::string listing(const ir::Graph& graph, const CompileOptions& options, bool assembly);
+
 }  // namespace lazuli::cpu

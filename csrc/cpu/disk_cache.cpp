@@ -13,6 +13,7 @@
 
 #include "base/dims.h"
 #include "base/settings.h"
+#include "observe/metrics.h"
 
 namespace lazuli::cpu::disk_cache {
 namespace {
@@ -57,10 +58,12 @@ bool is_private(const struct stat& status) {
   return status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
+bool is_on() { return settings::cache_dir && settings::disk_cache_bytes; }
+
 // Empty if the cache is off or unusable.
 fs::path folder(bool create) {
   const fs::path root = settings::cache_dir.text();
-  if (root.empty() || settings::disk_cache_bytes.number() == 0) return {};
+  if (!is_on()) return {};
   fs::path kernels = root / "kernels";
   if (create) {
     std::error_code ignored;
@@ -77,10 +80,7 @@ bool is_entry_name(const std::string& name) {
   return std::min(name.find_first_not_of("0123456789abcdef"), name.size()) == kDigestLength;
 }
 
-}  // namespace
-
-std::optional<std::string> read(const std::string& key) {
-  const fs::path directory = folder(false);
+std::optional<std::string> read_entry(const fs::path& directory, const std::string& key) {
   if (directory.empty()) return std::nullopt;
   const int file =
       open((directory / digest(key)).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
@@ -99,9 +99,44 @@ std::optional<std::string> read(const std::string& key) {
   return contents;
 }
 
+struct Entry {
+  int64_t used, bytes;
+  fs::path path;
+};
+
+// Those used longest ago come first.
+std::vector<Entry> entries() {
+  const fs::path directory = folder(false);
+  std::vector<Entry> found;
+  std::error_code error;
+  for (fs::directory_iterator at(directory, error), end; !error && at != end; at.increment(error)) {
+    struct stat status{};
+    if (!is_entry_name(at->path().filename()) || lstat(at->path().c_str(), &status) != 0) continue;
+    found.push_back({status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, status.st_size,
+                     at->path()});
+  }
+  std::ranges::sort(found, {}, &Entry::used);
+  return found;
+}
+
+}  // namespace
+
+std::optional<std::string> read(const std::string& key) {
+  static auto& hits = metrics::counter("disk_hits");
+  static auto& misses = metrics::counter("disk_misses");
+  static auto& time = metrics::timer("disk_read");
+  if (!is_on()) return std::nullopt;
+  const metrics::Stopwatch stopwatch(time);
+  std::optional<std::string> contents = read_entry(folder(false), key);
+  ++(contents ? hits : misses);
+  return contents;
+}
+
 void write(const std::string& key, const std::string& contents) {
+  static auto& time = metrics::timer("disk_write");
   const fs::path directory = folder(true);
   if (directory.empty()) return;
+  const metrics::Stopwatch stopwatch(time);
   const std::string path = directory / digest(key);
   std::string partial = path + ".XXXXXX";
   const int file = mkostemp(partial.data(), O_CLOEXEC);
@@ -113,29 +148,22 @@ void write(const std::string& key, const std::string& contents) {
   }
 }
 
-void trim() {
-  const fs::path directory = folder(false);
-  if (directory.empty()) return;
-  struct Entry {
-    int64_t used, bytes;
-    fs::path path;
-  };
-  std::vector<Entry> entries;
-  int64_t total = 0;
-  std::error_code error;
-  for (fs::directory_iterator at(directory, error), end; !error && at != end; at.increment(error)) {
-    struct stat status{};
-    if (!is_entry_name(at->path().filename()) || lstat(at->path().c_str(), &status) != 0) continue;
-    entries.push_back({status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec,
-                       status.st_size, at->path()});
-    total += status.st_size;
+void trim(int64_t bound) {
+  const std::vector<Entry> all = entries();
+  int64_t kept = 0;
+  for (const Entry& entry : reversed(all)) {
+    if ((kept += entry.bytes) > bound || bound == 0) unlink(entry.path.c_str());
   }
-  std::ranges::sort(entries, {}, &Entry::used);
-  for (const Entry& entry : entries) {
-    if (total <= settings::disk_cache_bytes.number()) break;
-    unlink(entry.path.c_str());
-    total -= entry.bytes;
+}
+
+Usage usage() {
+  const fs::path directory = folder(true);
+  Usage usage{.readable = !directory.empty(), .writable = access(directory.c_str(), W_OK) == 0};
+  for (const Entry& entry : entries()) {
+    ++usage.entries;
+    usage.bytes += entry.bytes;
   }
+  return usage;
 }
 
 }  // namespace lazuli::cpu::disk_cache

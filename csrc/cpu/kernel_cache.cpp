@@ -35,22 +35,21 @@ Table& table() {
 }
 
 std::string object_for(const Words& key, const KernelSpec& spec, const Target& target) {
-  static auto& disk_hits = metrics::counter("disk_hits");
   static auto& compiled = metrics::counter("kernels_compiled");
   static std::atomic<int64_t> since_trim = INT64_MAX / 2;
   const std::string disk_key =
       target.cpu + target.features +
       std::string(reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t));
-  if (std::optional<std::string> object = disk_cache::read(disk_key)) {
-    ++disk_hits;
-    return *object;
-  }
-  std::string object = compile_object(spec, target);
+  if (std::optional<std::string> object = disk_cache::read(disk_key)) return *object;
+  static auto& time = metrics::timer("kernel_compile");
+  const int64_t start = metrics::now_ns();
+  std::string object = compile_kernel(spec, target, Code::Object);
+  time.add(metrics::now_ns() - start);
   ++compiled;
   disk_cache::write(disk_key, object);
   if ((since_trim += std::ssize(object)) > settings::disk_cache_bytes.number() / kTrimsPerBound) {
     since_trim = 0;
-    disk_cache::trim();
+    disk_cache::trim(settings::disk_cache_bytes.number());
   }
   return object;
 }

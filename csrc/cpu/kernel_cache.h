@@ -16,12 +16,13 @@ class KernelSet {
 
   // Returns the kernel's number in this set.
   int request(KernelSpec spec);
+  [[nodiscard]] std::span<const KernelSpec> requested() const { return specs_; }
   // Finds each requested kernel in memory or on disk, or compiles it.
   void load(int threads);
 
   template <class Kernel>
-  [[nodiscard]] typename Kernel::Function function(int number) const {
-    return reinterpret_cast<typename Kernel::Function>(code_[number].get());
+  [[nodiscard]] Kernel::Function function(int number) const {
+    return reinterpret_cast<Kernel::Function>(code_[number].get());
   }
   // Equal numbers mean equal kernels, across all sets and for ever.
   [[nodiscard]] int64_t identity(int number) const { return identities_[number]; }

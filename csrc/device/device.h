@@ -26,9 +26,8 @@ void register_device();
 // recorder.cpp: the one kernel behind every operator that computes.
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 
-// immediate.cpp: runs ATen's CPU kernel now, on the device tensors' own memory.
-void run_now(const trace::Operator& op, torch::jit::Stack& stack);
-// The same, counted as a library call or a fallback.
+// immediate.cpp: runs ATen's CPU kernel now, on the device tensors' own memory, and counts it
+// as a library call or a fallback.
 void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool library);
 // A CPU tensor on a device tensor's memory. It ends the step if the tensor has pending work.
 at::Tensor on_host(const at::Tensor& tensor, bool written = false);

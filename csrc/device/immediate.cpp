@@ -14,6 +14,8 @@
 namespace lazuli::device {
 namespace {
 
+using runtime::Ending;
+
 c10::Storage host_storage(const BufferRef& buffer, int64_t bytes) {
   const auto release = [](void* held) { delete static_cast<BufferRef*>(held); };
   return {c10::Storage::use_byte_size_t(),
@@ -33,7 +35,7 @@ at::Tensor same_view(c10::Storage storage, const at::Tensor& model) {
 
 c10::Storage device_copy(const c10::Storage& cpu) {
   c10::Storage storage = new_storage(static_cast<int64_t>(cpu.nbytes()));
-  const BufferRef buffer = step::acquire({{{&state_of(storage), true}}})[0];
+  const BufferRef buffer = step::acquire({{{&state_of(storage), true}}}, {Ending::HostWrite})[0];
   if (cpu.nbytes() > 0) std::memcpy(buffer->block.get(), cpu.data(), cpu.nbytes());
   return storage;
 }
@@ -64,7 +66,7 @@ std::string describe(const trace::Operator& op, std::span<const c10::IValue> arg
 // The CPU twins of a call's device tensors. Tensors that share a storage still do.
 class Twins {
  public:
-  Twins(const trace::Operator& op, std::span<c10::IValue> arguments) {
+  Twins(const trace::Operator& op, std::span<c10::IValue> arguments, Ending::Cause cause) {
     Small<step::Use> uses;
     for (int i = 0; i < length(arguments); ++i) {
       map_tensors(arguments[i], [&](const at::Tensor& tensor) {
@@ -78,7 +80,7 @@ class Twins {
         return tensor;
       });
     }
-    buffers_ = step::acquire(uses);
+    buffers_ = step::acquire(uses, {cause, &op});
     for (int i = 0; i < length(uses); ++i)
       storages_[i].cpu = host_storage(buffers_[i], uses[i].state->bytes);
     for (int i = 0; i < length(arguments); ++i) {
@@ -139,12 +141,10 @@ class Twins {
   Small<std::pair<at::Tensor, at::Tensor>> written_;
 };
 
-}  // namespace
-
-void run_now(const trace::Operator& op, torch::jit::Stack& stack) {
+void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause cause) {
   const std::span<c10::IValue> arguments = std::span(stack).last(op.parameters.size());
   const Small<c10::IValue> originals(arguments.begin(), arguments.end());
-  Twins twins(op, arguments);
+  Twins twins(op, arguments, cause);
   {
     const trace::PlainDispatch plain;
     op.handle->callBoxed(stack);
@@ -163,10 +163,12 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack) {
   }
 }
 
+}  // namespace
+
 // A call that raises has not fallen back, so in strict mode its own error comes first.
 void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool library) {
   const std::string call = library ? "" : describe(op, std::span(stack).last(op.parameters.size()));
-  run_now(op, stack);
+  run_now(op, stack, library ? Ending::Library : Ending::Fallback);
   if (!library) runtime::refuse_if_strict(call);
   runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, op.name, call);
 }
@@ -178,8 +180,9 @@ at::Tensor on_host(const at::Tensor& tensor, bool written) {
   TORCH_CHECK(tensor.numel() == 0 || end <= state.bytes, "a tensor reaches beyond its storage of ",
               state.bytes, " bytes");
   const bool overwritten = written && tensor.nbytes() == static_cast<size_t>(state.bytes);
-  return same_view(host_storage(step::acquire({{{&state, written, overwritten}}})[0], state.bytes),
-                   tensor);
+  const BufferRef buffer = step::acquire({{{&state, written, overwritten}}},
+                                         {written ? Ending::HostWrite : Ending::HostRead})[0];
+  return same_view(host_storage(buffer, state.bytes), tensor);
 }
 
 at::Tensor upload(const at::Tensor& cpu) {

@@ -83,9 +83,16 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArray
 
 Tensor& set_empty(Tensor& self) { return set_storage(self, new_storage(0), 0, {0}, {}); }
 
+void count_transfer(const Tensor& to, int64_t start_ns) {
+  static auto& bytes_to_device = metrics::counter("bytes_to_device");
+  static auto& bytes_to_host = metrics::counter("bytes_to_host");
+  static auto& to_device = metrics::timer("to_device");
+  static auto& to_host = metrics::timer("to_host");
+  (is_ours(to) ? bytes_to_device : bytes_to_host) += static_cast<int64_t>(to.nbytes());
+  (is_ours(to) ? to_device : to_host).add(metrics::now_ns() - start_ns);
+}
+
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  static auto& to_device = metrics::counter("bytes_to_device");
-  static auto& to_host = metrics::counter("bytes_to_host");
   const std::span<c10::IValue> arguments = std::span(*stack).last(3);
   const Tensor to = arguments[0].toTensor();
   const Tensor from = arguments[1].toTensor();
@@ -102,9 +109,10 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     to.copy_(at::empty_like(from, to.options()).copy_(from));
   } else if (!to.is_meta()) {
     const Tensor source = is_ours(from) ? on_host(from) : from;
-    (is_ours(to) ? on_host(to, true) : to).copy_(source);
-    if (!is_ours(from) || !is_ours(to))
-      (is_ours(to) ? to_device : to_host) += static_cast<int64_t>(to.nbytes());
+    const Tensor target = is_ours(to) ? on_host(to, true) : to;
+    const int64_t start_ns = metrics::now_ns();
+    target.copy_(source);
+    if (is_ours(from) != is_ours(to)) count_transfer(to, start_ns);
   }
   torch::jit::drop(*stack, 2);
 }

@@ -233,6 +233,10 @@ void draw(const Operator& op, torch::jit::Stack& stack) {
 
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const Operator& op = Operator::of(handle);
+  op.calls->fetch_add(1, std::memory_order_relaxed);
+  std::optional<metrics::Stopwatch> stopwatch;
+  if (settings::time_operators)
+    stopwatch.emplace(metrics::timer(str(trace::kOperatorPrefix, op.name)));
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.parameters.size());
   if (!op.traceable || op.random) {
     if (op.name.starts_with("aten::")) gather_on_device(op, arguments);

@@ -21,6 +21,7 @@ class Step {
   trace::Trace trace;
   std::vector<c10::intrusive_ptr<State>> states;  // By slot.
   std::vector<int> unchecked;                     // Nodes that may yet raise.
+  int64_t start_ns = 0;
 
   [[nodiscard]] bool is_pending(const State& state) const {
     return state.slot >= 0 && trace.slots[state.slot].written;
@@ -46,18 +47,20 @@ class Step {
   }
 
   // Runs the trace, and unlocks before it reports anything.
-  void end(std::unique_lock<std::mutex>& lock) {
+  void end(std::unique_lock<std::mutex>& lock, Ending ending) {
+    static auto& time = metrics::timer("trace");
     if (trace.nodes.empty()) {
       lock.unlock();
       return;
     }
+    time.add(metrics::now_ns() - start_ns);
     for (int slot = 0; slot < length(states); ++slot) trace.slots[slot].live = states[slot]->alive;
     const runtime::CompiledRef compiled = runtime::find_or_compile(trace);
     trace::Memory results = memory();
-    const std::optional<trace::Failure> failure = runtime::execute(trace, *compiled, results);
-    keep(results, failure);
+    runtime::Outcome outcome = runtime::execute(trace, compiled, results, ending);
+    keep(results, outcome.failure);
     lock.unlock();
-    if (failure) std::rethrow_exception(failure->error);
+    runtime::conclude(std::move(outcome));
     runtime::report_defect(*compiled);
   }
 
@@ -112,8 +115,9 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
                std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
   static auto& recorded = metrics::counter("operators_recorded");
   bool unchecked = signature->may_fail;
-  const std::string* source =
-      unchecked || !signature->requirements.empty() ? host::source_line() : nullptr;
+  const bool watched = runtime::is_watched();
+  const Source* source =
+      watched || unchecked || !signature->requirements.empty() ? host::source(watched) : nullptr;
   Small<State*, 8> states;
   for (const at::TensorBase* tensor : tensors) states.push_back(&state_of(tensor->storage()));
   for (const trace::Layout& layout : signature->results) {
@@ -145,6 +149,7 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
   }
 
   trace::Trace& trace = step.trace;
+  if (trace.nodes.empty()) step.start_ns = metrics::now_ns();
   if (unchecked) step.unchecked.push_back(length(trace.nodes));
   trace.nodes.push_back({signature, length(trace.wiring), length(trace.params), source});
   trace.params.insert(trace.params.end(), params.begin(), params.end());
@@ -163,14 +168,14 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
   recorded.fetch_add(1, std::memory_order_relaxed);
   if (length(trace.nodes) >= settings::max_pending_ops.number() ||
       orphaned_bytes > settings::max_pending_bytes.number()) {
-    step.end(lock);
+    step.end(lock, {Ending::Bound});
   }
   return Outcome::Recorded;
 }
 
-void end() {
+void end(Ending ending) {
   std::unique_lock lock(pending().mutex);
-  pending().end(lock);
+  pending().end(lock, ending);
 }
 
 void resolve_checks() {
@@ -181,11 +186,11 @@ void resolve_checks() {
   if (requirements_hold(step.trace, step.unchecked, memory)) {
     step.unchecked.clear();
   } else {
-    step.end(lock);
+    step.end(lock, {Ending::Check});
   }
 }
 
-Small<BufferRef> acquire(std::span<const Use> uses) {
+Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
   Step& step = pending();
   std::unique_lock lock(step.mutex);
   const auto must_wait = [&](const Use& use) {
@@ -194,7 +199,7 @@ Small<BufferRef> acquire(std::span<const Use> uses) {
     return !step.unchecked.empty() && use.state->buffer != nullptr;
   };
   while (std::ranges::any_of(uses, must_wait)) {
-    step.end(lock);
+    step.end(lock, ending);
     lock.lock();
   }
   Small<BufferRef> buffers;
@@ -226,18 +231,18 @@ bool is_pending(const State& state) {
   return pending().is_pending(state);
 }
 
-std::string graph_text(std::span<State* const> states) {
+trace::Trace pending_trace(std::span<State* const> states) {
   Step& step = pending();
   const std::scoped_lock lock(step.mutex);
   if (!states.empty() &&
       std::ranges::none_of(states, [&](State* state) { return step.is_pending(*state); }))
-    return "";
+    return {};
   trace::Trace trace = step.trace;
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     State* state = step.states[slot].get();
     trace.slots[slot].live = states.empty() ? state->alive.load() : contains(states, state);
   }
-  return runtime::graph_text(trace);
+  return trace;
 }
 
 }  // namespace lazuli::device::step

@@ -3,11 +3,12 @@
 #include <ATen/core/TensorBase.h>
 
 #include "device/storage.h"
-#include "trace/trace.h"
+#include "runtime/event.h"
 
 // The pending step: the operators recorded since the last one ended. Thread-safe.
 namespace lazuli::device::step {
 
+using runtime::Ending;
 using Tensors = Small<const at::TensorBase*, 8>;
 
 enum class Outcome : uint8_t { Recorded, WouldRaise };
@@ -18,7 +19,7 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
                std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
 
 // Runs what is pending. Afterwards no live storage has pending work.
-void end();
+void end(Ending ending = {Ending::Sync});
 
 // Raises now whatever error the pending work would raise. It ends the step only if it has to.
 void resolve_checks();
@@ -29,13 +30,14 @@ struct Use {
   bool overwritten = false;  // Its old contents do not matter.
 };
 // The memory of storages, for the host to use at once. It ends the step only if it has to.
-Small<BufferRef> acquire(std::span<const Use> uses);
+Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
 // Whether acquiring a storage for writing would end the step.
 bool is_involved(const State& state);
 bool has_contents(const State& state);
 bool is_pending(const State& state);
 
-// The graph of what the given storages wait for; of all pending work if there are none.
-std::string graph_text(std::span<State* const> states);
+// The pending work, as if only the given storages were alive; as it is if there are none. It is
+// empty if none of them waits for anything.
+trace::Trace pending_trace(std::span<State* const> states);
 
 }  // namespace lazuli::device::step

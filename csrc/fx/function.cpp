@@ -150,7 +150,7 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
           static_cast<char*>(trace.slots[i].written ? input.mutable_data_ptr()
                                                     : const_cast<void*>(input.const_data_ptr()));
     }
-    if (!uses.empty()) buffers = device::step::acquire(uses);
+    if (!uses.empty()) buffers = device::step::acquire(uses, {runtime::Ending::CompileInput});
     for (int i = 0, next = 0; next < length(buffers); ++i) {
       if (!device::is_ours(inputs[i])) continue;
       device::Buffer& buffer = *buffers[next++];
@@ -159,12 +159,13 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     }
 
     overlapping = written_inputs_overlap(binding, memory);
-    const std::optional<trace::Failure> failure =
-        runtime::execute(trace, overlapping ? *runtime::replayed() : *binding.compiled, memory);
+    runtime::Outcome outcome =
+        runtime::execute(trace, overlapping ? runtime::replayed() : binding.compiled, memory,
+                         {runtime::Ending::Compile});
     for (const int i : binding.written) {
       if (!inputs[i].is_same(tensors[i])) trace::copy_into(tensors[i], inputs[i]);
     }
-    if (failure) std::rethrow_exception(failure->error);
+    runtime::conclude(std::move(outcome));
   });
   if (overlapping)
     runtime::count_route(trace::Route::Fallback, "lazuli::overlap",

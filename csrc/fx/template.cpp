@@ -9,8 +9,10 @@ int Template::add_slot(bool input, bool changing) {
   return length(slots_) - 1;
 }
 
-void Template::begin(const trace::Operator& op, c10::ScalarType default_dtype) {
+void Template::begin(const trace::Operator& op, c10::ScalarType default_dtype,
+                     const Source* source) {
   calls_.emplace_back().key.start(op, default_dtype);
+  current().source = source;
 }
 
 void Template::add_holes(size_t count) {
@@ -60,7 +62,7 @@ trace::Trace Template::bind(DimsRef values, std::span<const View> more_views) co
       lower::classify(*fresh);
       signature = add_signature(key, fresh);
     }
-    trace.nodes.push_back({signature, length(trace.wiring), length(trace.params)});
+    trace.nodes.push_back({signature, length(trace.wiring), length(trace.params), call.source});
     trace.wiring.insert(trace.wiring.end(), call.slots.begin(), call.slots.end());
     for (const Term term : call.params) trace.params.push_back(values[term]);
 

@@ -25,7 +25,7 @@ class Template {
  public:
   int add_slot(bool input, bool changing);
 
-  void begin(const trace::Operator& op, c10::ScalarType default_dtype);
+  void begin(const trace::Operator& op, c10::ScalarType default_dtype, const Source* source);
   void plain(trace::Argument::Kind kind) { current().key.plain(kind); }
   void text(std::string_view value) { current().key.text(value); }
   void list(trace::Argument::Kind kind, size_t count) { current().key.list(kind, count); }
@@ -44,6 +44,7 @@ class Template {
     Small<int32_t, 8> holes;  // The words of the key that are terms.
     Small<int32_t> slots;
     Dims params;
+    const Source* source = nullptr;
   };
   Call& current() { return calls_.back(); }
   void add_holes(size_t count);

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <llvm/ADT/STLFunctionalExtras.h>
+
 #include <span>
+#include <string>
 
 #include "base/derived.h"
 #include "ir/scalar.h"
@@ -18,6 +21,16 @@ struct Invocation {
   std::span<char* const> outputs;  // For an output that replaces an input, that input's memory.
   std::span<const Word> params;
   int threads = 1;
+  // If given, it is called on the calling thread to run each kernel.
+  llvm::function_ref<void(int kernel, llvm::function_ref<void()> run)> around_kernel = {};
+};
+
+// A part of an executable that can be timed.
+struct Kernel {
+  std::string name;
+  Small<int32_t> origins;  // The trace operators whose work it does.
+  double flops = 0;
+  double bytes = 0;  // Of its operands and results.
 };
 
 // A graph that a back end has made ready to run. Any number of threads may run it at once.
@@ -28,6 +41,7 @@ class Executable {
   [[nodiscard]] virtual bool run(const Invocation& invocation) const = 0;
   // Whether it would keep data derived from this input between runs.
   [[nodiscard]] virtual bool derives_from(int /*input*/) const { return false; }
+  [[nodiscard]] virtual std::span<const Kernel> kernels() const { return {}; }
   // Roughly the memory that keeping it costs.
   [[nodiscard]] virtual size_t bytes() const = 0;
 };

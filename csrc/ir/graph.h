@@ -69,6 +69,10 @@ struct Graph {
 void verify(const Graph& graph);
 
 std::string type_text(DType dtype, DimsRef shape);
-std::string to_text(const Graph& graph);
+// `notes` holds a remark for each origin, or nothing. Any text in it, or in `title`, stays text.
+std::string to_text(const Graph& graph, std::span<const std::string> notes = {},
+                    const std::string& title = "");
+std::string to_dot(const Graph& graph, std::span<const std::string> notes = {},
+                   const std::string& title = "");
 
 }  // namespace lazuli::ir

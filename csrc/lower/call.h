@@ -126,11 +126,11 @@ class Registry {
 
   // `build` returns a Value or Values.
   template <class Build>
-  Lowering& add(Names families, Build build) {
+  Lowering& add(Names families, const Build& build) {
     if constexpr (std::is_same_v<decltype(build(std::declval<Call&>())), Value>) {
       return insert(families, [build](Call& c) { return Values{build(c)}; });
     } else {
-      return insert(families, std::move(build));
+      return insert(families, build);
     }
   }
 
@@ -143,10 +143,11 @@ class Registry {
 };
 
 // One for each file in ops/.
-#define LAZULI_FAMILIES(X)                                                                         \
-  X(activation)                                                                                    \
-  X(arithmetic) X(attention) X(convolution) X(creation) X(embedding) X(indexing) X(loss) X(matmul) \
-      X(normalization) X(optimizer) X(pooling) X(reduction) X(resampling) X(sampling)              \
+#define LAZULI_FAMILIES(X)                                                            \
+  X(activation)                                                                       \
+  X(arithmetic)                                                                       \
+  X(attention) X(convolution) X(creation) X(embedding) X(indexing) X(loss) X(matmul)  \
+      X(normalization) X(optimizer) X(pooling) X(reduction) X(resampling) X(sampling) \
           X(scattering) X(shaping) X(special)
 #define X(family) void add_##family(Registry& r);
 LAZULI_FAMILIES(X)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <llvm/ADT/STLFunctionalExtras.h>
+
 #include "ir/graph.h"
 
 // Each pass keeps every output bit for bit, NaN and the sign of zero included.
@@ -17,7 +19,7 @@ void merge_common_subexpressions(ir::Graph& graph);
 // Removes what no output, check or effect needs. The other passes leave such nodes behind.
 void remove_dead_code(ir::Graph& graph);
 
-// Verifies the graph and runs all passes in order.
-void optimize(ir::Graph& graph);
+// Verifies the graph and runs all passes in order. `after` is told the name of each that has run.
+void optimize(ir::Graph& graph, llvm::function_ref<void(const char* pass)> after = {});
 
 }  // namespace lazuli::passes

@@ -2,11 +2,16 @@
 
 namespace lazuli::passes {
 
-void optimize(ir::Graph& graph) {
+void optimize(ir::Graph& graph, llvm::function_ref<void(const char* pass)> after) {
   ir::verify(graph);
-  for (const auto pass :
-       {fold_constants, simplify, merge_common_subexpressions, remove_dead_code}) {
+  for (const auto& [name, pass] : {
+           std::pair{"fold_constants", &fold_constants},
+           std::pair{"simplify", &simplify},
+           std::pair{"merge_common_subexpressions", &merge_common_subexpressions},
+           std::pair{"remove_dead_code", &remove_dead_code},
+       }) {
     pass(graph);
+    if (after) after(name);
   }
 }
 

@@ -4,6 +4,10 @@
 
 namespace lazuli::python {
 
+// host.cpp
+void bind_host(pybind11::module_& module);
+// observers.cpp
+void bind_observers(pybind11::module_& module);
 // tensors.cpp
 void bind_device(pybind11::module_& module);
 void bind_fx(pybind11::module_& module);

@@ -80,16 +80,20 @@ class BoxedFunction {
 
 void bind_device(py::module_& module) {
   module.def("register_device", torch::wrap_pybind_function(&device::register_device));
-  module.def("sync", torch::wrap_pybind_function_no_gil(&device::step::end));
+  module.def("sync", torch::wrap_pybind_function_no_gil([](runtime::Ending::Cause cause) {
+               device::step::end({cause});
+             }),
+             py::arg("cause") = runtime::Ending::Sync);
   module.def("resolve_checks", torch::wrap_pybind_function_no_gil(&device::step::resolve_checks));
   module.def("is_pending", torch::wrap_pybind_function_no_gil([](const at::Tensor& tensor) {
                return device::step::is_pending(state_of(tensor));
              }));
-  module.def("graph_text",
+  module.def("pending_trace",
              torch::wrap_pybind_function_no_gil([](const std::vector<at::Tensor>& tensors) {
                std::vector<device::State*> states;
+               states.reserve(tensors.size());
                for (const at::Tensor& tensor : tensors) states.push_back(&state_of(tensor));
-               return device::step::graph_text(states);
+               return runtime::Snapshot{device::step::pending_trace(states)};
              }));
 }
 
@@ -118,9 +122,11 @@ void bind_fx(py::module_& module) {
       .def(py::init<>())
       .def("add_slot", &Template::add_slot)
       .def("begin",
-           [](Template& self, const std::string& name, const std::string& overload) {
+           [](Template& self, const std::string& name, const std::string& overload,
+              const std::string& line) {
              self.begin(trace::Operator::named(name, overload),
-                        c10::get_default_dtype_as_scalartype());
+                        c10::get_default_dtype_as_scalartype(),
+                        line.empty() ? nullptr : Source{line}.interned());
            })
       .def("plain", &Template::plain)
       .def("text", &Template::text)

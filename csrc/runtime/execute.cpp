@@ -1,15 +1,19 @@
 #include "runtime/execute.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/record_function.h>
 
 #include "base/error.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/routes.h"
 
 namespace lazuli::runtime {
 namespace {
 
-bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory) {
+// Fills `kernel_ns` if it is given.
+bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
+                   std::vector<int64_t>* kernel_ns) {
   Small<char*, 16> outputs;
   for (const int slot : compiled.output_slots) {
     const trace::Slot& info = trace.slots[slot];
@@ -23,34 +27,64 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
     params = extended;
   }
   const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  return compiled.executable->run({memory.buffers, outputs, params, threads});
+  ir::Invocation invocation{memory.buffers, outputs, params, threads};
+  const auto observe = [&](int kernel, llvm::function_ref<void()> run) {
+    RECORD_USER_SCOPE("lazuli::" + compiled.executable->kernels()[kernel].name);
+    const int64_t start = metrics::now_ns();
+    run();
+    if (kernel_ns != nullptr) kernel_ns->push_back(metrics::now_ns() - start);
+  };
+  if (kernel_ns != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;
+  return compiled.executable->run(invocation);
 }
 
 }  // namespace
 
-std::optional<trace::Failure> execute(const trace::Trace& trace, const Compiled& compiled,
-                                      trace::Memory& memory) {
+Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::Memory& memory,
+                Ending ending) {
   static auto& executions = metrics::counter("executions");
   static auto& replays = metrics::counter("replays");
-  static auto& time = metrics::counter("execute_ns");
+  static auto& time = metrics::timer("execute");
+  RECORD_USER_SCOPE("lazuli::execute");
+  Outcome outcome;
+  const bool watched = is_watched();
+  const bool first_run = compiled->unreported && compiled->unreported.exchange(false);
+  if (watched || first_run) {
+    auto snapshot = std::make_shared<Snapshot>(
+        Snapshot{trace, compiled->varying, compiled->assumptions.fixed, compiled->settings});
+    outcome.event = {ending, nullptr, std::move(snapshot), compiled, first_run};
+  }
+
   const metrics::Stopwatch stopwatch(time);
   ++executions;
   bool done = false;
   try {
-    done = compiled.executable && run_generated(trace, compiled, memory);
+    done = compiled->executable &&
+           run_generated(trace, *compiled, memory, watched ? &outcome.event->kernel_ns : nullptr);
   } catch (const OutOfMemory&) {
     done = false;  // The replay needs less at a time, and finds the operator that cannot have it.
   }
-  std::optional<trace::Failure> failure;
   if (!done) {
     ++replays;
-    failure = replay(trace, memory);
+    outcome.failure = replay(trace, memory);
   }
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     Derived* derived = memory.buffers[slot].derived;
     if (derived != nullptr && trace.slots[slot].written) derived->clear();
   }
-  return failure;
+  if (outcome.event) {
+    outcome.event->start_ns = stopwatch.start_ns;
+    outcome.event->run_ns = stopwatch.elapsed();
+  }
+  return outcome;
+}
+
+void conclude(Outcome outcome) {
+  if (outcome.event) {
+    outcome.event->source = host::source(false);
+    publish(std::move(*outcome.event));
+  }
+  if (outcome.failure) std::rethrow_exception(outcome.failure->error);
 }
 
 void report_defect(const Compiled& compiled) {

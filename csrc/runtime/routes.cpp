@@ -13,8 +13,8 @@ namespace {
 thread_local int strictness = 0;
 
 std::string where() {
-  const std::string* line = host::source_line();
-  return line != nullptr ? ", called at " + *line : "";
+  const Source* source = host::source(false);
+  return source != nullptr ? ", called at " + source->line : "";
 }
 
 bool is_first_fallback(const std::string& name) {

@@ -1,20 +1,13 @@
 #include "runtime/trace_cache.h"
 
-#include <ATen/Parallel.h>
-
-#include <iostream>
-
-#include "base/error.h"
 #include "base/settings.h"
-#include "cpu/compile.h"
-#include "ir/interpreter.h"
 #include "observe/metrics.h"
-#include "passes/passes.h"
 
 namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kMaxVariants = 8;
+constexpr size_t kMaxRemembered = 8192;
 
 // The graphs of traces that differ only in their params.
 struct Family {
@@ -26,6 +19,7 @@ struct Family {
 struct Cache {
   std::mutex mutex;
   Lru<Family> families;
+  Lru<bool> remembered;  // Digests of traces, to tell an evicted one from a new one.
 };
 
 Cache& cache() {
@@ -33,52 +27,14 @@ Cache& cache() {
   return *instance;
 }
 
-lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying) {
-  static auto& time = metrics::counter("lower_ns");
-  const metrics::Stopwatch stopwatch(time);
-  lower::Lowered lowered = lower::lower(trace, varying);
-  passes::optimize(lowered.graph);
-  return lowered;
-}
-
-CompiledRef compile(const trace::Trace& trace, const std::vector<bool>& varying) {
-  static auto& time = metrics::counter("compile_ns");
-  static auto& traces_compiled = metrics::counter("traces_compiled");
-  const metrics::Stopwatch stopwatch(time);
-  ++traces_compiled;
-  auto compiled = std::make_shared<Compiled>();
-  try {
-    lower::Lowered lowered = optimized(trace, varying);
-    if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
-    const auto width = static_cast<int>(settings::vector_bits.number());
-    compiled->executable = settings::backend.number() == settings::kInterpreter
-                               ? ir::make_interpreter(std::move(lowered.graph))
-                               : cpu::compile(lowered.graph, {width == 0 ? 0 : 64 << width,
-                                                              static_cast<bool>(settings::winograd),
-                                                              at::get_num_threads()});
-    compiled->output_slots = std::move(lowered.output_slots);
-    compiled->assumptions = std::move(lowered.assumptions);
-  } catch (const InternalError& error) {
-    compiled->defect = error.what();  // The user's work is still done, by ATen.
-  }
-  if (settings::debug) {
-    std::cerr << "lazuli: compiled " << trace.nodes.size() << " operators in "
-              << static_cast<double>(stopwatch.elapsed()) / 1e6 << " ms\n";
-  }
-  return compiled;
-}
-
 }  // namespace
-
-CompiledRef replayed() {
-  static const auto* const none = new CompiledRef(std::make_shared<Compiled>());
-  return *none;
-}
 
 CompiledRef find_or_compile(const trace::Trace& trace) {
   static auto& hits = metrics::counter("cache_hits");
   static auto& evictions = metrics::counter("cache_evictions");
+  static auto& time = metrics::timer("cache_lookup");
   if (settings::backend.number() == settings::kAten) return replayed();
+  std::optional<metrics::Stopwatch> stopwatch(std::in_place, time);
   Words key{settings::fingerprint()};
   trace.append_key(key);
 
@@ -100,7 +56,13 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
   } else {
     for (const trace::Trace::Node& node : trace.nodes) family.signatures.push_back(node.signature);
   }
-  CompiledRef compiled = family.variants.emplace_back(compile(trace, family.varying));
+  stopwatch.reset();
+  const std::shared_ptr<Compiled> compiled = compile(trace, family.varying);
+  const std::array digest{compiled->settings, static_cast<int64_t>(trace.digest())};
+  compiled->was_evicted = family.variants.empty() && c.remembered.find(digest) != nullptr;
+  c.remembered.put(digest, true);
+  c.remembered.trim(kMaxRemembered);
+  family.variants.push_back(compiled);
   size_t bytes = key.size() * sizeof(int64_t);
   for (const CompiledRef& variant : family.variants)
     bytes += variant->executable ? variant->executable->bytes() : 0;
@@ -109,11 +71,10 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
   return compiled;
 }
 
-std::string graph_text(const trace::Trace& trace) { return to_text(optimized(trace, {}).graph); }
-
 void clear_trace_cache() {
   const std::scoped_lock lock(cache().mutex);
   cache().families.trim(0);
+  cache().remembered.trim(0);
 }
 
 }  // namespace lazuli::runtime

@@ -44,6 +44,7 @@ bool hides_write(std::string_view family, std::string_view parameter) {
 Operator describe(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
   Operator op{.handle = &handle, .name = schema.name()};
+  op.calls = &metrics::counter(std::string(kOperatorPrefix) + op.name);
   op.family = op.name.substr(op.name.find("::") + 2);
   op.in_place = op.family.ends_with('_') && !op.family.ends_with("__");
   if (op.in_place) op.family.pop_back();

@@ -3,11 +3,16 @@
 #include <string>
 #include <vector>
 
+#include "observe/metrics.h"
+
 namespace c10 {
 class OperatorHandle;
 }
 
 namespace lazuli::trace {
+
+// The names of an operator's counter and timer are this and its own.
+constexpr std::string_view kOperatorPrefix = "operator ";
 
 // An ATen operator, with the facts from its schema that tracing needs.
 struct Operator {
@@ -32,6 +37,7 @@ struct Operator {
   bool traceable = false;
   // Whether it belongs to a family that is left to ATen on purpose.
   bool library = false;
+  metrics::Counter* calls = nullptr;  // On the device.
 
   // The reference stays valid for ever.
   static const Operator& of(const c10::OperatorHandle& handle);

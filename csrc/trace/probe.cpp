@@ -234,7 +234,7 @@ std::optional<Probe> ask_convolution(const Signature& call) {
 }  // namespace
 
 Probe probe(const Signature& signature, std::span<const ir::Word> params) {
-  static auto& time = metrics::counter("probe_ns");
+  static auto& time = metrics::timer("probe");
   const metrics::Stopwatch stopwatch(time);
   const PlainDispatch plain;
   std::vector<Layout> layouts;

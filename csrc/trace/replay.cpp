@@ -51,8 +51,9 @@ std::optional<Failure> replay(const Trace& trace, Memory& memory) {
     try {
       run_node(trace, node, memory);
     } catch (c10::Error& error) {
-      error.add_context(str("raised by ", current.signature->text(),
-                            current.source != nullptr ? ", called at " + *current.source : ""));
+      error.add_context(
+          str("raised by ", current.signature->text(),
+              current.source != nullptr ? ", called at " + current.source->line : ""));
       return Failure{node, std::current_exception()};
     } catch (const std::exception&) {
       return Failure{node, std::current_exception()};

@@ -87,6 +87,7 @@ const Argument& Signature::operator[](std::string_view name) const {
 
 std::string Signature::text() const {
   std::vector<std::string> types;
+  types.reserve(tensors.size());
   for (const Argument* tensor : tensors) {
     types.push_back(ir::type_text(*ir_type(tensor->layout.dtype), tensor->layout.sizes));
   }
@@ -97,6 +98,8 @@ std::shared_ptr<Signature> SignatureKey::decode() const {
   auto signature = std::make_shared<Signature>();
   signature->op = std::bit_cast<const Operator*>(words[0]);
   signature->default_dtype = static_cast<ScalarType>(words[1]);
+  signature->digest = hash_mix(std::hash<std::string>()(signature->op->name),
+                               HashWords()(DimsRef(words).subspan(1)));
   signature->arguments.resize(signature->op->parameters.size());
   Decoder decoder(DimsRef(words).subspan(2), *signature);
   for (int i = 0; i < length(signature->arguments); ++i) {

@@ -85,6 +85,7 @@ struct Signature {
   std::vector<Argument> arguments;
   std::vector<const Argument*> tensors;
   int num_params = 0;
+  uint64_t digest = 0;  // The same in every process. It names calls in reports, and keys no cache.
 
   std::vector<Layout> results;                  // For each return that is a new tensor.
   std::vector<std::pair<int, Layout>> resized;  // Tensors that the operator gives a new layout.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "observe/source.h"
 #include "trace/signature.h"
 
 namespace lazuli::trace {
@@ -11,6 +12,7 @@ struct Slot {
   bool written = false;
   bool live = false;      // Its contents are wanted at the end.
   bool changing = false;  // An input that is being trained.
+  bool donated = false;   // A dead input, whose memory the back end may take for an output.
 
   [[nodiscard]] bool is_output() const { return written && live; }
 };
@@ -21,7 +23,7 @@ struct Trace {
     SignatureRef signature;
     int first_slot;   // In `wiring`: the slots of its tensors, then those of its defined results.
     int first_param;  // In `params`.
-    const std::string* source = nullptr;  // The user's line, where it may be needed for an error.
+    const Source* source = nullptr;  // Only where an error or an observer may need it.
   };
 
   std::vector<Node> nodes;
@@ -44,12 +46,23 @@ struct Trace {
 
   // Everything but the params. It names signatures by address, so whoever keeps it keeps them.
   void append_key(Words& key) const {
-    key.push_back(length(nodes));
-    for (const Node& node : nodes) key.push_back(reinterpret_cast<int64_t>(node.signature.get()));
-    key.insert(key.end(), wiring.begin(), wiring.end());
+    spell(key, [](const Signature& signature) { return reinterpret_cast<int64_t>(&signature); });
+  }
+
+  // A hash of the same, which outlives the signatures.
+  [[nodiscard]] uint64_t digest() const {
+    Words words;
+    spell(words, [](const Signature& signature) { return signature.digest; });
+    return HashWords()(words);
+  }
+
+  void spell(Words& words, const auto& name_of) const {
+    words.push_back(length(nodes));
+    for (const Node& node : nodes) words.push_back(name_of(*node.signature));
+    words.insert(words.end(), wiring.begin(), wiring.end());
     for (const Slot& slot : slots) {
-      key.push_back(slot.bytes << 3 | (slot.input ? 4 : 0) | (slot.is_output() ? 2 : 0) |
-                    (slot.changing ? 1 : 0));
+      words.push_back(slot.bytes << 4 | (slot.donated ? 8 : 0) | (slot.input ? 4 : 0) |
+                      (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
     }
   }
 };

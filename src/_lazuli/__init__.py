@@ -1,11 +1,13 @@
 """What the device and the torch.compile backend share. It is private, and registers no device."""
 
+import contextlib
 import os
 
 # The extension links to PyTorch's libraries, and must find its OpenMP runtime already loaded.
 import torch
 
 from _lazuli import _C
+from _lazuli.observe import listener
 from _lazuli.settings import read_environment
 
 _C.set_library_folders(
@@ -14,6 +16,9 @@ _C.set_library_folders(
         os.path.dirname(__file__) + os.sep,
         os.path.join(os.path.dirname(os.path.dirname(__file__)), "lazuli", ""),
         "<eval_with_key>",
+        contextlib.__file__,
+        "<frozen ",
     ]
 )
 read_environment()
+listener.start()

@@ -7,11 +7,14 @@ import torch
 
 from _lazuli import _C
 from _lazuli._C import FallbackError
+from _lazuli.observe.listener import explain
 from _lazuli.settings import Config
 from lazuli import _registration, metrics
 
-__all__ = ["FallbackError", "config", "device", "ir", "metrics", "strict", "sync"]
+__all__ = ["FallbackError", "config", "device", "explain", "ir", "metrics", "strict", "sync"]
 __version__ = "0.1.0"
+
+_FORMATS = ("text", "dot", "stablehlo")
 
 config = Config()
 _registration.register()
@@ -39,6 +42,8 @@ def strict() -> Iterator[None]:
 
 def ir(*tensors: torch.Tensor, format: str = "text") -> str:
     """The graph of the work that these tensors wait for; with none, of all pending work."""
-    if format != "text":
-        raise ValueError(f"lazuli.ir has no format {format!r}; the formats are: text")
-    return _C.graph_text(tensors)
+    if format not in _FORMATS:
+        formats = ", ".join(_FORMATS)
+        raise ValueError(f"lazuli.ir has no format {format!r}; the formats are: {formats}")
+    trace = _C.pending_trace(tensors)
+    return trace.graph_listing(format, "", False) if len(trace) else ""

@@ -36,7 +36,7 @@ def _before_optimizer_step(*_: Any) -> None:
 
 def _after_optimizer_step(*_: Any) -> None:
     if not torch.compiler.is_compiling():
-        _C.sync()
+        _C.sync(_C.Cause.OPTIMIZER)
 
 
 def _start_autograd() -> None:

@@ -84,7 +84,7 @@ Linker& linker() {
 
 }  // namespace
 
-std::string compile_object(const KernelSpec& spec, const Target& target) {
+std::string compile_kernel(const KernelSpec& spec, const Target& target, Code form) {
   llvm::TargetMachine& machine = machine_for(target);
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
@@ -98,13 +98,18 @@ std::string compile_object(const KernelSpec& spec, const Target& target) {
   llvm::raw_string_ostream report(problems);
   if (llvm::verifyModule(module, &report)) internal_error("malformed kernel: ", problems);
 
-  llvm::SmallString<0> object;
-  llvm::raw_svector_ostream out(object);
-  llvm::legacy::PassManager passes;
-  LAZULI_ASSERT(
-      !machine.addPassesToEmitFile(passes, out, nullptr, llvm::CodeGenFileType::ObjectFile));
-  passes.run(module);
-  return object.str().str();
+  llvm::SmallString<0> code;
+  llvm::raw_svector_ostream out(code);
+  if (form == Code::LlvmIr) {
+    module.print(out, nullptr);
+  } else {
+    using File = llvm::CodeGenFileType;
+    llvm::legacy::PassManager passes;
+    LAZULI_ASSERT(!machine.addPassesToEmitFile(
+        passes, out, nullptr, form == Code::Object ? File::ObjectFile : File::AssemblyFile));
+    passes.run(module);
+  }
+  return code.str().str();
 }
 
 std::shared_ptr<void> load_object(const std::string& object) {

@@ -8,8 +8,10 @@
 
 namespace lazuli::cpu {
 
-// An object file that defines the kernel. Thread-safe.
-std::string compile_object(const KernelSpec& spec, const Target& target);
+enum class Code : uint8_t { LlvmIr, Assembly, Object };
+
+// Thread-safe.
+std::string compile_kernel(const KernelSpec& spec, const Target& target, Code form);
 
 // Machine code in this process, freed with its last reference.
 std::shared_ptr<void> load_object(const std::string& object);

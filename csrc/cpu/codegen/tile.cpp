@@ -139,7 +139,7 @@ class TileEmitter {
       }
       const Values sums = over_segments(
           zeros(rows * kStreams),
-          [&](Value* a_offset, Value* b_offset, Value* depth, Values so_far) {
+          [&](Value* a_offset, Value* b_offset, Value* depth, const Values& so_far) {
             return e.vector_loop(
                 e.integer(0), depth, lanes_, so_far, [&](Value* k, Value* mask, Values state) {
                   Values left;

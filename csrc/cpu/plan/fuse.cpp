@@ -170,7 +170,9 @@ void Builder::link(int position, const Step& step) {
 }
 
 void Builder::emit(Step step) {
-  step.origin = origin;
+  if (step.kind != Step::Loop || step.nest.origins.empty() || contains(step.nest.tags, kReduced)) {
+    step.nest.add_origin(origin);
+  }
   Small<int, 8> siblings;
   step.for_each_access([&](const Access& access) {
     // Pieces of one buffer do not wait for each other, but an update waits for what it updates.

@@ -104,6 +104,7 @@ void Nest::store(Access access, int value, int moved_by, Op combine) {
 }
 
 int Nest::append(const Nest& other, bool forward) {
+  for (const int32_t origin : other.origins) add_origin(origin);
   Small<int, 16> position;
   for (Instr instr : other.code) {
     for (int& operand : instr.operands) operand = operand < 0 ? operand : position[operand];

@@ -35,6 +35,7 @@ struct Nest {
   Dims tags;  // What each axis belongs to; only axes with equal tags are merged.
   Small<Access, 2> accesses;
   Small<Instr, 4> code;
+  Small<int32_t> origins;  // The first few trace operators whose work it does, for reports.
 
   [[nodiscard]] int axes() const { return length(extents); }
   [[nodiscard]] int64_t points() const { return product(extents); }
@@ -51,6 +52,12 @@ struct Nest {
   void reorder_axes(DimsRef order);
   // Merges neighbours across which every access moves evenly.
   void coalesce();
+
+  void add_origin(int32_t origin) {
+    constexpr size_t kMaxOrigins = 12;
+    if (origin < 0 || origins.size() == kMaxOrigins || contains(origins, origin)) return;
+    origins.push_back(origin);
+  }
 
   // These return an equal existing entry if there is one.
   int add(const Access& access);

@@ -152,6 +152,7 @@ class Planner {
   void settle(Id id, Expr e) {
     State& state = values_[id];
     if (state.uses_left == 0) return;
+    if (e.code.size() > 1 && !is_view(graph_[id].op)) e.add_origin(b.origin);
     if (!e.code.empty() && e.points() > 0 && !(e.is_stored() && e.accesses[0].buffer >= 0)) {
       if (state.leaves) {
         b.copy(e, state.wanted_order);

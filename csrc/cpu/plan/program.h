@@ -51,7 +51,6 @@ struct Step {
   };
   Kind kind = Loop;
   bool sealed = false;  // Its order of iteration or of writing matters, so nothing fuses with it.
-  int32_t origin = -1;
   Nest nest;
   std::unique_ptr<Product> product;
   std::shared_ptr<const ir::ExternCall> call;

@@ -35,10 +35,10 @@ def measure_peak(threads: int) -> Peak:
     def run_time(work: Callable[[], Any]) -> float:
         def once() -> float:
             result = work()
-            before = lazuli.metrics.counter("execute_ns")
+            before = lazuli.metrics.timer("execute")["total"]
             lazuli.sync()
             del result
-            return (lazuli.metrics.counter("execute_ns") - before) / 1e9
+            return lazuli.metrics.timer("execute")["total"] - before
 
         return min(once() for _ in range(10))
 

@@ -3,16 +3,19 @@
 import sys
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 
 from _lazuli import _C
 from _lazuli.bench.contenders import CONTENDERS
 from _lazuli.bench.more_workloads import MORE_WORKLOADS
 from _lazuli.bench.workloads import WORKLOADS
+from _lazuli.observe.listener import explain
 
 WARM_UP_STEPS = 3
 _BURST_SECONDS = 0.25
@@ -44,6 +47,18 @@ def _burst(step: Callable[[], Any]) -> list[float]:
     return times
 
 
+def _profile(step: Callable[[], Any]) -> list[tuple[Any, ...]]:
+    """For each kernel's name: its calls, seconds, FLOPs and bytes in one step."""
+    with explain() as explanation:
+        steps = len(_burst(step)) + 1
+    totals: dict[str, Any] = defaultdict(lambda: np.zeros(4))
+    for trace in explanation.traces:
+        for kernel in trace._kernels:
+            each = (1, kernel.nanoseconds / 1e9 / trace.runs, kernel.flops, kernel.bytes)
+            totals[kernel.name] += np.array(each) * trace.runs / steps
+    return [(name, *row.tolist()) for name, row in totals.items()]
+
+
 def _serve(driver: Connection, workload: str, name: str, threads: int, profile: bool) -> None:
     contender = CONTENDERS[name]
     sync = contender.sync()
@@ -51,8 +66,7 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
     torch.manual_seed(0)
     run = (WORKLOADS | MORE_WORKLOADS)[workload](contender.device, contender.wrap)
     sync()
-    _C.reset_counters()
-    _C.enable_profile(profile)
+    _C.reset_metrics()
 
     def step() -> torch.Tensor:
         result = run()
@@ -66,14 +80,10 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
         seconds.append(time.perf_counter() - start)
         outputs.append(result.cpu().double().numpy())
         compiles.append(_compiles())
-    _C.take_profile()
     driver.send({"first_step": seconds[0], "outputs": outputs})
 
-    steps = 0
     while driver.recv() == "time":
-        times = _burst(step)
-        steps += len(times) + 1
-        driver.send({"times": times})
+        driver.send({"times": _burst(step)})
     driver.send(
         {
             "peak_bytes": _peak_bytes(),
@@ -83,10 +93,7 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
             "flat_accesses": _C.counters().get("flat_accesses", 0),
             "fallbacks": _calls(_C.FALLBACK_PREFIX),
             "library_calls": _calls(_C.LIBRARY_PREFIX),
-            "profile": [
-                (kernel, calls / steps, nanoseconds / 1e9 / steps, flops / steps, moved / steps)
-                for kernel, calls, nanoseconds, flops, moved in _C.take_profile()
-            ],
+            "profile": _profile(step) if profile else [],
         }
     )
 

@@ -1,6 +1,9 @@
 """Describes a run of compilable nodes to the C++ side, as a template of a trace."""
 
+import functools
 import operator
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +17,7 @@ from _lazuli._C import Kind
 from _lazuli.fx.operators import ENUMERATIONS, is_view, value_of
 from _lazuli.fx.symbols import Symbols, expression
 
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIST_KINDS = {"BoolType": Kind.BOOLS, "FloatType": Kind.FLOATS}
 
 
@@ -32,6 +36,14 @@ def _number_type(value: Any) -> torch.dtype:
 
 def _without_optional(kind: Any) -> Any:
     return kind.getElementType() if kind.kind() == "OptionalType" else kind
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_line(stack_trace: str | None) -> str:
+    """The innermost frame outside PyTorch."""
+    frames = re.findall(r'^\s*File "(.*)", line (\d+)', stack_trace or "", re.MULTILINE)
+    lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_TORCH_FOLDER)]
+    return lines[-1].encode(errors="replace").decode() if lines else ""
 
 
 def _start(tensor: torch.Tensor) -> Any:
@@ -120,7 +132,7 @@ class Segment:
             return self._storages[source]
 
         schema = node.target._schema  # type: ignore[union-attr]
-        self._template.begin(schema.name, schema.overload_name)
+        self._template.begin(schema.name, schema.overload_name, _source_line(node.stack_trace))
         written = {}
         for position, parameter in enumerate(schema.arguments):
             given = position < len(node.args)

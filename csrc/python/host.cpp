@@ -1,0 +1,88 @@
+// The interpreter's side of observe/host.h.
+#include "observe/host.h"
+
+#include <pybind11/stl.h>
+
+#include "python/bindings.h"
+
+namespace lazuli::python {
+namespace {
+
+namespace py = pybind11;
+
+// Frames in files under these folders are not the user's.
+std::vector<std::string> library_folders;
+
+PyObject* fallback_error = nullptr;
+
+std::string_view text_of(PyObject* string) {
+  const char* text = PyUnicode_AsUTF8(string);
+  if (text == nullptr) PyErr_Clear();
+  return text != nullptr ? text : "?";
+}
+
+Source::Phase phase_of(std::string_view function) {
+  if (function.ends_with("zero_grad")) return Source::ZeroGrad;
+  if (function == "_engine_run_backward") return Source::Backward;
+  return function.starts_with("Optimizer.profile_hook_step") ? Source::Optimizer : Source::Forward;
+}
+
+const Source* source(bool with_phase) {
+  if (Py_IsInitialized() == 0) return nullptr;
+  const py::gil_scoped_acquire gil;
+  const auto own = [](auto* object) {
+    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+  };
+  Source found;
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame && (found.line.empty() || (with_phase && found.phase == Source::Forward))) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const py::object held = own(PyFrame_GetCode(raw));
+    const auto* code = reinterpret_cast<PyCodeObject*>(held.ptr());
+    const std::string_view file = text_of(code->co_filename);
+    const auto holds_file = [&](const std::string& folder) { return file.starts_with(folder); };
+    if (found.line.empty() && std::ranges::none_of(library_folders, holds_file)) {
+      found.line = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
+    }
+    if (with_phase && found.phase == Source::Forward) {
+      found.phase = phase_of(text_of(code->co_qualname));
+    }
+    frame = own(PyFrame_GetBack(raw));
+  }
+  return found.line.empty() ? nullptr : found.interned();
+}
+
+void warn(const std::string& message) {
+  if (Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  py::module_::import("logging").attr("getLogger")("lazuli").attr("warning")("lazuli: %s", message);
+}
+
+void refuse_fallback(const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  PyErr_SetString(fallback_error, message.c_str());
+  throw py::error_already_set();
+}
+
+void without_gil(host::Work work) {
+  std::optional<py::gil_scoped_release> unlocked;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) unlocked.emplace();
+  work();
+}
+
+}  // namespace
+
+void bind_host(py::module_& module) {
+  host::source = &source;
+  host::warn = &warn;
+  host::refuse_fallback = &refuse_fallback;
+  host::without_gil = &without_gil;
+  fallback_error = PyErr_NewExceptionWithDoc("lazuli.FallbackError",
+                                             "An operator has no generated code, in strict mode.",
+                                             PyExc_RuntimeError, nullptr);
+  module.attr("FallbackError") = py::handle(fallback_error);
+  module.def("set_library_folders",
+             [](std::vector<std::string> folders) { library_folders = std::move(folders); });
+}
+
+}  // namespace lazuli::python

@@ -1,0 +1,186 @@
+// Hands metrics, events and traces to the reports, which are written in Python.
+#include <pybind11/stl.h>
+
+#include "base/text.h"
+#include "python/bindings.h"
+#include "runtime/listing.h"
+#include "runtime/routes.h"
+
+namespace lazuli::python {
+namespace {
+
+namespace py = pybind11;
+using runtime::Ending;
+using runtime::Event;
+using runtime::Snapshot;
+using trace::Argument;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+PyObject* listener = nullptr;
+
+void publish(Event event) {
+  if (listener == nullptr || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  py::handle{listener}(std::move(event));
+}
+
+py::tuple describe(const trace::Layout& layout) {
+  return py::make_tuple(name(*trace::ir_type(layout.dtype)), join(layout.sizes),
+                        join(layout.strides));
+}
+
+std::string option_text(const Argument& argument) {
+  Small<double> floats;
+  switch (argument.kind) {
+    case Argument::Int: return str(argument.ints[0]);
+    case Argument::Bool: return argument.ints[0] != 0 ? "True" : "False";
+    case Argument::Ints:
+    case Argument::Bools: return "[" + join(argument.ints) + "]";
+    case Argument::Floats:
+      for (const ir::Word word : argument.ints) floats.push_back(ir::to_double(word));
+      return "[" + join(floats) + "]";
+    case Argument::Text: return argument.text;
+    default:
+      return argument.is_number() ? str("<", name(*trace::ir_type(argument.layout.dtype)), ">")
+                                  : "";
+  }
+}
+
+// (name, falls back, tensors and results, which of those are written, options, params).
+// A param is (its label, whether it is a float).
+py::tuple describe(const trace::Signature& signature) {
+  py::list layouts;
+  py::list written;
+  py::list options;
+  py::list params(signature.num_params);
+  for (const Argument* tensor : signature.tensors) {
+    layouts.append(describe(tensor->layout));
+    written.append(tensor->written);
+    params[tensor->param] = py::make_tuple(str("the offset of operand ", tensor->tensor), false);
+  }
+  for (const trace::Layout& result : signature.results) {
+    if (result.defined()) layouts.append(describe(result));
+  }
+  for (int i = 0; i < length(signature.arguments); ++i) {
+    const Argument& argument = signature.arguments[i];
+    const std::string& name = signature.op->parameters[i].name;
+    if (const std::string text = option_text(argument); !text.empty()) {
+      options.append(str(name, "=", text));
+    }
+    if (!argument.is_number()) continue;
+    params[argument.param] =
+        py::make_tuple(str("the number `", name, "`"), argument.word_type() == ir::DType::F64);
+  }
+  return py::make_tuple(signature.op->name, signature.route == trace::Route::Fallback,
+                        py::tuple(layouts), py::tuple(written), py::tuple(options),
+                        py::tuple(params));
+}
+
+// For each operator: (its signature, slots, first param, line, phase).
+py::list calls_of(const Snapshot& snapshot) {
+  const trace::Trace& trace = snapshot.trace;
+  std::unordered_map<const trace::Signature*, py::object> signatures;
+  py::list calls;
+  for (int i = 0; i < length(trace.nodes); ++i) {
+    const trace::Trace::Node& node = trace.nodes[i];
+    py::object& signature = signatures[node.signature.get()];
+    if (!signature) signature = describe(*node.signature);
+    const std::span<const int32_t> slots = trace.slots_of(i);
+    const Source source = node.source != nullptr ? *node.source : Source();
+    calls.append(py::make_tuple(signature, std::vector(slots.begin(), slots.end()),
+                                node.first_param, source.line, static_cast<int>(source.phase)));
+  }
+  return calls;
+}
+
+uint64_t key_of(const Snapshot& snapshot) {
+  uint64_t key = hash_mix(snapshot.trace.digest(), snapshot.settings);
+  for (const auto& [param, word] : snapshot.fixed) key = hash_mix(hash_mix(key, param), word);
+  return key;
+}
+
+void bind_snapshot(py::module_& module) {
+  py::class_<Snapshot, std::shared_ptr<Snapshot>>(module, "Snapshot")
+      .def("__len__", [](const Snapshot& self) { return self.trace.nodes.size(); })
+      .def_readonly("fixed", &Snapshot::fixed)
+      .def_readonly("settings", &Snapshot::settings)
+      .def("key", &key_of)
+      .def("calls", &calls_of)
+      .def("params", [](const Snapshot& self) { return self.trace.params; })
+      .def("slots",
+           [](const Snapshot& self) {
+             py::list slots;
+             for (const trace::Slot& slot : self.trace.slots) {
+               slots.append(py::make_tuple(slot.bytes, slot.input, slot.is_output(), slot.changing,
+                                           slot.donated));
+             }
+             return slots;
+           })
+      .def("graph_listing", &runtime::graph_listing, Unlocked())
+      .def("kernel_listing", &runtime::kernel_listing, Unlocked());
+}
+
+py::list kernels_of(const Event& event) {
+  py::list kernels;
+  if (!event.compiled->executable) return kernels;
+  for (const auto& [name, origins, flops, bytes] : event.compiled->executable->kernels()) {
+    kernels.append(py::make_tuple(name, std::vector(origins.begin(), origins.end()), flops, bytes));
+  }
+  return kernels;
+}
+
+void bind_event(py::module_& module) {
+  py::enum_<Ending::Cause>(module, "Cause")
+      .value("SYNC", Ending::Sync)
+      .value("HOST_READ", Ending::HostRead)
+      .value("HOST_WRITE", Ending::HostWrite)
+      .value("OPTIMIZER", Ending::Optimizer)
+      .value("BOUND", Ending::Bound)
+      .value("CHECK", Ending::Check)
+      .value("LIBRARY", Ending::Library)
+      .value("FALLBACK", Ending::Fallback)
+      .value("COLLECTIVE", Ending::Collective)
+      .value("COMPILE", Ending::Compile)
+      .value("COMPILE_INPUT", Ending::CompileInput);
+  py::class_<Event>(module, "Event")
+      .def_property_readonly("cause", [](const Event& e) { return e.ending.cause; })
+      .def_property_readonly(
+          "operator",
+          [](const Event& e) { return e.ending.op != nullptr ? e.ending.op->name : ""; })
+      .def_property_readonly(
+          "line", [](const Event& e) { return e.source != nullptr ? e.source->line : ""; })
+      .def_property_readonly("was_evicted", [](const Event& e) { return e.compiled->was_evicted; })
+      .def_property_readonly("compile_start_ns",
+                             [](const Event& e) { return e.compiled->start_ns; })
+      .def_property_readonly("compile_ns", [](const Event& e) { return e.compiled->compile_ns; })
+      .def_readonly("snapshot", &Event::snapshot)
+      .def_readonly("first_run", &Event::first_run)
+      .def_readonly("start_ns", &Event::start_ns)
+      .def_readonly("run_ns", &Event::run_ns)
+      .def_readonly("kernel_ns", &Event::kernel_ns)
+      .def("kernels", &kernels_of);
+  runtime::publish = &publish;
+  module.def("set_listener", [](py::object function) { listener = function.release().ptr(); });
+  module.def("add_watchers", [](int change) { runtime::watchers += change; });
+}
+
+}  // namespace
+
+void bind_observers(py::module_& module) {
+  module.def("counters", &metrics::counters);
+  module.def("timers", [] {
+    py::dict timers;
+    for (const auto& [name, t] : metrics::timers()) {
+      timers[name.c_str()] = py::make_tuple(t.count, t.total, t.p50, t.p90, t.p99, t.max);
+    }
+    return timers;
+  });
+  module.def("reset_metrics", &metrics::reset);
+  module.attr("FALLBACK_PREFIX") = runtime::kFallbackPrefix;
+  module.attr("LIBRARY_PREFIX") = runtime::kLibraryPrefix;
+  module.attr("OPERATOR_PREFIX") = trace::kOperatorPrefix;
+  bind_snapshot(module);
+  bind_event(module);
+}
+
+}  // namespace lazuli::python

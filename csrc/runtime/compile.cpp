@@ -1,0 +1,73 @@
+#include "runtime/compile.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/record_function.h>
+
+#include <iostream>
+
+#include "base/error.h"
+#include "base/settings.h"
+#include "ir/interpreter.h"
+#include "observe/metrics.h"
+#include "passes/passes.h"
+
+namespace lazuli::runtime {
+namespace {
+
+lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying) {
+  static auto& time = metrics::timer("lower");
+  const metrics::Stopwatch stopwatch(time);
+  lower::Lowered lowered = lower::lower(trace, varying);
+  passes::optimize(lowered.graph);
+  return lowered;
+}
+
+std::unique_ptr<ir::Executable> make_executable(const trace::Trace& trace, ir::Graph graph) {
+  switch (settings::backend.number()) {
+    case settings::kInterpreter: return ir::make_interpreter(std::move(graph));
+    default: return cpu::compile(graph, cpu_options());
+  }
+}
+
+}  // namespace
+
+cpu::CompileOptions cpu_options() {
+  const auto width = static_cast<int>(settings::vector_bits.number());
+  return {width == 0 ? 0 : 64 << width, static_cast<bool>(settings::winograd),
+          at::get_num_threads()};
+}
+
+std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying) {
+  static auto& time = metrics::timer("compile");
+  static auto& traces_compiled = metrics::counter("traces_compiled");
+  RECORD_USER_SCOPE("lazuli::compile");
+  const metrics::Stopwatch stopwatch(time);
+  auto compiled = std::make_shared<Compiled>();
+  try {
+    lower::Lowered lowered = optimized(trace, varying);
+    if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
+    compiled->executable = make_executable(trace, std::move(lowered.graph));
+    compiled->output_slots = std::move(lowered.output_slots);
+    compiled->assumptions = std::move(lowered.assumptions);
+  } catch (const InternalError& error) {
+    compiled->defect = error.what();  // The user's work is still done, by ATen.
+  }
+  ++traces_compiled;
+  compiled->varying = varying;
+  compiled->settings = settings::fingerprint();
+  compiled->start_ns = stopwatch.start_ns;
+  compiled->compile_ns = stopwatch.elapsed();
+  compiled->unreported = true;
+  if (settings::debug) {
+    std::cerr << "lazuli: compiled " << trace.nodes.size() << " operators in "
+              << static_cast<double>(compiled->compile_ns) / 1e6 << " ms\n";
+  }
+  return compiled;
+}
+
+CompiledRef replayed() {
+  static const auto* const none = new CompiledRef(std::make_shared<Compiled>());
+  return *none;
+}
+
+}  // namespace lazuli::runtime

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "cpu/compile.h"
+#include "ir/executable.h"
+#include "lower/lower.h"
+
+namespace lazuli::runtime {
+
+// A trace, ready to run. Whoever may run it holds a reference; eviction drops only the cache's.
+struct Compiled {
+  std::unique_ptr<ir::Executable> executable;  // Null if ATen is to replay the trace.
+  std::vector<int> output_slots;
+  lower::Assumptions assumptions;
+  std::string defect;  // Why there is no executable, if that is a fault of ours.
+
+  // How it came about.
+  std::vector<bool> varying;
+  int64_t settings = 0;
+  bool was_evicted = false;  // The cache had held the same trace before.
+  int64_t start_ns = 0;
+  int64_t compile_ns = 0;
+  mutable std::atomic<bool> unreported = false;
+};
+using CompiledRef = std::shared_ptr<const Compiled>;
+
+// For the back end that the settings name. `varying` is as for lower::lower.
+std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying);
+
+// Runs ATen operator by operator.
+CompiledRef replayed();
+
+cpu::CompileOptions cpu_options();
+
+}  // namespace lazuli::runtime

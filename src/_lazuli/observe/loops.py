@@ -1,0 +1,42 @@
+"""Warns, once, of a loop that keeps compiling."""
+
+import logging
+
+from _lazuli import _C
+from _lazuli.observe.causes import CAUSES
+from _lazuli.observe.difference import EVICTION, first_difference, share
+from _lazuli.observe.outline import Outline
+
+# A healthy loop compiles its first step, its second, and perhaps a short batch and an evaluation.
+_COMPILES = 8
+_LINES_KEPT = 16
+
+
+class LoopWatch:
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[int, Outline]] = {}
+        self._has_warned = False
+
+    def reset(self) -> None:
+        self._last.clear()
+        self._has_warned = False
+
+    def note_compile(self, event: _C.Event) -> None:
+        if self._has_warned:
+            return
+        new = Outline(event)
+        count, old = self._last.pop(event.line, (0, new))
+        if count + 1 < _COMPILES:
+            self._last[event.line] = count + 1, new
+            for line in list(self._last)[:-_LINES_KEPT]:
+                self._last.pop(line, None)
+        elif event.was_evicted or share(old.places, new.places) >= 0.5:
+            self._has_warned = True
+            self._last.clear()
+            found = EVICTION if event.was_evicted else first_difference(old, new)
+            cause = CAUSES[found.cause]
+            logging.getLogger("lazuli").warning(
+                f"lazuli: the step ended by %s has compiled {_COMPILES} times, "
+                "the last for %s: %s. %s lazuli.explain() tells more.",
+                *(new.ending, cause.title, found.what, cause.advice),
+            )
