@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(lazuli LANGUAGES C CXX)
 
 option(LAZULI_TESTS "Build the C++ tests" OFF)
+set(LAZULI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,6 +14,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+
+if(LAZULI_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
+  add_compile_options(-fsanitize=${LAZULI_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${LAZULI_SANITIZE})
 endif()
 
 find_program(CCACHE ccache)
@@ -32,7 +39,7 @@ function(sources variable)
 endfunction()
 
 # The compiler does not know PyTorch: its headers are not even on the include path.
-sources(compiler_sources base observe ir passes cpu)
+sources(compiler_sources base observe ir passes cpu stablehlo xla)
 add_library(lazuli_compiler STATIC ${compiler_sources})
 target_include_directories(lazuli_compiler PUBLIC csrc)
 target_compile_options(lazuli_compiler PUBLIC -Wall -Wextra -Wno-missing-field-initializers
@@ -47,6 +54,8 @@ set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.
 target_link_options(_C PRIVATE LINKER:--build-id LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 install(TARGETS _C DESTINATION _lazuli)
+file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION _lazuli)
 
 if(LAZULI_TESTS)
   find_package(GTest REQUIRED)

@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format bench conformance fuzz build clean
+.PHONY: demo test test-gpu lint format bench conformance fuzz soak sanitize wheel \
+  check-packages build clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -10,6 +11,24 @@ demo: build
 test: build
 	build/lazuli_tests --gtest_brief=1
 	$(BIN)/python -m pytest
+
+test-gpu: build
+	$(BIN)/python -m pip install --quiet 'jax[cuda13]>=0.10.2,<0.11'
+	JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest tests/xla
+
+soak: build
+	PYTHONPATH=tests $(BIN)/python -m support.soak
+
+sanitize: build
+	scripts/sanitize.sh
+
+wheel: build
+	rm -f dist/torch_lazuli-*.whl
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . \
+	  -Cbuild-dir=build/wheel
+
+check-packages: wheel
+	scripts/check_packages.sh $(PYTHON)
 
 bench: build
 	$(BIN)/python -m lazuli.bench $(ARGS)

@@ -4,6 +4,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+file(STRINGS ${torch_root}/version.py torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9][^+'\"]*" torch_version "${torch_version}")
 
 add_library(lazuli_torch INTERFACE)
 target_include_directories(lazuli_torch SYSTEM INTERFACE ${torch_root}/include

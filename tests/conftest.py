@@ -5,6 +5,7 @@ import pytest
 
 _cache = tempfile.TemporaryDirectory()
 os.environ["LAZULI_CACHE_DIR"] = _cache.name
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import torch  # noqa: E402
 

@@ -10,13 +10,7 @@ pytestmark = pytest.mark.falls_back  # Each outcome says whether its fallbacks a
 
 @pytest.mark.parametrize(("position", "name"), list(enumerate(opinfo.ENTRIES)))
 def test_entry_matches_eager(position, name):
-    kinds = opinfo.checks_of(opinfo.ENTRIES[name])
-    chosen = {kinds[0], kinds[position % len(kinds)]} if kinds else set()
-    outcomes = {kind: opinfo.check(name, kind, most=3) for kind in chosen}
-    failures = {
-        kind: o.failure for kind, o in outcomes.items() if not conformance.known_cause(name, kind)
-    }
-    assert failures == dict.fromkeys(failures)
+    conformance.check_sample(position, name, most=3)
 
 
 def test_a_core_operator_without_its_lowering_fails():

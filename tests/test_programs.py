@@ -1,38 +1,42 @@
 """The examples and the benchmark runner, run as a user would."""
 
 import json
-import pathlib
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from _lazuli.bench.driver import largest_error
-from support.compare import run_python
-
-ROOT = pathlib.Path(__file__).parents[1]
+from support.compare import ROOT, printed, run_command
 
 
-def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize("name", ["classify_image", "embed_sentences"])
+@pytest.mark.parametrize(
+    "name", ["classify_image", "embed_sentences", "generate_gpt2", "generate_t5"]
+)
 def test_an_example_prints_the_same_on_both_devices(name):
-    eager, ours = run(f"examples/{name}.py").stdout.splitlines()
+    eager, ours = printed(f"examples/{name}.py").splitlines()
     assert ours == eager.replace("cpu", "lazuli:0", 1)
 
 
-def test_the_readmes_example():
-    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert run_python(source).splitlines()[-1] == "{}"
+def test_fine_tuning_learns():
+    assert printed("examples/fine_tune_distilbert.py").splitlines()[-3:] == [
+        "The hotel was excellent. praise",
+        "The hotel was horrible. complaint",
+        "fallbacks: {}",
+    ]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/xla.md"])
+def test_the_code_on_a_page_runs_and_prints_what_it_says(page, tmp_path):
+    source = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    promised = re.findall(r"^ *print\(.*\)  # (.*)$", source, re.MULTILINE)
+    script = f"import os; os.chdir({str(tmp_path)!r})\n{source}"
+    assert printed("-c", script).splitlines() == promised != []
 
 
 def test_the_benchmark_writes_checked_rows(tmp_path):
     options = ["--filter", "recurrent", "--contenders", "device", "--repeat", "1", "--profile"]
-    result = run("-m", "lazuli.bench", *options, "--json", tmp_path / "rows.json")
+    result = run_command("-m", "lazuli.bench", *options, "--json", tmp_path / "rows.json")
     eager, ours = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert result.returncode == 0
     assert "GFLOP/s" in result.stdout
@@ -42,7 +46,7 @@ def test_the_benchmark_writes_checked_rows(tmp_path):
 
 
 def test_a_workload_that_fails_is_a_row_that_says_why():
-    result = run(
+    result = run_command(
         "-m", "lazuli.bench", "--filter", "bert", "--contenders", "eager", "--timeout", "1"
     )
     assert result.returncode == 1

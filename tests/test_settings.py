@@ -7,7 +7,7 @@ from support.compare import run_python, start_python
 
 
 def test_a_bad_value_lists_the_valid_ones_and_changes_nothing():
-    with pytest.raises(ValueError, match="one of cpu, aten, interpreter"):
+    with pytest.raises(ValueError, match="one of cpu, aten, interpreter, xla"):
         lazuli.config.backend = "gpu"
     with pytest.raises(ValueError, match="whole number"):
         lazuli.config.cache_size = -1

@@ -14,20 +14,22 @@ class Derived {
  public:
   // What `make` returns for this recipe; or null at the first request, since a buffer that is asked
   // for once and then written, as in training, is not worth a second copy.
+  // Recipes for different types of data must differ.
   template <class Make>
-  std::shared_ptr<char> get(DimsRef recipe, Make&& make) {
+  auto get(DimsRef recipe, Make&& make) -> decltype(make()) {
     std::unique_lock lock(mutex_);
-    const std::shared_ptr<char>* found = entries_.find(recipe);
+    const std::shared_ptr<void>* found = entries_.find(recipe);
     if (found == nullptr) {
       entries_.put(recipe, nullptr);
       entries_.trim(kMaxRecipes);
       return nullptr;
     }
-    if (*found) return *found;
+    if (*found) return std::static_pointer_cast<typename decltype(make())::element_type>(*found);
     lock.unlock();
-    std::shared_ptr<char> made = make();
+    auto made = make();
     lock.lock();
-    return entries_.put(recipe, std::move(made));
+    entries_.put(recipe, made);
+    return made;
   }
 
   void clear() {
@@ -39,7 +41,7 @@ class Derived {
   // Several weights may be views of one buffer, as in a flattened LSTM or a mapped checkpoint.
   static constexpr size_t kMaxRecipes = 1024;
   std::mutex mutex_;
-  Lru<std::shared_ptr<char>> entries_;
+  Lru<std::shared_ptr<void>> entries_;
 };
 
 }  // namespace lazuli

@@ -21,6 +21,13 @@ constexpr size_t kMapFrom = size_t{256} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kAlwaysKept = size_t{16} << 20;
 
+// The address sanitizer has to see each block made and freed.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kPools = false;
+#else
+constexpr bool kPools = true;
+#endif
+
 struct alignas(kLine) Header {
   size_t capacity;
   uint64_t released_at;
@@ -33,7 +40,7 @@ size_t capacity_for(size_t bytes) {
 }
 
 void* system_allocate(size_t capacity) {
-  if (capacity < kMapFrom) return std::aligned_alloc(kLine, capacity);
+  if (capacity < kMapFrom || !kPools) return std::aligned_alloc(kLine, capacity);
   const size_t slack = capacity >= kHugePage ? kHugePage : 0;
   void* mapped =
       mmap(nullptr, capacity + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -49,7 +56,7 @@ void* system_allocate(size_t capacity) {
 }
 
 void system_release(Header* header) {
-  if (header->capacity < kMapFrom) {
+  if (header->capacity < kMapFrom || !kPools) {
     std::free(header);
   } else {
     munmap(header, header->capacity);
@@ -127,6 +134,7 @@ void release(void* data) noexcept {
   p.usage.in_use -= header->capacity;
   p.usage.pooled += header->capacity;
   p.unused[header->capacity].push_back(header);
+  if (!kPools) p.shrink_to(0);
 }
 
 void trim() {

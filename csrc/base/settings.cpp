@@ -74,13 +74,14 @@ std::string Setting::text() const {
 }
 
 Setting backend("backend", Kind::Choice, "cpu", "What runs a trace.",
-                {"cpu", "aten", "interpreter"});
+                {"cpu", "aten", "interpreter", "xla"});
 Setting strict("strict", Kind::Flag, "0", "A fallback raises FallbackError.");
 Setting cache_size("cache_size", Kind::Count, "1024", "Compiled traces kept in memory.");
 Setting cache_bytes("cache_bytes", Kind::Count, "268435456", "Bytes of compiled traces kept.");
 Setting cache_dir("cache_dir", Kind::Path, default_cache_dir(),
                   "The folder of the disk cache; empty turns it off.");
 Setting disk_cache_bytes("disk_cache_bytes", Kind::Count, "268435456", "Bound on the disk cache.");
+Setting cache_read_only("cache_read_only", Kind::Flag, "0", "Nothing is added to the disk cache.");
 Setting max_pending_ops("max_pending_ops", Kind::Count, "20000",
                         "A step ends at this many recorded operators.");
 Setting max_pending_bytes("max_pending_bytes", Kind::Count, "1073741824",

@@ -32,7 +32,7 @@ class Setting {
   std::atomic<int64_t> number_ = 0;
 };
 
-enum Backend : uint8_t { kCpu, kAten, kInterpreter };
+enum Backend : uint8_t { kCpu, kAten, kInterpreter, kXla };
 enum Dropout : uint8_t { kEagerMasks, kCounterMasks };
 
 extern Setting backend;
@@ -41,6 +41,7 @@ extern Setting cache_size;
 extern Setting cache_bytes;
 extern Setting cache_dir;
 extern Setting disk_cache_bytes;
+extern Setting cache_read_only;
 extern Setting max_pending_ops;
 extern Setting max_pending_bytes;
 extern Setting vector_bits;

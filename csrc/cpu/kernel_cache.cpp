@@ -46,6 +46,7 @@ std::string object_for(const Words& key, const KernelSpec& spec, const Target& t
   std::string object = compile_kernel(spec, target, Code::Object);
   time.add(metrics::now_ns() - start);
   ++compiled;
+  if (settings::cache_read_only) return object;
   disk_cache::write(disk_key, object);
   if ((since_trim += std::ssize(object)) > settings::disk_cache_bytes.number() / kTrimsPerBound) {
     since_trim = 0;

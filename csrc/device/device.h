@@ -20,6 +20,17 @@ inline bool is_ours(const at::TensorBase& tensor) {
   return tensor.defined() && tensor.is_privateuseone();
 }
 
+// An argument with `change` applied to each of its tensors.
+template <class Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor())
+    return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
+  if (!value.isList()) return value;
+  c10::impl::GenericList changed(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
+  return changed;
+}
+
 // Makes PrivateUse1 the lazuli device, for good. Defined in registration.cpp.
 void register_device();
 
@@ -40,6 +51,12 @@ void add_memory_ops(torch::Library& library);
 
 // composites.cpp: operators written in terms of others.
 void add_composites(torch::Library& below_autograd, torch::Library& above_autograd);
+
+// collectives.cpp
+void add_collectives(torch::Library& library);
+
+// xla_name.cpp
+void register_xla_name();
 
 // autocast.cpp
 void add_autocast(torch::Library& library);

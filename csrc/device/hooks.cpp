@@ -49,7 +49,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     // Autograd records events too, without timing; those must not cut the step.
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) step::end();
+    if (flag == c10::EventFlag::TIMING) step::end();
     if (*event == nullptr) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }

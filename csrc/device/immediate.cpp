@@ -40,16 +40,6 @@ c10::Storage device_copy(const c10::Storage& cpu) {
   return storage;
 }
 
-template <class Change>
-c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
-  if (value.isTensor())
-    return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
-  if (!value.isList()) return value;
-  c10::impl::GenericList changed(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
-  return changed;
-}
-
 std::string describe(const trace::Operator& op, std::span<const c10::IValue> arguments) {
   std::vector<std::string> types;
   for (const c10::IValue& argument : arguments) {

@@ -76,6 +76,7 @@ void register_device() {
         DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
     library("_", key).fallback(CppFunction::makeFromBoxedFunction<&refuse>());
   }
+  add_collectives(library("c10d", DispatchKey::PrivateUse1));
   add_autocast(library("aten", DispatchKey::AutocastPrivateUse1));
   library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
 }

@@ -3,6 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <pthread.h>
 
+#include <unordered_set>
+
 #include "base/settings.h"
 #include "observe/host.h"
 #include "observe/metrics.h"
@@ -17,7 +19,7 @@ using trace::Signature;
 
 class Step {
  public:
-  std::mutex mutex;
+  host::OuterMutex mutex;
   trace::Trace trace;
   std::vector<c10::intrusive_ptr<State>> states;  // By slot.
   std::vector<int> unchecked;                     // Nodes that may yet raise.
@@ -41,13 +43,13 @@ class Step {
     trace::Memory memory(states.size());
     for (int slot = 0; slot < length(states); ++slot) {
       const BufferRef& buffer = states[slot]->buffer;
-      if (buffer) memory.buffers[slot] = {buffer->block.get(), &buffer->derived};
+      if (buffer) memory.buffers[slot] = {buffer->block.get(), &buffer->derived, 0, &buffer->residence};
     }
     return memory;
   }
 
   // Runs the trace, and unlocks before it reports anything.
-  void end(std::unique_lock<std::mutex>& lock, Ending ending) {
+  void end(std::unique_lock<host::OuterMutex>& lock, Ending ending) {
     static auto& time = metrics::timer("trace");
     if (trace.nodes.empty()) {
       lock.unlock();
@@ -55,6 +57,7 @@ class Step {
     }
     time.add(metrics::now_ns() - start_ns);
     for (int slot = 0; slot < length(states); ++slot) trace.slots[slot].live = states[slot]->alive;
+    mark_donations();
     const runtime::CompiledRef compiled = runtime::find_or_compile(trace);
     trace::Memory results = memory();
     runtime::Outcome outcome = runtime::execute(trace, compiled, results, ending);
@@ -65,6 +68,18 @@ class Step {
   }
 
  private:
+  // The marks are part of the trace's key, so they go only where an output could use the memory.
+  void mark_donations() {
+    const bool donates = settings::backend.number() == settings::kXla;
+    std::unordered_set<int64_t> wanted;
+    for (const trace::Slot& slot : trace.slots) {
+      if (donates && slot.is_output() && !slot.input) wanted.insert(slot.bytes);
+    }
+    for (trace::Slot& slot : trace.slots) {
+      slot.donated = donates && slot.input && !slot.live && wanted.contains(slot.bytes);
+    }
+  }
+
   void keep(trace::Memory& results, const std::optional<trace::Failure>& failure) {
     // Slots are numbered as they are first used, so those made by or after a failure come last.
     int made_in_time = failure ? 0 : length(states);
@@ -79,7 +94,7 @@ class Step {
       if (failure && slot >= made_in_time) {
         state.error = failure->error;
       } else if (results.made[slot]) {
-        state.buffer = std::make_shared<Buffer>(std::move(results.made[slot]));
+        state.buffer = std::make_shared<Buffer>(std::move(results.made[slot]), results.residence_of(slot));
       }
     }
     states.clear();
@@ -94,8 +109,16 @@ class Step {
 
 Step& pending() {
   static Step* const instance = [] {
-    const auto unlock = [] { pending().mutex.unlock(); };
-    pthread_atfork([] { pending().mutex.lock(); }, unlock, unlock);
+    // jaxlib may start a process while this thread has the lock.
+    static thread_local bool locked = false;
+    const auto lock = [] {
+      locked = !pending().mutex.is_mine();
+      if (locked) pending().mutex.lock();
+    };
+    const auto unlock = [] {
+      if (locked) pending().mutex.unlock();
+    };
+    pthread_atfork(lock, unlock, unlock);
     return new Step;
   }();
   return *instance;
@@ -142,7 +165,7 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
     if (step.is_pending(state) || !state.buffer) {
       unchecked = true;
     } else if (!is_met(requirement, argument.layout,
-                       state.buffer->block.get() +
+                       state.buffer->on_host() +
                            params[argument.param] * argument.layout.item_bytes())) {
       return Outcome::WouldRaise;
     }
@@ -210,10 +233,17 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
     BufferRef buffer =
         state.buffer ? state.buffer : std::make_shared<Buffer>(memory::block(state.bytes));
     if (state.slot < 0) state.buffer = buffer;
+    if (!use.overwritten && !use.anywhere) buffer->on_host();
+    if (use.written && !use.anywhere) buffer->residence.forget_remote();
     if (use.written) buffer->derived.clear();
     buffers.push_back(std::move(buffer));
   }
   return buffers;
+}
+
+void exclusively(llvm::function_ref<void()> work) {
+  const std::scoped_lock lock(pending().mutex);
+  work();
 }
 
 bool is_involved(const State& state) {

@@ -28,9 +28,12 @@ struct Use {
   State* state;
   bool written;
   bool overwritten = false;  // Its old contents do not matter.
+  bool anywhere = false;     // The user attends to its residence, and does so `exclusively`.
 };
 // The memory of storages, for the host to use at once. It ends the step only if it has to.
 Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
+// Runs `work` while no step can.
+void exclusively(llvm::function_ref<void()> work);
 // Whether acquiring a storage for writing would end the step.
 bool is_involved(const State& state);
 bool has_contents(const State& state);

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "base/derived.h"
+#include "base/residence.h"
 
 // Laziness lives in the storage. A device tensor is an ordinary strided tensor; its storage's data
 // pointer is only a name, which leads to a State.
@@ -14,8 +15,16 @@ constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 inline c10::Device the_device() { return {kType, 0}; }
 
 struct Buffer {
-  explicit Buffer(memory::Block block) : block(std::move(block)) {}
+  explicit Buffer(memory::Block block, Residence residence = {})
+      : block(std::move(block)), residence(std::move(residence)) {}
+
+  char* on_host() {
+    residence.fetch(block.get());
+    return block.get();
+  }
+
   memory::Block block;
+  Residence residence;  // The pending step's lock guards it.
   Derived derived;
 };
 using BufferRef = std::shared_ptr<Buffer>;

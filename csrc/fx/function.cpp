@@ -26,12 +26,15 @@ bool lies_as(const at::Tensor& tensor, const trace::Layout& layout) {
   return true;
 }
 
-c10::Storage storage_of(memory::Block block, int64_t bytes, bool on_device) {
+c10::Storage storage_of(memory::Block block, int64_t bytes, bool on_device,
+                        Residence residence = {}) {
   if (on_device) {
     c10::Storage storage = device::new_storage(bytes);
-    device::state_of(storage).buffer = std::make_shared<device::Buffer>(std::move(block));
+    device::state_of(storage).buffer =
+        std::make_shared<device::Buffer>(std::move(block), std::move(residence));
     return storage;
   }
+  residence.fetch(block.get());
   char* data = block.release();
   return {c10::Storage::use_byte_size_t(),
           static_cast<size_t>(bytes),
@@ -57,7 +60,7 @@ bool written_inputs_overlap(const Function::Binding& binding, const trace::Memor
 }  // namespace
 
 Function::BindingRef Function::find(Words& key, std::span<const at::Tensor> tensors) {
-  key.push_back(settings::fingerprint());
+  key.push_back(runtime::fingerprint());
   for (const at::Tensor& tensor : tensors) {
     key.push_back(tensor.dim() << 8 | static_cast<int64_t>(tensor.scalar_type()));
     key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
@@ -109,6 +112,9 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
 
 Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tensor> tensors,
                                 Unlocked unlocked) const {
+  static auto& input_time = metrics::timer("graph_inputs");
+  static auto& output_time = metrics::timer("graph_outputs");
+  std::optional<metrics::Stopwatch> stopwatch(std::in_place, input_time);
   static std::atomic<int64_t> calls = 0;
   if (++calls % kCallsBetweenSweeps == 0) forget_dead_storages();
   for (const trace::SignatureRef& signature : binding.run_by_aten) runtime::announce(*signature);
@@ -129,6 +135,8 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
   bool overlapping = false;
   unlocked([&] {
     const trace::PlainDispatch plain;
+    const auto& executable = binding.compiled->executable;
+    const bool remote = executable && executable->has_own_memory();
     Small<device::step::Use> uses;
     for (int i = 0; i < length(inputs); ++i) {
       at::Tensor& input = inputs[i];
@@ -140,7 +148,12 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
         memory.buffers[i].derived = nullptr;
       }
       if (device::is_ours(input)) {
-        uses.push_back({&device::state_of(input.storage()), trace.slots[i].written});
+        device::State& state = device::state_of(input.storage());
+        // Only a whole storage can stay with the back end, and only if no other input shares it.
+        const auto shares = [&](const at::Tensor& other) { return other.is_alias_of(input); };
+        const bool stays = remote && state.bytes == trace.slots[i].bytes &&
+                           std::ranges::count_if(tensors, shares) == 1;
+        uses.push_back({&state, trace.slots[i].written, false, stays});
         continue;
       }
       TORCH_CHECK(input.is_cpu(),
@@ -153,15 +166,21 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     if (!uses.empty()) buffers = device::step::acquire(uses, {runtime::Ending::CompileInput});
     for (int i = 0, next = 0; next < length(buffers); ++i) {
       if (!device::is_ours(inputs[i])) continue;
+      const bool stays = uses[next].anywhere;
       device::Buffer& buffer = *buffers[next++];
       const int64_t offset = inputs[i].storage_offset() * inputs[i].element_size();
-      memory.buffers[i] = {buffer.block.get() + offset, &buffer.derived, offset};
+      memory.buffers[i] = {buffer.block.get() + offset, &buffer.derived, offset,
+ stays ? &buffer.residence : nullptr};
     }
 
     overlapping = written_inputs_overlap(binding, memory);
-    runtime::Outcome outcome =
-        runtime::execute(trace, overlapping ? runtime::replayed() : binding.compiled, memory,
-                         {runtime::Ending::Compile});
+    stopwatch.reset();
+    runtime::Outcome outcome;
+    const auto execute = [&] {
+      outcome = runtime::execute(trace, overlapping ? runtime::replayed() : binding.compiled,
+                                 memory, {runtime::Ending::Compile});
+    };
+    remote && !uses.empty() ? device::step::exclusively(execute) : execute();
     for (const int i : binding.written) {
       if (!inputs[i].is_same(tensors[i])) trace::copy_into(tensors[i], inputs[i]);
     }
@@ -171,6 +190,7 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     runtime::count_route(trace::Route::Fallback, "lazuli::overlap",
                          "a graph that writes an input which overlaps another");
 
+  stopwatch.emplace(output_time);
   Small<at::Tensor> results;
   std::unordered_map<int, c10::Storage> storages;
   for (const auto& [view, on_device] : outputs_) {
@@ -184,7 +204,7 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     } else if (!storage) {
       const int64_t bytes = trace.slots[view.slot].bytes;
       if (!memory.made[view.slot]) memory.make(view.slot, bytes);
-      storage = storage_of(std::move(memory.made[view.slot]), bytes, on_device);
+      storage = storage_of(std::move(memory.made[view.slot]), bytes, on_device, memory.residence_of(view.slot));
     }
     results.push_back(trace::tensor_on(storage, layout, offset));
   }

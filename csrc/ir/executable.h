@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/derived.h"
+#include "base/residence.h"
 #include "ir/scalar.h"
 
 namespace lazuli::ir {
@@ -14,6 +15,7 @@ struct InputBuffer {
   char* data = nullptr;
   Derived* derived = nullptr;  // Null if writes to the memory cannot be seen.
   int64_t offset = 0;          // Of `data`, in the memory that `derived` belongs to.
+  Residence* residence = nullptr;  // Null if `data` is always current.
 };
 
 struct Invocation {
@@ -21,6 +23,8 @@ struct Invocation {
   std::span<char* const> outputs;  // For an output that replaces an input, that input's memory.
   std::span<const Word> params;
   int threads = 1;
+  // With memory of its own, an executable leaves each output there, unless this is null for it.
+  std::span<Residence* const> output_residences = {};
   // If given, it is called on the calling thread to run each kernel.
   llvm::function_ref<void(int kernel, llvm::function_ref<void()> run)> around_kernel = {};
 };
@@ -39,6 +43,8 @@ class Executable {
   virtual ~Executable() = default;
   // Returns false if a check or an extern call failed; no input has been overwritten then.
   [[nodiscard]] virtual bool run(const Invocation& invocation) const = 0;
+  // If not, its inputs have to be on the host.
+  [[nodiscard]] virtual bool has_own_memory() const { return false; }
   // Whether it would keep data derived from this input between runs.
   [[nodiscard]] virtual bool derives_from(int /*input*/) const { return false; }
   [[nodiscard]] virtual std::span<const Kernel> kernels() const { return {}; }

@@ -8,6 +8,8 @@ namespace lazuli::python {
 void bind_host(pybind11::module_& module);
 // observers.cpp
 void bind_observers(pybind11::module_& module);
+// xla.cpp
+void bind_xla(pybind11::module_& module);
 // tensors.cpp
 void bind_device(pybind11::module_& module);
 void bind_fx(pybind11::module_& module);

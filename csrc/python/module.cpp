@@ -57,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   bind_settings(module);
   bind_machine(module);
   bind_observers(module);
+  bind_xla(module);
   bind_device(module);
   bind_fx(module);
 }

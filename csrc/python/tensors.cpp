@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "device/step.h"
+#include "fx/export.h"
 #include "fx/function.h"
 #include "fx/watch.h"
 #include "lower/lower.h"
@@ -80,6 +81,7 @@ class BoxedFunction {
 
 void bind_device(py::module_& module) {
   module.def("register_device", torch::wrap_pybind_function(&device::register_device));
+  module.def("register_xla_name", torch::wrap_pybind_function(&device::register_xla_name));
   module.def("sync", torch::wrap_pybind_function_no_gil([](runtime::Ending::Cause cause) {
                device::step::end({cause});
              }),
@@ -145,6 +147,7 @@ void bind_fx(py::module_& module) {
              return self.call(arguments);
            }));
 
+  module.def("export_stablehlo", torch::wrap_pybind_function(&fx::export_stablehlo));
   module.def("describe_operator", [](const std::string& name, const std::string& overload) {
     const trace::Operator& op = trace::Operator::named(name, overload);
     return py::make_tuple(op.traceable, op.library, lower::has_lowering(op.family));

@@ -1,5 +1,6 @@
 #include "runtime/compile.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 
@@ -10,6 +11,7 @@
 #include "ir/interpreter.h"
 #include "observe/metrics.h"
 #include "passes/passes.h"
+#include "xla/compile.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -22,9 +24,19 @@ lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& var
   return lowered;
 }
 
+std::vector<int> donated_slots(const trace::Trace& trace) {
+  std::vector<int> slots;
+  for (int slot = 0; slot < length(trace.slots); ++slot) {
+    if (trace.slots[slot].donated) slots.push_back(slot);
+  }
+  return slots;
+}
+
 std::unique_ptr<ir::Executable> make_executable(const trace::Trace& trace, ir::Graph graph) {
   switch (settings::backend.number()) {
     case settings::kInterpreter: return ir::make_interpreter(std::move(graph));
+    case settings::kXla:
+      return xla::compile(std::move(graph), donated_slots(trace), matmul_precision());
     default: return cpu::compile(graph, cpu_options());
   }
 }
@@ -35,6 +47,23 @@ cpu::CompileOptions cpu_options() {
   const auto width = static_cast<int>(settings::vector_bits.number());
   return {width == 0 ? 0 : 64 << width, static_cast<bool>(settings::winograd),
           at::get_num_threads()};
+}
+
+stablehlo::Precision matmul_precision() {
+  const auto allowed = [](at::Float32Backend backend) {
+    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+  };
+  if (allowed(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) {
+    return stablehlo::Precision::Default;
+  }
+  return allowed(at::Float32Backend::CUDA) == at::Float32Precision::TF32
+             ? stablehlo::Precision::High
+             : stablehlo::Precision::Highest;
+}
+
+int64_t fingerprint() {
+  const bool rounds = settings::backend.number() == settings::kXla;
+  return settings::fingerprint() << 2 | (rounds ? static_cast<int64_t>(matmul_precision()) : 0);
 }
 
 std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying) {
@@ -54,7 +83,7 @@ std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<b
   }
   ++traces_compiled;
   compiled->varying = varying;
-  compiled->settings = settings::fingerprint();
+  compiled->settings = fingerprint();
   compiled->start_ns = stopwatch.start_ns;
   compiled->compile_ns = stopwatch.elapsed();
   compiled->unreported = true;

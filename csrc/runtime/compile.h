@@ -3,6 +3,7 @@
 #include "cpu/compile.h"
 #include "ir/executable.h"
 #include "lower/lower.h"
+#include "stablehlo/builder.h"
 
 namespace lazuli::runtime {
 
@@ -30,5 +31,10 @@ std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<b
 CompiledRef replayed();
 
 cpu::CompileOptions cpu_options();
+// What torch.set_float32_matmul_precision allows.
+stablehlo::Precision matmul_precision();
+
+// Whatever decides what a trace compiles to, ours and PyTorch's, as one word of a cache key.
+int64_t fingerprint();
 
 }  // namespace lazuli::runtime

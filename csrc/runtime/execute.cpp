@@ -11,6 +11,15 @@
 namespace lazuli::runtime {
 namespace {
 
+// For whatever runs the trace in host memory.
+void bring_to_host(const trace::Trace& trace, trace::Memory& memory) {
+  for (int slot = 0; slot < length(trace.slots); ++slot) memory.fetch(slot);
+  for (int slot = 0; slot < length(trace.slots); ++slot) {
+    Residence* residence = memory.buffers[slot].residence;
+    if (residence != nullptr && trace.slots[slot].written) residence->forget_remote();
+  }
+}
+
 // Fills `kernel_ns` if it is given.
 bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
                    std::vector<int64_t>* kernel_ns) {
@@ -18,6 +27,17 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
   for (const int slot : compiled.output_slots) {
     const trace::Slot& info = trace.slots[slot];
     outputs.push_back(info.input ? memory.buffers[slot].data : memory.make(slot, info.bytes));
+  }
+  Small<Residence*, 0> residences;
+  if (compiled.executable->has_own_memory()) {
+    memory.made_residences.resize(trace.slots.size());
+    for (const int slot : compiled.output_slots) {
+      Residence*& residence = memory.buffers[slot].residence;
+      if (!trace.slots[slot].input) residence = &memory.made_residences[slot];
+      residences.push_back(residence);
+    }
+  } else {
+    bring_to_host(trace, memory);
   }
   std::span<const ir::Word> params = trace.params;
   std::vector<ir::Word> extended;
@@ -27,7 +47,7 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
     params = extended;
   }
   const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  ir::Invocation invocation{memory.buffers, outputs, params, threads};
+  ir::Invocation invocation{memory.buffers, outputs, params, threads, residences};
   const auto observe = [&](int kernel, llvm::function_ref<void()> run) {
     RECORD_USER_SCOPE("lazuli::" + compiled.executable->kernels()[kernel].name);
     const int64_t start = metrics::now_ns();
@@ -66,6 +86,7 @@ Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::M
   }
   if (!done) {
     ++replays;
+    bring_to_host(trace, memory);
     outcome.failure = replay(trace, memory);
   }
   for (int slot = 0; slot < length(trace.slots); ++slot) {

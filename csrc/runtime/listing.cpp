@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "passes/passes.h"
+#include "stablehlo/emit.h"
 
 namespace lazuli::runtime {
 
@@ -15,6 +16,10 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
   }
   ir::Graph graph = lower::lower(snapshot.trace, snapshot.varying).graph;
   const auto print = [&](const std::string& heading) {
+    if (format == "stablehlo") {
+      return (heading.empty() ? "" : "// " + on_one_line(heading) + "\n") +
+             emit(graph, stablehlo::whole(graph), {matmul_precision(), {}, notes});
+    }
     return format == "dot" ? to_dot(graph, notes, heading) : to_text(graph, notes, heading);
   };
   std::string text = passes ? print(title + ", as lowered") : "";

@@ -1,6 +1,7 @@
 #include "runtime/trace_cache.h"
 
 #include "base/settings.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 
 namespace lazuli::runtime {
@@ -17,7 +18,7 @@ struct Family {
 };
 
 struct Cache {
-  std::mutex mutex;
+  host::OuterMutex mutex;
   Lru<Family> families;
   Lru<bool> remembered;  // Digests of traces, to tell an evicted one from a new one.
 };
@@ -35,7 +36,7 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
   static auto& time = metrics::timer("cache_lookup");
   if (settings::backend.number() == settings::kAten) return replayed();
   std::optional<metrics::Stopwatch> stopwatch(std::in_place, time);
-  Words key{settings::fingerprint()};
+  Words key{fingerprint()};
   trace.append_key(key);
 
   Cache& c = cache();

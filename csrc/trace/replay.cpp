@@ -90,9 +90,9 @@ bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory
   const PlainDispatch plain;
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     const Slot& info = trace.slots[slot];
-    if (!needed[slot] || !info.input || !info.written) continue;
-    const char* original = memory.buffers[slot].data;
-    std::memcpy(memory.make(slot, info.bytes), original, info.bytes);
+    if (!needed[slot] || !info.input) continue;
+    const char* original = memory.fetch(slot);
+    if (info.written) std::memcpy(memory.make(slot, info.bytes), original, info.bytes);
   }
   const auto run_before = [&](int end) {
     for (; !to_run.empty() && to_run.back() < end; to_run.pop_back())

@@ -16,8 +16,21 @@ struct Memory {
     return buffers[slot].data = made[slot].get();
   }
 
+  // Brings a slot's contents to the host.
+  char* fetch(int slot) {
+    const ir::InputBuffer& buffer = buffers[slot];
+    if (buffer.residence != nullptr) buffer.residence->fetch(buffer.data);
+    return buffer.data;
+  }
+
+  // Where a slot that was made keeps its contents.
+  [[nodiscard]] Residence residence_of(int slot) const {
+    return buffers[slot].residence != nullptr ? *buffers[slot].residence : Residence();
+  }
+
   std::vector<ir::InputBuffer> buffers;
   std::vector<memory::Block> made;
+  std::vector<Residence> made_residences;  // Only for a back end with memory of its own.
 };
 
 struct Failure {

@@ -6,9 +6,13 @@ import os
 # The extension links to PyTorch's libraries, and must find its OpenMP runtime already loaded.
 import torch
 
+from _lazuli import _torch_version  # noqa: F401
+
+# isort: split
 from _lazuli import _C
 from _lazuli.observe import listener
 from _lazuli.settings import read_environment
+from _lazuli.xla import pjrt
 
 _C.set_library_folders(
     [
@@ -22,3 +26,4 @@ _C.set_library_folders(
 )
 read_environment()
 listener.start()
+_C.set_pjrt(pjrt)

@@ -1,6 +1,7 @@
 """A lazy-tensor device for PyTorch. Importing this package registers the device `"lazuli"`."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
@@ -9,9 +10,9 @@ from _lazuli import _C
 from _lazuli._C import FallbackError
 from _lazuli.observe.listener import explain
 from _lazuli.settings import Config
-from lazuli import _registration, metrics
+from lazuli import _registration, compat, metrics
 
-__all__ = ["FallbackError", "config", "device", "explain", "ir", "metrics", "strict", "sync"]
+__all__ = ["FallbackError", "compat", "config", "device", "explain", "export_stablehlo", "ir", "metrics", "strict", "sync"]
 __version__ = "0.1.0"
 
 _FORMATS = ("text", "dot", "stablehlo")
@@ -47,3 +48,13 @@ def ir(*tensors: torch.Tensor, format: str = "text") -> str:
         raise ValueError(f"lazuli.ir has no format {format!r}; the formats are: {formats}")
     trace = _C.pending_trace(tensors)
     return trace.graph_listing(format, "", False) if len(trace) else ""
+
+
+def export_stablehlo(
+    exported_program: "torch.export.ExportedProgram", folder: str | os.PathLike[str]
+) -> None:
+    """Writes a program and its weights in a portable form, which runs without Lazuli."""
+    # PyTorch's tracing machinery takes seconds to import.
+    from _lazuli.xla.export import export
+
+    export(exported_program).save(folder)

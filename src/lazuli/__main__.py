@@ -6,7 +6,6 @@ import runpy
 import sys
 
 import lazuli
-import lazuli.compat
 from _lazuli import _C, doctor
 
 

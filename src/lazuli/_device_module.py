@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from _lazuli import _C
+from _lazuli.xla import pjrt
 
 Event = torch.Event
 Stream = torch.Stream
@@ -58,6 +59,7 @@ def stream(stream: Any) -> contextlib.AbstractContextManager[None]:
 
 def synchronize(device: Any = None) -> None:
     _C.sync()
+    pjrt.wait()
 
 
 def empty_cache() -> None:

@@ -45,6 +45,14 @@ def _start_autograd() -> None:
         torch.zeros((), device="cpu", requires_grad=True).neg().backward()
 
 
+def _register_process_group() -> None:
+    """The collectives are Gloo's: csrc/device/collectives.cpp hands it the tensors' memory."""
+    distributed: Any = torch.distributed
+    if distributed.is_available() and distributed.is_gloo_available():
+        devices = ["cpu", "lazuli"]
+        distributed.Backend.register_backend("lazuli", distributed.ProcessGroupGloo, devices=devices)
+
+
 def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
@@ -61,3 +69,4 @@ def register() -> None:
     variable._execution_engine = _CallingThreadEngine(variable._execution_engine)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
+    _register_process_group()

@@ -40,6 +40,8 @@ _TIMERS = (
     "disk_read",
     "disk_write",
     "execute",
+    "graph_inputs",
+    "graph_outputs",
     "to_device",
     "to_host",
 )

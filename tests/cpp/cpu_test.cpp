@@ -1,8 +1,11 @@
 // Generated code against the interpreter, with no PyTorch involved.
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <functional>
+#include <filesystem>
 #include <random>
+#include <thread>
 
 #include "base/settings.h"
 #include "cpu/compile.h"
@@ -25,14 +28,14 @@ Graph graph_of(const std::function<Value(Value)>& build, bool in_place = false) 
 }
 
 // Inputs are small integers, so sums are exact in any order.
-std::vector<float> run(const Executable& executable, const Graph& graph) {
+std::vector<float> run(const Executable& executable, const Graph& graph, int threads = 2) {
   std::vector<float> x(kElements);
   for (int i = 0; i < kElements; ++i) x[i] = static_cast<float>(i * i % 13 - 6);
   std::vector<float> y(graph[graph.outputs[0].value].numel());
   std::vector<float>& result = graph.outputs[0].replaces < 0 ? y : x;
   const std::array inputs{InputBuffer{reinterpret_cast<char*>(x.data())}};
   const std::array outputs{reinterpret_cast<char*>(result.data())};
-  EXPECT_TRUE(executable.run({inputs, outputs, {}, 2}));
+  EXPECT_TRUE(executable.run({inputs, outputs, {}, threads}));
   return result;
 }
 
@@ -118,6 +121,23 @@ TEST(Plan, BuffersAreReused) {
   }));
   EXPECT_EQ(program.steps.size(), 20);
   EXPECT_LT(program.arena_bytes, 3 * kElements * size_of(DType::F32));
+}
+
+TEST(Threads, ShareKernelsTheDiskCacheAndThePool) {
+  const std::string folder = testing::TempDir() + "lazuli_threads_" + std::to_string(getpid());
+  settings::cache_dir.set(folder);
+  const auto work = [](int first_seed) {
+    for (int seed = first_seed; seed < first_seed + 12; ++seed) {
+      std::mt19937 random(seed);
+      const Graph graph = graph_of([&](Value x) { return random_step(x * 3, random); });
+      EXPECT_EQ(run(*cpu::compile(graph, {0, true, 1}), graph, 1),
+                run(*make_interpreter(graph), graph));
+    }
+  };
+  {
+    const std::array threads{std::jthread(work, 0), std::jthread(work, 0), std::jthread(work, 6)};
+  }
+  std::filesystem::remove_all(folder);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pathlib
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 import lazuli
 from _lazuli import _C
 
+ROOT = pathlib.Path(__file__).parents[2]
 WIDTHS = [bits for bits in (128, 256, 512) if bits <= _C.host_vector_bits()]
 count = lazuli.metrics.counter
 compile_with_lazuli = functools.partial(torch.compile, backend="lazuli")
@@ -52,6 +55,25 @@ def check_compiled(program, tolerance=1e-4):
     assert_same(results[1], results[0], tolerance)
     assert count("executions") > 0
     return results[1]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def run_command(*arguments, **environment):
+    """Runs Python with these arguments, in the repository's root."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=600
+    )
+
+
+def printed(*arguments, **environment):
+    result = run_command(*arguments, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def start_python(source, **environment):

@@ -30,6 +30,14 @@ def known_cause(name, kind):
     return next(causes, None)
 
 
+def check_sample(position, name, most):
+    """The entry's first check, and another that depends on its position."""
+    kinds = opinfo.checks_of(opinfo.ENTRIES[name])
+    for kind in {kinds[0], kinds[position % len(kinds)]} if kinds else ():
+        failure = opinfo.check(name, kind, most).failure
+        assert failure is None or known_cause(name, kind), f"{kind}: {failure}"
+
+
 def _serve(connection, most):
     torch.set_num_threads(1)
     while True:

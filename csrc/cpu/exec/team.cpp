@@ -1,6 +1,7 @@
 #include "cpu/exec/team.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <thread>
 #include <utility>
@@ -11,6 +12,11 @@ namespace {
 constexpr uint64_t kOneFromEnd = uint64_t{1} << 32;
 
 bool has_work(uint64_t bounds) { return bounds % kOneFromEnd < bounds / kOneFromEnd; }
+
+// A forked child would inherit OpenMP's pool without its threads, and wait for them for ever.
+// Dissolved before the fork, the pool is made again on each side when it is next needed.
+[[maybe_unused]] const int on_fork =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 // Spins briefly, then lets other threads have the core, in case there are more threads than cores.
 template <class Done>

@@ -17,10 +17,14 @@ class Contender:
     device: str = "cpu"
     ours: bool = False
     inference_only: bool = False
+    backend: str = "cpu"
 
     def sync(self) -> Callable[[], None]:
         """Makes the device available, and returns what ends a step on it."""
-        return importlib.import_module("lazuli").sync if self.device == "lazuli" else lambda: None
+        if self.device != "lazuli":
+            return lambda: None
+        importlib.import_module("lazuli").config.backend = self.backend
+        return torch.get_device_module("lazuli").synchronize
 
 
 def _frozen_inductor(function: Any) -> Any:
@@ -89,6 +93,7 @@ CONTENDERS = {
     "freeze": Contender(
         functools.partial(torch.compile, backend="lazuli", options={"freeze": True}), ours=True
     ),
+    "xla": Contender(device="lazuli", ours=True, backend="xla"),
     "aot_eager": Contender(functools.partial(torch.compile, backend="aot_eager")),
     "inductor": Contender(torch.compile),
     "inductor_freezing": Contender(_frozen_inductor),

@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import re
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +81,7 @@ class Segment:
         output_views = [
             _C.Output(self._view(node), value_of(node).device.type != "cpu") for node in outputs
         ]
-        table = [float.fromhex(term) if kind is float else term for kind, term in self._terms]
+        table = self._table()
         open_terms = [i for i, term in enumerate(table) if isinstance(term, sympy.Basic)]
         numbers, evaluate_open = symbols.evaluator([table[i] for i in open_terms])
         kinds = [kind for kind, _ in self._terms]
@@ -102,6 +103,21 @@ class Segment:
             evaluate,
         )
         return function.call, numbers
+
+    def stablehlo(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
+        """For nodes whose sizes are all known. `inputs` may hold tensors that they do not use."""
+        for node in inputs:
+            if node not in self._storages:
+                self._storages[node] = _Storage(self._template.add_slot(True, False), 0)
+        views = [list(map(self._view, nodes)) for nodes in (inputs, outputs)]
+        words = [
+            struct.unpack("q", struct.pack("d", term))[0] if isinstance(term, float) else int(term)
+            for term in self._table()
+        ]
+        return _C.export_stablehlo(self._template, views[0], views[1], words)
+
+    def _table(self) -> list[Any]:
+        return [float.fromhex(term) if kind is float else term for kind, term in self._terms]
 
     def _term(self, value: Any) -> int:
         expr = expression(value)

@@ -1,36 +1,29 @@
 """Hands each event of the runtime to those who want it."""
 
 import contextlib
-from collections.abc import Iterator
-
-from torch._C._dynamo import eval_frame
+from collections.abc import Callable, Iterator
 
 from _lazuli import _C
+from _lazuli.callbacks import hidden_from_dynamo
 from _lazuli.observe.dumps import dump
 from _lazuli.observe.explanation import Explanation
 from _lazuli.observe.loops import LoopWatch
 
 loops = LoopWatch()
+compile_hooks: set[Callable[[_C.Event], None]] = {loops.note_compile}
 _watching: list[Explanation] = []
 
 
-def hidden_from_dynamo(function: object) -> None:
-    """The runtime may call it inside a compiled function, where Dynamo would try to trace it."""
-    skip = eval_frame._FrameAction.SKIP
-    code = function.__code__  # type: ignore[attr-defined]
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
-
-
+@hidden_from_dynamo
 def _listen(event: _C.Event) -> None:
     for explanation in list(_watching):
         explanation._add(event)
     dump(event)
-    if event.first_run:
-        loops.note_compile(event)
+    for hook in compile_hooks if event.first_run else ():
+        hook(event)
 
 
 def start() -> None:
-    hidden_from_dynamo(_listen)
     _C.set_listener(_listen)
 
 

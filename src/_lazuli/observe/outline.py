@@ -16,7 +16,7 @@ _ENDINGS = {
     "check": "a check of indices or divisors",
     "library": "{operator}, which runs at once",
     "fallback": "a fallback, {operator},",
-    "collective": "the collective {operator}",
+    "collective": "a collective",
     "compile": "torch.compile",
     "compile_input": "a torch.compile graph that reads it",
 }

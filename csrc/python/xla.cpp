@@ -1,0 +1,135 @@
+// xla/client.h, on the three functions of _lazuli/xla/pjrt.py.
+#include <unistd.h>
+
+#include <mutex>
+
+#include "base/dims.h"
+#include "observe/metrics.h"
+#include "python/bindings.h"
+#include "xla/client.h"
+
+namespace lazuli::python {
+namespace {
+
+namespace py = pybind11;
+
+// Objects are dropped on any thread and under any lock, where the GIL cannot be waited for.
+class Held {
+ public:
+  explicit Held(py::object object) : object_(object.release().ptr()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() {
+    if (Py_IsInitialized() == 0) return;
+    const std::scoped_lock lock(dropped().mutex);
+    dropped().objects.push_back(object_);
+    if (dropped().objects.size() > 1) return;
+    Py_AddPendingCall([](void* /*unused*/) { return release_dropped(); }, nullptr);
+  }
+
+  [[nodiscard]] py::handle get() const { return object_; }
+
+  // The caller holds the GIL.
+  static int release_dropped() {
+    std::vector<PyObject*> objects;
+    {
+      const std::scoped_lock lock(dropped().mutex);
+      objects.swap(dropped().objects);
+    }
+    for (PyObject* object : objects) Py_DECREF(object);
+    return 0;
+  }
+
+ private:
+  struct Dropped {
+    std::mutex mutex;
+    std::vector<PyObject*> objects;
+  };
+  static Dropped& dropped() {
+    static auto* const instance = new Dropped;
+    return *instance;
+  }
+
+  PyObject* object_;
+};
+
+PyObject* pjrt = nullptr;
+
+void refuse_if_forked() {
+  static const pid_t first_user = getpid();
+  if (getpid() == first_user) return;
+  throw std::runtime_error(
+      "XLA's threads do not survive a fork: start the process with the 'spawn' method");
+}
+
+py::object function(const char* name) {
+  refuse_if_forked();
+  return py::handle(pjrt).attr(name);
+}
+
+class Array final : public xla::Array {
+ public:
+  Array(xla::ArrayType type, py::object array) : xla::Array(type), array(std::move(array)) {}
+
+  void download(char* to) const override {
+    static auto& bytes = metrics::counter("xla_bytes_downloaded");
+    bytes += type.bytes();
+    const py::gil_scoped_acquire gil;
+    function("download")(array.get(), py::memoryview::from_memory(to, type.bytes()));
+  }
+
+  const Held array;
+};
+
+class Program final : public xla::Program {
+ public:
+  explicit Program(py::object execute) : execute_(std::move(execute)) {}
+
+  // No bytecode runs in here, so Ctrl-C cannot come between a donation and its result.
+  [[nodiscard]] std::vector<xla::ArrayRef> run(
+      std::span<const xla::ArrayRef> arguments,
+      std::span<const xla::ArrayType> types) const override {
+    const py::gil_scoped_acquire gil;
+    refuse_if_forked();
+    Held::release_dropped();
+    py::list arrays;
+    for (const xla::ArrayRef& argument : arguments) {
+      arrays.append(static_cast<const Array&>(*argument).array.get());
+    }
+    const py::list outputs = execute_.get()(arrays);
+    std::vector<xla::ArrayRef> results;
+    results.reserve(types.size());
+    for (int i = 0; i < length(types); ++i) {
+      results.push_back(std::make_shared<Array>(types[i], outputs[i]));
+    }
+    return results;
+  }
+
+ private:
+  Held execute_;
+};
+
+class Client final : public xla::Client {
+ public:
+  std::unique_ptr<xla::Program> compile(const std::string& stablehlo) override {
+    const py::gil_scoped_acquire gil;
+    return std::make_unique<Program>(function("compile")(stablehlo));
+  }
+
+  xla::ArrayRef upload(xla::ArrayType type, const char* data) override {
+    const py::gil_scoped_acquire gil;
+    const auto bytes = py::memoryview::from_memory(data, type.bytes());
+    return std::make_shared<Array>(type, function("upload")(bytes, name(type.dtype)));
+  }
+};
+
+}  // namespace
+
+void bind_xla(py::module_& module) {
+  module.def("set_pjrt", [](py::object functions) {
+    pjrt = functions.release().ptr();
+    xla::client = new Client;
+  });
+}
+
+}  // namespace lazuli::python

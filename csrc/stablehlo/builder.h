@@ -1,0 +1,86 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace lazuli::stablehlo {
+
+using ir::DType;
+using ir::Op;
+
+struct Tensor {
+  std::string name;
+  DType dtype = DType::Bool;
+  Dims shape;
+
+  [[nodiscard]] int rank() const { return length(shape); }
+  [[nodiscard]] int64_t numel() const { return product(shape); }
+};
+using Tensors = std::vector<Tensor>;
+
+// What a product of fp32 operands may round them to. The names are StableHLO's.
+enum class Precision : uint8_t { Highest, High, Default };
+
+std::string type_of(DType dtype, DimsRef shape);
+std::string array_of(DimsRef values);
+std::string list_of(DimsRef values);
+
+// Writes the body of a function, in MLIR's generic syntax, which does not change between releases.
+// The methods that only move data write nothing if there is nothing to do.
+class Builder {
+ public:
+  [[nodiscard]] const std::string& text() const { return text_; }
+  void comment(const std::string& words);
+
+  // `name` is in the stablehlo dialect, unless it names another.
+  Tensor op(const std::string& name, const Tensors& operands, DType dtype, const Dims& shape,
+            const std::string& attributes = "", const std::string& region = "");
+  // Its result has the type of its last operand.
+  Tensor map(const std::string& name, const Tensors& operands);
+  // The region of a reduction or a scatter.
+  std::string combiner(Op combine, DType dtype);
+
+  Tensor constant(DType dtype, ir::Word word, const Dims& shape = {});
+  Tensor integer(int64_t value, const Dims& shape = {});
+  Tensor like(const Tensor& model, double value);
+  Tensor iota(const Dims& shape, int64_t dim);
+
+  Tensor reshape(const Tensor& x, const Dims& shape);
+  Tensor broadcast(const Tensor& x, const Dims& shape);
+  Tensor transpose(const Tensor& x, const Dims& order);
+  Tensor slice(const Tensor& x, const Dims& starts, const Dims& sizes, const Dims& steps);
+  Tensor concat(const Tensors& parts, int64_t dim);
+  Tensor convert(const Tensor& x, DType dtype);
+  // Between types of any size. The result has the given shape.
+  Tensor bitcast(Tensor x, DType dtype, const Dims& shape);
+  Tensor compare(const char* direction, const Tensor& a, const Tensor& b);
+
+ private:
+  std::string fresh_name();
+
+  std::string text_;
+  int names_ = 0;
+};
+
+// elementwise.cpp. The operands already have the result's shape.
+Tensor elementwise(Builder& b, Op op, DType dtype, const Tensors& x);
+
+// boxes.cpp. `offsets` holds the run-time part of each start: an i64 scalar, or a nameless tensor.
+Tensor slice(Builder& b, const ir::Node& node, const Tensor& x, const Tensors& offsets);
+Tensor update(Builder& b, const ir::Node& node, const Tensors& x, const Tensors& offsets);
+Tensor pad(Builder& b, const ir::Node& node, const Tensors& x);
+
+// indexing.cpp
+Tensor gather(Builder& b, const ir::Node& node, const Tensors& x);
+Tensor scatter(Builder& b, const ir::Node& node, const Tensors& x);
+Tensor window(Builder& b, const ir::Node& node, const Tensor& x);
+
+// sums.cpp
+Tensor reduce(Builder& b, const ir::Node& node, const Tensor& x);
+Tensor scan(Builder& b, const ir::Node& node, const Tensor& x);
+Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precision);
+Tensor conv(Builder& b, const ir::Node& node, const Tensors& x);
+
+}  // namespace lazuli::stablehlo

@@ -1,0 +1,143 @@
+#include "stablehlo/emit.h"
+
+#include <unordered_map>
+
+#include "base/error.h"
+#include "ir/value.h"
+
+namespace lazuli::stablehlo {
+namespace {
+
+// The param that each start of a box adds, or -1.
+Dims box_params(const ir::Node& node) { return ir::Box::of(node, node.shape).params; }
+
+class Emitter {
+ public:
+  Emitter(const ir::Graph& graph, const Options& options) : graph_(graph), options_(options) {}
+
+  std::string run(const Function& function) {
+    std::vector<std::string> arguments;
+    const auto declare = [&](DType dtype, const Dims& shape, int becomes) {
+      Tensor argument{str("%arg", arguments.size()), dtype, shape};
+      arguments.push_back(str(argument.name, ": ", type_of(dtype, shape),
+                              becomes < 0 ? "" : str(" {tf.aliasing_output = ", becomes, " : i32}")));
+      return argument;
+    };
+    for (const auto& [id, shape, becomes, dtype] : function.arguments) {
+      const ir::Node& node = graph_[id];
+      const Tensor argument = declare(dtype.value_or(node.dtype), shape, becomes);
+      values_[id] = b_.bitcast(argument, node.dtype, node.shape);
+    }
+    if (function.num_params > 0) params_ = declare(DType::I64, {function.num_params}, -1);
+
+    for (int origin = -1; const ir::Id id : function.body) {
+      const ir::Node& node = graph_[id];
+      if (node.origin > origin && node.origin < length(options_.notes)) {
+        origin = node.origin;
+        b_.comment(options_.notes[origin]);
+      }
+      values_[id] = compute(node);
+    }
+
+    std::vector<std::string> names;
+    std::vector<std::string> types;
+    for (const Function::Port& result : function.results) {
+      names.push_back(b_.reshape(values_.at(result.value), result.shape).name);
+      types.push_back(type_of(graph_[result.value].dtype, result.shape));
+    }
+    return str("module @lazuli {\n  func.func public @main(", join(arguments, ", "), ") -> (",
+               join(types, ", "), ") {\n", b_.text(), "    return ", join(names, ", "),
+               names.empty() ? "" : " : ", join(types, ", "), "\n  }\n}\n");
+  }
+
+ private:
+  Tensor param(int64_t index, DType dtype) {
+    if (params_.name.empty()) return b_.constant(dtype, options_.params[index]);
+    return b_.bitcast(b_.slice(params_, {index}, {1}, {1}), dtype, {});
+  }
+
+  Tensors offsets(const ir::Node& node) {
+    Tensors result;
+    for (const int64_t index : box_params(node)) {
+      result.push_back(index < 0 ? Tensor() : param(index, DType::I64));
+    }
+    return result;
+  }
+
+  Tensor custom_call(const std::string& target, const ir::Node& node, const Tensors& x) {
+    return b_.op("custom_call", x, node.dtype, node.shape,
+                 str("call_target_name = \"", target, "\", has_side_effect = true"));
+  }
+
+  Tensor compute(const ir::Node& node) {
+    Tensors x;
+    for (const ir::Id id : node.operands) x.push_back(values_.at(id));
+    if (node.op == Op::Check) return custom_call("lazuli.check", node, x);
+    if (node.op == Op::Extern) return custom_call(graph_.externs[node.attrs[0]]->name(), node, x);
+    if (node.numel() == 0) return b_.constant(node.dtype, 0, node.shape);
+    switch (node.op) {
+      case Op::Result: return custom_call(str("lazuli.result_", node.attrs[0]), node, x);
+      case Op::Constant: return b_.constant(node.dtype, node.attrs[0]);
+      case Op::Param: return param(node.attrs[0], node.dtype);
+      case Op::Iota: return b_.iota(node.shape, 0);
+      case Op::Reshape: return b_.reshape(x[0], node.shape);
+      case Op::Permute: return b_.transpose(x[0], node.attrs);
+      case Op::Broadcast: return b_.broadcast(x[0], node.shape);
+      case Op::Bitcast: return b_.bitcast(x[0], node.dtype, node.shape);
+      case Op::Concat: return b_.concat(x, node.attrs[0]);
+      case Op::Slice: return slice(b_, node, x[0], offsets(node));
+      case Op::Update: return update(b_, node, x, offsets(node));
+      case Op::Pad: return pad(b_, node, x);
+      case Op::Window: return window(b_, node, x[0]);
+      case Op::Gather: return gather(b_, node, x);
+      case Op::Scatter: return scatter(b_, node, x);
+      case Op::Reduce: return reduce(b_, node, x[0]);
+      case Op::Scan: return scan(b_, node, x[0]);
+      case Op::Dot: return dot(b_, node, x, options_.precision);
+      case Op::Conv:
+      case Op::ConvFilterGrad: return conv(b_, node, x);
+      default: break;
+    }
+    LAZULI_ASSERT(is_elementwise(node.op));
+    for (Tensor& operand : x) operand = b_.broadcast(operand, node.shape);
+    return elementwise(b_, node.op, node.dtype, x);
+  }
+
+  const ir::Graph& graph_;
+  const Options& options_;
+  Builder b_;
+  std::unordered_map<ir::Id, Tensor> values_;
+  Tensor params_;
+};
+
+}  // namespace
+
+std::string emit(const ir::Graph& graph, const Function& function, const Options& options) {
+  return Emitter(graph, options).run(function);
+}
+
+Function whole(const ir::Graph& graph) {
+  Function function;
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    graph[id].op == Op::Input ? function.arguments.push_back({id, {graph[id].numel()}})
+                              : function.body.push_back(id);
+  }
+  for (const ir::Output& output : graph.outputs) {
+    function.results.push_back({output.value, {graph[output.value].numel()}});
+  }
+  function.num_params = params_used(graph, function.body);
+  return function;
+}
+
+int64_t params_used(const ir::Graph& graph, std::span<const ir::Id> nodes) {
+  int64_t last = -1;
+  for (const ir::Id id : nodes) {
+    const ir::Node& node = graph[id];
+    if (node.op == Op::Param) last = std::max(last, node.attrs[0]);
+    if (node.op != Op::Slice && node.op != Op::Update) continue;
+    for (const int64_t index : box_params(node)) last = std::max(last, index);
+  }
+  return last + 1;
+}
+
+}  // namespace lazuli::stablehlo

@@ -1,0 +1,107 @@
+// Reductions, scans, matrix products and convolutions.
+#include "base/text.h"
+#include "ir/value.h"
+#include "stablehlo/builder.h"
+
+namespace lazuli::stablehlo {
+namespace {
+
+std::string padding(const Dims& before, const Dims& after) {
+  std::vector<std::string> pairs;
+  pairs.reserve(before.size());
+  for (int i = 0; i < length(before); ++i) pairs.push_back(list_of(Dims{before[i], after[i]}));
+  return str("padding = dense<[", join(pairs, ", "), "]> : tensor<", pairs.size(), "x2xi64>");
+}
+
+std::string precision_config(Precision precision) {
+  const char* word = std::array{"HIGHEST", "HIGH", "DEFAULT"}[static_cast<int>(precision)];
+  const std::string each = str("#stablehlo<precision ", word, ">");
+  return str("precision_config = [", each, ", ", each, "]");
+}
+
+// With dimension `dim` and the next as one.
+Dims merged(Dims shape, int dim) {
+  shape[dim] *= shape[dim + 1];
+  shape.erase(shape.begin() + dim + 1);
+  return shape;
+}
+
+}  // namespace
+
+Tensor reduce(Builder& b, const ir::Node& node, const Tensor& x) {
+  const auto combine = static_cast<Op>(node.attrs[0]);
+  const Dims shape = joined(Dims(x.rank() - node.rank(), 1), node.shape);
+  Dims reduced;
+  Dims kept;
+  for (int i = 0; i < x.rank(); ++i) {
+    shape[i] == x.shape[i] ? kept.push_back(shape[i]) : reduced.push_back(i);
+  }
+  const Tensor start = b.constant(x.dtype, ir::identity(combine, x.dtype));
+  if (x.numel() == 0) return b.broadcast(start, node.shape);
+  return b.reshape(b.op("reduce", {x, start}, x.dtype, kept, "dimensions = " + array_of(reduced),
+                        b.combiner(combine, x.dtype)),
+                   node.shape);
+}
+
+// XLA knows this form of reduce_window, and does not take quadratic time over it.
+Tensor scan(Builder& b, const ir::Node& node, const Tensor& x) {
+  const auto combine = static_cast<Op>(node.attrs[0]);
+  const int64_t dim = node.attrs[1];
+  Dims sizes(x.rank(), 1);
+  Dims before(x.rank(), 0);
+  sizes[dim] = x.shape[dim];
+  before[dim] = x.shape[dim] - 1;
+  const Tensor start = b.constant(x.dtype, ir::identity(combine, x.dtype));
+  return b.op("reduce_window", {x, start}, x.dtype, x.shape,
+              str("window_dimensions = ", array_of(sizes), ", ", padding(before, Dims(x.rank(), 0))),
+              b.combiner(combine, x.dtype));
+}
+
+Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precision) {
+  if (x[0].numel() == 0) return b.constant(node.dtype, 0, node.shape);
+  const int64_t batch = node.attrs[0];
+  const int64_t summed = node.attrs[1];
+  // Widening is exact, and not every platform multiplies 16-bit floats into 32.
+  return b.op("dot_general", {b.convert(x[0], node.dtype), b.convert(x[1], node.dtype)}, node.dtype,
+              node.shape,
+              str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
+                  list_of(range(0, batch)), ", rhs_batching_dimensions = ", list_of(range(0, batch)),
+                  ", lhs_contracting_dimensions = ", list_of(range(x[0].rank() - summed, x[0].rank())),
+                  ", rhs_contracting_dimensions = ", list_of(range(batch, batch + summed)), ">, ",
+                  precision_config(x[0].dtype == DType::BF16  ? Precision::Default
+                                   : x[0].dtype == DType::F32 ? precision
+                                                              : Precision::Highest)));
+}
+
+// A filter's gradient is a convolution of the input with the result's gradient, in which batch and
+// channels trade places, and so do strides and dilations.
+Tensor conv(Builder& b, const ir::Node& node, const Tensors& x) {
+  if (x[0].numel() == 0 || x[1].numel() == 0) return b.constant(node.dtype, 0, node.shape);
+  const bool forward = node.op == Op::Conv;
+  const ir::Sliding sliding = ir::Sliding::of(node);
+  const Dims& strides = forward ? sliding.strides : sliding.dilations;
+  const Dims& dilations = forward ? sliding.dilations : sliding.strides;
+  Dims after;
+  for (int i = 0; i < length(strides); ++i) {
+    after.push_back((node.shape[3 + i] - 1) * strides[i] + (x[1].shape[3 + i] - 1) * dilations[i] +
+                    1 - sliding.before[i] - x[0].shape[3 + i]);
+  }
+  const auto operand = [&](int i, int group_dim) {
+    return b.convert(b.reshape(x[i], merged(x[i].shape, group_dim)), node.dtype);
+  };
+  const std::string rest = ", " + join(range(0, length(strides)), ", ") + "]";
+  const char* data = forward ? "[b, f" : "[f, b";
+  const int64_t groups = x[0].shape[1];
+  const Tensor result = b.op(
+      "convolution", {operand(0, 1), operand(1, forward ? 0 : 1)}, node.dtype,
+      merged(node.shape, forward ? 1 : 0),
+      str("dimension_numbers = #stablehlo.conv<", data, rest, "x", forward ? "[o, i" : "[i, o", rest,
+          "->", data, rest, ">, window_strides = ", array_of(strides),
+          ", rhs_dilation = ", array_of(dilations), ", ", padding(sliding.before, after),
+          ", feature_group_count = ", forward ? groups : 1,
+          " : i64, batch_group_count = ", forward ? 1 : groups, " : i64, ",
+          precision_config(x[0].dtype == DType::BF16 ? Precision::Default : Precision::Highest)));
+  return b.reshape(result, node.shape);
+}
+
+}  // namespace lazuli::stablehlo

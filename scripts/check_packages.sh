@@ -1,0 +1,18 @@
+#!/bin/sh
+# Installs the wheel, then the last commit from git, into a new environment outside the checkout,
+# and runs the README's example with each.
+set -eu
+root=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH
+awk '/^```python/ { on = 1; next } on && /^```/ { exit } on' "$root/README.md" >example.py
+"$1" -m venv env
+
+for source in "$root"/dist/torch_lazuli-*.whl "git+file://$root"; do
+  echo "Installing $source"
+  env/bin/python -m pip install --quiet "$source"
+  PATH=/nowhere LAZULI_CACHE_DIR= env/bin/python example.py
+  env/bin/python -m pip uninstall --quiet --yes torch-lazuli
+done

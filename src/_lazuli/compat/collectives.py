@@ -1,0 +1,120 @@
+"""The collectives of `torch_xla.core.xla_model`."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import ReduceOp
+from torch.utils._pytree import tree_map_only
+
+from _lazuli.compat import ranks
+from _lazuli.compat.ranks import Groups
+from _lazuli.compat.steps import mark_step
+
+_REDUCTIONS = {
+    "sum": ReduceOp.SUM,
+    "mul": ReduceOp.PRODUCT,
+    "and": ReduceOp.BAND,
+    "or": ReduceOp.BOR,
+    "min": ReduceOp.MIN,
+    "max": ReduceOp.MAX,
+}
+
+
+def _reduced(reduce_type: str, tensor: torch.Tensor, scale: float, groups: Groups) -> torch.Tensor:
+    if reduce_type not in _REDUCTIONS:
+        raise ValueError(f"{reduce_type!r} is not one of {', '.join(_REDUCTIONS)}")
+    if ranks.world_size() > 1:
+        host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        ranks.group(groups).allreduce([host], _REDUCTIONS[reduce_type]).wait()
+        tensor = host.to(tensor.device)
+    return tensor.clone() if scale == 1 else (tensor * scale).to(tensor.dtype)
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, *options: Any) -> torch.Tensor:
+        ctx.options = options
+        return _reduced(options[0], tensor, *options[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        reduce_type, scale, groups = ctx.options
+        if reduce_type != "sum":
+            raise NotImplementedError(f"lazuli has no gradient for all_reduce({reduce_type!r})")
+        return _reduced(reduce_type, grads[0], scale, groups), None, None, None
+
+
+def all_reduce(
+    reduce_type: str, inputs: Any, scale: float = 1, groups: Groups = None, pin_layout: bool = True
+) -> Any:
+    """A tensor gives a new tensor; those of a list are reduced in place."""
+    if isinstance(inputs, torch.Tensor):
+        return _AllReduce.apply(inputs, reduce_type, scale, groups)
+    with torch.no_grad():
+        for dtype in dict.fromkeys(tensor.dtype for tensor in inputs):
+            alike = [tensor for tensor in inputs if tensor.dtype == dtype]
+            flat = _reduced(reduce_type, torch.cat([t.flatten() for t in alike]), scale, groups)
+            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+    return inputs
+
+
+def _gathered(tensor: torch.Tensor, groups: Groups) -> list[torch.Tensor]:
+    group, host = ranks.group(groups), tensor.detach().cpu().contiguous()
+    parts = [torch.empty_like(host) for _ in range(group.size())]
+    group.allgather([parts], [host]).wait()
+    return parts
+
+
+def all_gather(
+    value: torch.Tensor,
+    dim: int = 0,
+    groups: Groups = None,
+    output: torch.Tensor | None = None,
+    pin_layout: bool = True,
+) -> torch.Tensor:
+    parts = _gathered(torch.atleast_1d(value), groups)
+    whole = torch.cat(parts, dim).to(value.device)
+    return whole if output is None else output.copy_(whole)
+
+
+def _exchange(data: Any, groups: Groups = None) -> list[Any]:
+    if ranks.world_size() == 1:
+        return [data]
+    mine = torch.frombuffer(bytearray(pickle.dumps(data)), dtype=torch.uint8)
+    longest = int(max(_gathered(torch.tensor(len(mine), device="cpu"), groups)))
+    padded = torch.nn.functional.pad(mine, (0, longest - len(mine)))
+    return [pickle.loads(part.numpy().tobytes()) for part in _gathered(padded, groups)]
+
+
+def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    mark_step()
+    tags, payloads = zip(*_exchange((tag, payload), [replicas] if replicas else None), strict=True)
+    if len(set(tags)) > 1:
+        raise RuntimeError(f"the replicas are at different rendezvous: {list(tags)}")
+    return list(payloads)
+
+
+def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+    payload = pickle.dumps(tree_map_only(torch.Tensor, torch.Tensor.cpu, data))
+    return reduce_fn(list(map(pickle.loads, rendezvous(tag, payload))))
+
+
+def reduce_gradients(
+    optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
+) -> None:
+    if ranks.world_size() > 1:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        all_reduce("sum", gradients, 1 / ranks.world_size(), groups)
+
+
+@torch.no_grad()
+def broadcast_master_param(model: torch.nn.Module) -> None:
+    for tensor in [*model.parameters(), *model.buffers()] if ranks.world_size() > 1 else ():
+        host = tensor.cpu().contiguous()
+        ranks.group().broadcast(host, 0).wait()
+        tensor.copy_(host)
+    mark_step()

@@ -1,0 +1,54 @@
+"""Makes "xla" another name for the lazuli device, and "openxla" for its backend."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from _lazuli import _C
+
+_saved_location = contextvars.ContextVar[str | None]("location", default=None)
+
+
+def _is_xla(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "xla"
+
+
+def _renaming(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def renamed(*args: Any, **kwargs: Any) -> Any:
+        return function(
+            *["lazuli" if _is_xla(value) else value for value in args],
+            **{name: "lazuli" if _is_xla(value) else value for name, value in kwargs.items()},
+        )
+
+    return renamed
+
+
+def _restore(storage: Any, location: str) -> Any:
+    return storage.to(device=torch.device("lazuli", 0)) if _is_xla(location) else None
+
+
+def save_as_cpu_tensors(data: Any, file: Any) -> None:
+    token = _saved_location.set("cpu")
+    try:
+        torch.save(data, file)
+    finally:
+        _saved_location.reset(token)
+
+
+def register() -> None:
+    # Dynamo notes Tensor's own methods when it is imported, so that comes first.
+    from torch._dynamo.backends import registry
+
+    from _lazuli.backend import compile_graph
+
+    registry.lookup_backend("openxla")
+    registry._COMPILER_FNS["openxla"] = compile_graph
+    _C.register_xla_name()
+    # Without this, moving a tensor to where it already is would copy it.
+    torch.Tensor.to = _renaming(torch.Tensor.to)  # type: ignore[method-assign]
+    torch.autocast.__init__ = _renaming(torch.autocast.__init__)  # type: ignore[method-assign]
+    torch.serialization.register_package(0, lambda _: _saved_location.get(), _restore)

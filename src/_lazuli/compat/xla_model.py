@@ -1,0 +1,85 @@
+"""`torch_xla.core.xla_model`."""
+
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+
+from _lazuli.compat import device_name, ranks
+from _lazuli.compat.collectives import (
+    all_gather,
+    all_reduce,
+    broadcast_master_param,
+    mesh_reduce,
+    reduce_gradients,
+    rendezvous,
+)
+from _lazuli.compat.ranks import global_ordinal as get_ordinal
+from _lazuli.compat.ranks import local_ordinal as get_local_ordinal
+from _lazuli.compat.ranks import world_size as xrt_world_size
+from _lazuli.compat.steps import add_step_closure, mark_step, wait_device_ops
+
+__all__ = [
+    "REDUCE_AND", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_MUL", "REDUCE_OR", "REDUCE_SUM",
+    "add_step_closure", "all_gather", "all_reduce", "broadcast_master_param", "get_local_ordinal",
+    "get_ordinal", "get_rng_state", "is_master_ordinal", "is_xla_tensor", "mark_step",
+    "master_print", "mesh_reduce", "optimizer_step", "reduce_gradients", "rendezvous", "save",
+    "set_rng_state", "wait_device_ops", "xla_device", "xrt_world_size",
+]  # fmt: skip
+
+REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR = "sum", "mul", "and", "or"
+REDUCE_MIN, REDUCE_MAX = "min", "max"
+
+
+def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    if n:
+        raise IndexError(f"a process has one lazuli device, so there is no device {n}")
+    return torch.device("lazuli", 0)
+
+
+def is_xla_tensor(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "lazuli"
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    return (get_local_ordinal() if local else get_ordinal()) == 0
+
+
+def master_print(
+    *args: Any, fd: IO[str] | None = None, local: bool = False, flush: bool = False
+) -> None:
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
+
+
+def optimizer_step(
+    optimizer: torch.optim.Optimizer,
+    barrier: bool = False,
+    optimizer_args: Mapping[str, Any] | None = None,
+    groups: ranks.Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    reduce_gradients(optimizer, groups)
+    loss = optimizer.step(**(optimizer_args or {}))
+    if barrier:
+        mark_step()
+    return loss
+
+
+def save(
+    data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False
+) -> None:
+    if not master_only or is_master_ordinal(local=not global_master):
+        device_name.save_as_cpu_tensors(data, file_or_path)
+
+
+def set_rng_state(seed: int, device: Any = None) -> None:
+    torch.default_generator.manual_seed(seed)
+
+
+def get_rng_state(device: Any = None) -> int:
+    """A seed has to stand for the whole state, so a generator that has moved on is seeded anew."""
+    fresh = torch.Generator().manual_seed(torch.initial_seed())
+    if not torch.equal(fresh.get_state(), torch.get_rng_state()):
+        set_rng_state(int(torch.randint(2**32, (), device="cpu")))
+    return torch.initial_seed()

@@ -1,0 +1,16 @@
+"""The sample of the conformance run, and random programs."""
+
+import pytest
+
+from support import conformance, fuzzer, opinfo
+
+pytestmark = pytest.mark.falls_back  # Each outcome says whether its fallbacks are allowed.
+
+
+@pytest.mark.parametrize(("position", "name"), list(enumerate(opinfo.ENTRIES)))
+def test_entry_matches_eager(position, name):
+    conformance.check_sample(position, name, most=2)
+
+
+def test_random_programs_match_eager():
+    assert [report for seed in range(100) if (report := fuzzer.check(seed))] == []
