@@ -1,6 +1,7 @@
 #include "fx/export.h"
 
-#include "base/text.h"
+#include <c10/util/Exception.h>
+
 #include "ir/value.h"
 #include "passes/passes.h"
 #include "runtime/compile.h"
@@ -14,10 +15,8 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
   views.insert(views.end(), outputs.begin(), outputs.end());
   const trace::Trace trace = graph.bind(values, views);
   for (const trace::Trace::Node& node : trace.nodes) {
-    if (node.signature->route == trace::Route::Generated) continue;
-    throw std::invalid_argument(
-        str("cannot export ", node.signature->text(), ", which only ATen can run",
-            node.source != nullptr ? ", at " + node.source->line : ""));
+    TORCH_CHECK_VALUE(node.signature->route == trace::Route::Generated, "cannot export ",
+                      node.signature->text(), ", which only ATen can run");
   }
   lower::Lowered lowered = lower::lower(trace, {});
   ir::Graph& pure = lowered.graph;

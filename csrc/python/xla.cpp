@@ -83,9 +83,10 @@ class Array final : public xla::Array {
 
 class Program final : public xla::Program {
  public:
-  explicit Program(py::object execute) : execute_(std::move(execute)) {}
+  explicit Program(py::object executable) : executable_(std::move(executable)) {}
 
-  // No bytecode runs in here, so Ctrl-C cannot come between a donation and its result.
+  // It calls jaxlib itself: with no bytecode in between, Ctrl-C cannot part a donation from its
+  // result.
   [[nodiscard]] std::vector<xla::ArrayRef> run(
       std::span<const xla::ArrayRef> arguments,
       std::span<const xla::ArrayType> types) const override {
@@ -96,17 +97,18 @@ class Program final : public xla::Program {
     for (const xla::ArrayRef& argument : arguments) {
       arrays.append(static_cast<const Array&>(*argument).array.get());
     }
-    const py::list outputs = execute_.get()(arrays);
+    const py::list outputs = executable_.get()
+.attr("execute_sharded")(arrays).attr("disassemble_into_single_device_arrays")();
     std::vector<xla::ArrayRef> results;
     results.reserve(types.size());
     for (int i = 0; i < length(types); ++i) {
-      results.push_back(std::make_shared<Array>(types[i], outputs[i]));
+      results.push_back(std::make_shared<Array>(types[i], outputs[i].cast<py::list>()[0]));
     }
     return results;
   }
 
  private:
-  Held execute_;
+  Held executable_;
 };
 
 class Client final : public xla::Client {

@@ -64,6 +64,11 @@ class Emitter {
     return result;
   }
 
+  [[nodiscard]] bool is_positive_zero(ir::Id id) const {
+    while (is_view(graph_[id].op)) id = graph_[id].operands[0];
+    return graph_[id].op == Op::Constant && graph_[id].attrs[0] == 0;
+  }
+
   Tensor custom_call(const std::string& target, const ir::Node& node, const Tensors& x) {
     return b_.op("custom_call", x, node.dtype, node.shape,
                  str("call_target_name = \"", target, "\", has_side_effect = true"));
@@ -100,6 +105,11 @@ class Emitter {
     }
     LAZULI_ASSERT(is_elementwise(node.op));
     for (Tensor& operand : x) operand = b_.broadcast(operand, node.shape);
+    // XLA would drop the addition, which clears the sign of -0.
+    for (int i = 0; node.op == Op::Add && is_float(node.dtype) && i < 2; ++i) {
+      if (!is_positive_zero(node.operands[i])) continue;
+      return b_.map("select", {b_.compare("EQ", x[0], x[1]), x[i], x[1 - i]});
+    }
     return elementwise(b_, node.op, node.dtype, x);
   }
 

@@ -30,10 +30,10 @@ def known_cause(name, kind):
     return next(causes, None)
 
 
-def check_sample(position, name, most):
-    """The entry's first check, and another that depends on its position."""
+def check_sample(position, name, most, also=()):
+    """The entry's first check, another that depends on its position, and any in `also`."""
     kinds = opinfo.checks_of(opinfo.ENTRIES[name])
-    for kind in {kinds[0], kinds[position % len(kinds)]} if kinds else ():
+    for kind in {kinds[0], kinds[position % len(kinds)], *also} & set(kinds) if kinds else ():
         failure = opinfo.check(name, kind, most).failure
         assert failure is None or known_cause(name, kind), f"{kind}: {failure}"
 

@@ -1,5 +1,6 @@
 """Compares one entry of PyTorch's OpInfo database with eager, and observes how it was run."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -146,13 +147,34 @@ def _compare(actual, expected, exact, *, values):
                 raise
 
 
-class _SeesComplex(TorchDispatchMode):
-    seen = False
+class _Observer(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators, self.saw_complex = set(), False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        self.seen |= any(torch.is_tensor(t) and t.is_complex() for t in tree_leaves((args, result)))
+        self.operators.add(func._schema.name)
+        leaves = tree_leaves((args, result))
+        self.saw_complex |= any(torch.is_tensor(t) and t.is_complex() for t in leaves)
         return result
+
+
+def core_entries():
+    """Those named after a core operator, and enough others to reach the rest of those operators."""
+    chosen = [name for name, op in ENTRIES.items() if f"aten::{op.aten_name}" in core_operators()]
+    missing = core_operators() - {f"aten::{ENTRIES[name].aten_name}" for name in chosen}
+    for name, op in ENTRIES.items():
+        if not name.startswith("nn.functional.") or name in chosen:
+            continue
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            sample = next(iter(op.sample_inputs("cpu", torch.float32, requires_grad=True)))
+            with _Observer() as mode:
+                _call(op.op, _arguments(sample), gradients=True)
+            if mode.operators & missing or "aten::convolution" in mode.operators:
+                chosen.append(name)
+                missing -= mode.operators
+    return chosen
 
 
 def _check_sample(op, function, arguments, gradients, outcome):
@@ -187,9 +209,9 @@ def _check_sample(op, function, arguments, gradients, outcome):
     _compare(actual, expected, exact, values=not op.name.startswith(_UNINITIALISED))
     assert "lazuli::compile" not in fallbacks, "the trace did not compile"
     if core := {name for name in fallbacks if name.rstrip("_") in core_operators()}:
-        with _SeesComplex() as mode:
+        with _Observer() as mode:
             _call(function, copied(arguments, "cpu"), gradients)
-        assert mode.seen, f"core operator fell back: {', '.join(sorted(core))}"
+        assert mode.saw_complex, f"core operator fell back: {', '.join(sorted(core))}"
 
 
 def _spread(items, most):

@@ -1,4 +1,4 @@
-"""The sample of the conformance run, and random programs."""
+"""The core operators, and random programs."""
 
 import pytest
 
@@ -7,9 +7,9 @@ from support import conformance, fuzzer, opinfo
 pytestmark = pytest.mark.falls_back  # Each outcome says whether its fallbacks are allowed.
 
 
-@pytest.mark.parametrize(("position", "name"), list(enumerate(opinfo.ENTRIES)))
+@pytest.mark.parametrize(("position", "name"), list(enumerate(opinfo.core_entries())))
 def test_entry_matches_eager(position, name):
-    conformance.check_sample(position, name, most=2)
+    conformance.check_sample(position, name, most=2, also=["gradients"] * name.startswith("nn."))
 
 
 def test_random_programs_match_eager():

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
@@ -58,14 +58,14 @@ class Exported:
 
     def load(self) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
         """The module, compiled by XLA, as a function of its inputs."""
-        execute = pjrt.compile(self.text)
+        executable = pjrt.compile(self.text)
         weights = list(map(_uploaded, self.weights.values()))
 
         def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
             given = [_described(e["name"], t) for e, t in zip(self.inputs, inputs, strict=True)]
             if given != self.inputs:
                 raise ValueError(f"the program was exported for {self.inputs}, not {given}")
-            arrays = execute(weights + list(map(_uploaded, inputs)))
+            arrays = executable.execute(weights + list(map(_uploaded, inputs)))
             return list(map(_downloaded, arrays, self.outputs))
 
         return run
@@ -124,7 +124,10 @@ def _traced(program: ExportedProgram, arguments: dict[str, Any], names: list[str
             raise ValueError(f"cannot export a program that writes to {spec.target}")
     with FakeTensorMode(), torch.no_grad():
         examples = [torch.empty(arguments[n].shape, dtype=arguments[n].dtype) for n in names]
-        return make_fx(run, decompositions(), tracing_mode="fake")(*examples)
+        try:
+            return make_fx(run, decompositions(), tracing_mode="fake")(*examples)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise ValueError(f"cannot export {error.func}, which needs the data on the host") from None
 
 
 def _without_assertions(module: GraphModule) -> None:

@@ -1,8 +1,10 @@
-"""Every call into JAX and jaxlib. They change between releases, so the extra bounds the version."""
+"""The calls into JAX and jaxlib, but for the one in csrc/python/xla.cpp that runs a program.
+
+They change between releases, so the extra bounds the version.
+"""
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,13 +52,13 @@ def device() -> Any:
 
 
 @hidden_from_dynamo
-def compile(stablehlo: str) -> Callable[[list[Any]], list[Any]]:
+def compile(stablehlo: str) -> Any:
     chosen = device()
     from jaxlib import xla_client
 
     options = xla_client.CompileOptions()
     options.env_option_overrides = _OPTIONS
-    return chosen.client.compile_and_load(stablehlo, [chosen], options).execute
+    return chosen.client.compile_and_load(stablehlo, [chosen], options)
 
 
 def put(array: np.ndarray) -> Any:
