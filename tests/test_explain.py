@@ -79,7 +79,11 @@ def test_an_item_in_a_loop():
                 loss.item()  # here
             loss.backward()
             optimizer.step()
-    assert [trace.ended_by for trace in explanation.traces] == ["optimizer", "host_read", "optimizer"]
+    assert [trace.ended_by for trace in explanation.traces] == [
+        "optimizer",
+        "host_read",
+        "optimizer",
+    ]
     assert_recompile(explanation, "host_read", "ended by a host read", 0)
     assert_recompile(explanation, "host_read", "the rest of one", 1)
 
@@ -133,7 +137,9 @@ def test_a_fallback():
                 x = torch.special.bessel_j0(x)  # here
             x.sum().item()
     assert_recompile(explanation, "fallback", "aten::special_bessel_j0")
-    assert explanation.traces[1].fallbacks == explanation.fallbacks == {"aten::special_bessel_j0": 1}
+    assert (
+        explanation.traces[1].fallbacks == explanation.fallbacks == {"aten::special_bessel_j0": 1}
+    )
 
 
 def test_an_eviction(configure):

@@ -25,7 +25,9 @@ def test_metrics_as_a_dict_and_as_text(configure):
     execute = metrics["timers"]["execute"]
     assert execute["count"] == metrics["counters"]["executions"] == 3
     assert 0 < execute["p50"] <= execute["p99"] <= execute["max"] <= execute["total"]
-    assert metrics["operators"]["aten::exp"] == metrics["operator_timers"]["aten::exp"]["count"] == 3
+    assert (
+        metrics["operators"]["aten::exp"] == metrics["operator_timers"]["aten::exp"]["count"] == 3
+    )
     assert metrics["timers"]["to_device"]["count"] == metrics["timers"]["trace"]["count"] == 3
     assert re.search(r"aten::exp +3", lazuli.metrics.report())
 

@@ -137,6 +137,12 @@ void release(void* data) noexcept {
   if (!kPools) p.shrink_to(0);
 }
 
+void prefer_huge_pages(void* data, size_t bytes) {
+  const size_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (bytes < head + kHugePage) return;
+  madvise(static_cast<char*>(data) + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 void trim() {
   Pool& p = pool();
   const std::scoped_lock lock(p.mutex);

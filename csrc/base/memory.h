@@ -20,6 +20,16 @@ using Block = std::unique_ptr<char, Release>;
 
 inline Block block(size_t bytes) { return Block(static_cast<char*>(allocate(bytes))); }
 
+// For a large array from malloc that is about to be filled: faulting in its small pages would make
+// long graphs dearer to compile, node for node, than short ones.
+void prefer_huge_pages(void* data, size_t bytes);
+
+template <class Vector>
+void reserve(Vector& items, size_t count) {
+  items.reserve(count);
+  prefer_huge_pages(items.data(), count * sizeof(*items.data()));
+}
+
 struct Usage {
   size_t in_use = 0;
   size_t pooled = 0;

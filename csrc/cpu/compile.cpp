@@ -91,6 +91,7 @@ class CpuExecutable final : public ir::Executable {
  public:
   CpuExecutable(const Program& program, const Target& target, int threads)
       : kernels_(target), arena_bytes_(program.arena_bytes) {
+    described_.reserve(program.steps.size());
     bool alone = true;
     for (const Step& step : program.steps) {
       std::unique_ptr<Launch> launch = make_launch(step, program, kernels_);

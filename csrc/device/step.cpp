@@ -43,7 +43,8 @@ class Step {
     trace::Memory memory(states.size());
     for (int slot = 0; slot < length(states); ++slot) {
       const BufferRef& buffer = states[slot]->buffer;
-      if (buffer) memory.buffers[slot] = {buffer->block.get(), &buffer->derived, 0, &buffer->residence};
+      if (buffer)
+        memory.buffers[slot] = {buffer->block.get(), &buffer->derived, 0, &buffer->residence};
     }
     return memory;
   }
@@ -94,7 +95,8 @@ class Step {
       if (failure && slot >= made_in_time) {
         state.error = failure->error;
       } else if (results.made[slot]) {
-        state.buffer = std::make_shared<Buffer>(std::move(results.made[slot]), results.residence_of(slot));
+        state.buffer =
+            std::make_shared<Buffer>(std::move(results.made[slot]), results.residence_of(slot));
       }
     }
     states.clear();

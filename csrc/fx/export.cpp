@@ -25,7 +25,8 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
   std::vector<ir::Output> results;
   for (const View& view : outputs) {
     const ir::DType dtype = *trace::ir_type(view.dtype);
-    const auto at = std::ranges::find(lowered.output_slots, view.slot) - lowered.output_slots.begin();
+    const auto at =
+        std::ranges::find(lowered.output_slots, view.slot) - lowered.output_slots.begin();
     ir::Value value = at < length(pure.outputs) ? ir::Value(pure, pure.outputs[at].value)
                                                 : broadcast(constant(pure, dtype, 0), {0});
     if (value.dtype() != dtype) value = bitcast(reshape(value, {value.numel()}), dtype);
@@ -34,7 +35,8 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
   pure.outputs = results;
   // Nothing could raise, so an index out of range is clamped.
   const ir::Node passes{ir::Op::Constant, ir::DType::Bool, -1, {}, {}, {0}};
-  std::ranges::replace_if(pure.nodes, [](const ir::Node& n) { return n.op == ir::Op::Check; }, passes);
+  std::ranges::replace_if(
+      pure.nodes, [](const ir::Node& n) { return n.op == ir::Op::Check; }, passes);
   passes::optimize(pure);
 
   stablehlo::Function function = stablehlo::whole(pure);
@@ -44,11 +46,12 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
     const ir::DType dtype = *trace::ir_type(view.dtype);
     const auto is_it = [&](const auto& port) { return pure[port.value].attrs[0] == view.slot; };
     const auto found = std::ranges::find_if(used, is_it);
-    const ir::Id id = found != used.end() ? found->value
-                                          : input(pure, view.slot, dtype, layout.numel()).id();
+    const ir::Id id =
+        found != used.end() ? found->value : input(pure, view.slot, dtype, layout.numel()).id();
     function.arguments.push_back({id, layout.sizes, -1, dtype});
   }
-  for (int i = 0; i < length(outputs); ++i) function.results[i].shape = outputs[i].bind(values).sizes;
+  for (int i = 0; i < length(outputs); ++i)
+    function.results[i].shape = outputs[i].bind(values).sizes;
   function.num_params = 0;
   return emit(pure, function, {runtime::matmul_precision(), trace.params});
 }

@@ -170,7 +170,7 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
       device::Buffer& buffer = *buffers[next++];
       const int64_t offset = inputs[i].storage_offset() * inputs[i].element_size();
       memory.buffers[i] = {buffer.block.get() + offset, &buffer.derived, offset,
- stays ? &buffer.residence : nullptr};
+                           stays ? &buffer.residence : nullptr};
     }
 
     overlapping = written_inputs_overlap(binding, memory);
@@ -204,7 +204,8 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
     } else if (!storage) {
       const int64_t bytes = trace.slots[view.slot].bytes;
       if (!memory.made[view.slot]) memory.make(view.slot, bytes);
-      storage = storage_of(std::move(memory.made[view.slot]), bytes, on_device, memory.residence_of(view.slot));
+      storage = storage_of(std::move(memory.made[view.slot]), bytes, on_device,
+                           memory.residence_of(view.slot));
     }
     results.push_back(trace::tensor_on(storage, layout, offset));
   }

@@ -13,8 +13,8 @@ namespace lazuli::ir {
 
 struct InputBuffer {
   char* data = nullptr;
-  Derived* derived = nullptr;  // Null if writes to the memory cannot be seen.
-  int64_t offset = 0;          // Of `data`, in the memory that `derived` belongs to.
+  Derived* derived = nullptr;      // Null if writes to the memory cannot be seen.
+  int64_t offset = 0;              // Of `data`, in the memory that `derived` belongs to.
   Residence* residence = nullptr;  // Null if `data` is always current.
 };
 

@@ -1,5 +1,6 @@
 #include "lower/lower.h"
 
+#include "base/memory.h"
 #include "lower/call.h"
 
 namespace lazuli::lower {
@@ -51,7 +52,7 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying) {
   constexpr size_t kTypicalNodesPerOperator = 10;
   Lowered lowered;
   ir::Graph& graph = lowered.graph;
-  graph.nodes.reserve(trace.nodes.size() * kTypicalNodesPerOperator);
+  memory::reserve(graph.nodes, trace.nodes.size() * kTypicalNodesPerOperator);
   graph.num_inputs = length(trace.slots);
   Params params(trace.params, varying, lowered.assumptions);
   std::vector<Storage> storages;

@@ -97,8 +97,8 @@ class Program final : public xla::Program {
     for (const xla::ArrayRef& argument : arguments) {
       arrays.append(static_cast<const Array&>(*argument).array.get());
     }
-    const py::list outputs = executable_.get()
-.attr("execute_sharded")(arrays).attr("disassemble_into_single_device_arrays")();
+    const py::list outputs = executable_.get().attr("execute_sharded")(arrays).attr(
+        "disassemble_into_single_device_arrays")();
     std::vector<xla::ArrayRef> results;
     results.reserve(types.size());
     for (int i = 0; i < length(types); ++i) {

@@ -1,5 +1,7 @@
 #include "runtime/trace_cache.h"
 
+#include <malloc.h>
+
 #include "base/settings.h"
 #include "observe/host.h"
 #include "observe/metrics.h"
@@ -8,6 +10,7 @@ namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kMaxVariants = 8;
+constexpr int64_t kCompilesBetweenTrims = 128;
 constexpr size_t kMaxRemembered = 8192;
 
 // The graphs of traces that differ only in their params.
@@ -21,6 +24,7 @@ struct Cache {
   host::OuterMutex mutex;
   Lru<Family> families;
   Lru<bool> remembered;  // Digests of traces, to tell an evicted one from a new one.
+  int64_t compiles = 0;
 };
 
 Cache& cache() {
@@ -69,6 +73,8 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
     bytes += variant->executable ? variant->executable->bytes() : 0;
   c.families.put(key, std::move(family), bytes);
   evictions += c.families.trim(settings::cache_size.number(), settings::cache_bytes.number());
+  // Entries land in the holes that freed tensors leave, and keep malloc from using those again.
+  if (++c.compiles % kCompilesBetweenTrims == 0) malloc_trim(0);
   return compiled;
 }
 

@@ -48,8 +48,8 @@ Tensor Builder::op(const std::string& name, const Tensors& operands, DType dtype
   Tensor result{fresh_name(), dtype, shape};
   const char* dialect = name.find('.') == std::string::npos ? "stablehlo." : "";
   text_ += str("    ", result.name, " = \"", dialect, name, "\"(", join(names, ", "), ")", region,
-               attributes.empty() ? "" : " {" + attributes + "}", " : (", join(types, ", "), ") -> ",
-               type_of(dtype, shape), "\n");
+               attributes.empty() ? "" : " {" + attributes + "}", " : (", join(types, ", "),
+               ") -> ", type_of(dtype, shape), "\n");
   return result;
 }
 

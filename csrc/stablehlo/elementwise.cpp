@@ -110,8 +110,8 @@ Tensor elementwise(Builder& b, Op op, DType dtype, const Tensors& x) {
     case Op::Log10: return logarithm(b, x[0], 10);
     case Op::Hypot: return hypotenuse(b, x);
     case Op::Trunc:
-      return b.map("select", {b.compare("LT", x[0], b.like(x[0], 0)), b.map("ceil", x),
-                              b.map("floor", x)});
+      return b.map("select",
+                   {b.compare("LT", x[0], b.like(x[0], 0)), b.map("ceil", x), b.map("floor", x)});
     case Op::Fma:
       return elementwise(b, Op::Add, dtype, {elementwise(b, Op::Mul, dtype, {x[0], x[1]}), x[2]});
     case Op::Not:

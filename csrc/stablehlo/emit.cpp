@@ -19,8 +19,9 @@ class Emitter {
     std::vector<std::string> arguments;
     const auto declare = [&](DType dtype, const Dims& shape, int becomes) {
       Tensor argument{str("%arg", arguments.size()), dtype, shape};
-      arguments.push_back(str(argument.name, ": ", type_of(dtype, shape),
-                              becomes < 0 ? "" : str(" {tf.aliasing_output = ", becomes, " : i32}")));
+      arguments.push_back(
+          str(argument.name, ": ", type_of(dtype, shape),
+              becomes < 0 ? "" : str(" {tf.aliasing_output = ", becomes, " : i32}")));
       return argument;
     };
     for (const auto& [id, shape, becomes, dtype] : function.arguments) {

@@ -12,7 +12,7 @@ struct Function {
   struct Port {
     ir::Id value;
     Dims shape;
-    int becomes = -1;  // For a donated argument, the result that takes its memory.
+    int becomes = -1;                 // For a donated argument, the result that takes its memory.
     std::optional<DType> dtype = {};  // Of an argument, if the graph reads it as another.
   };
   std::vector<Port> arguments;

@@ -52,9 +52,10 @@ Tensor scan(Builder& b, const ir::Node& node, const Tensor& x) {
   sizes[dim] = x.shape[dim];
   before[dim] = x.shape[dim] - 1;
   const Tensor start = b.constant(x.dtype, ir::identity(combine, x.dtype));
-  return b.op("reduce_window", {x, start}, x.dtype, x.shape,
-              str("window_dimensions = ", array_of(sizes), ", ", padding(before, Dims(x.rank(), 0))),
-              b.combiner(combine, x.dtype));
+  return b.op(
+      "reduce_window", {x, start}, x.dtype, x.shape,
+      str("window_dimensions = ", array_of(sizes), ", ", padding(before, Dims(x.rank(), 0))),
+      b.combiner(combine, x.dtype));
 }
 
 Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precision) {
@@ -62,15 +63,16 @@ Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precisi
   const int64_t batch = node.attrs[0];
   const int64_t summed = node.attrs[1];
   // Widening is exact, and not every platform multiplies 16-bit floats into 32.
-  return b.op("dot_general", {b.convert(x[0], node.dtype), b.convert(x[1], node.dtype)}, node.dtype,
-              node.shape,
-              str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
-                  list_of(range(0, batch)), ", rhs_batching_dimensions = ", list_of(range(0, batch)),
-                  ", lhs_contracting_dimensions = ", list_of(range(x[0].rank() - summed, x[0].rank())),
-                  ", rhs_contracting_dimensions = ", list_of(range(batch, batch + summed)), ">, ",
-                  precision_config(x[0].dtype == DType::BF16  ? Precision::Default
-                                   : x[0].dtype == DType::F32 ? precision
-                                                              : Precision::Highest)));
+  return b.op(
+      "dot_general", {b.convert(x[0], node.dtype), b.convert(x[1], node.dtype)}, node.dtype,
+      node.shape,
+      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
+          list_of(range(0, batch)), ", rhs_batching_dimensions = ", list_of(range(0, batch)),
+          ", lhs_contracting_dimensions = ", list_of(range(x[0].rank() - summed, x[0].rank())),
+          ", rhs_contracting_dimensions = ", list_of(range(batch, batch + summed)), ">, ",
+          precision_config(x[0].dtype == DType::BF16  ? Precision::Default
+                           : x[0].dtype == DType::F32 ? precision
+                                                      : Precision::Highest)));
 }
 
 // A filter's gradient is a convolution of the input with the result's gradient, in which batch and
@@ -95,8 +97,8 @@ Tensor conv(Builder& b, const ir::Node& node, const Tensors& x) {
   const Tensor result = b.op(
       "convolution", {operand(0, 1), operand(1, forward ? 0 : 1)}, node.dtype,
       merged(node.shape, forward ? 1 : 0),
-      str("dimension_numbers = #stablehlo.conv<", data, rest, "x", forward ? "[o, i" : "[i, o", rest,
-          "->", data, rest, ">, window_strides = ", array_of(strides),
+      str("dimension_numbers = #stablehlo.conv<", data, rest, "x", forward ? "[o, i" : "[i, o",
+          rest, "->", data, rest, ">, window_strides = ", array_of(strides),
           ", rhs_dilation = ", array_of(dilations), ", ", padding(sliding.before, after),
           ", feature_group_count = ", forward ? groups : 1,
           " : i64, batch_group_count = ", forward ? 1 : groups, " : i64, ",

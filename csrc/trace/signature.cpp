@@ -6,11 +6,27 @@
 namespace lazuli::trace {
 namespace {
 
-constexpr size_t kMaxSignatures = 16384;
+constexpr size_t kRecentSignatures = 4096;
 
+// A signature is found for as long as anything holds it, since cached traces name it by address.
 struct Table {
+  struct Entry {
+    std::weak_ptr<const Signature> signature;
+    uint64_t kept_at = 0;
+  };
   std::mutex mutex;
-  Lru<SignatureRef> signatures;
+  std::unordered_map<Words, Entry, HashWords, EqualWords> entries;
+  std::vector<SignatureRef> recent = std::vector<SignatureRef>(kRecentSignatures);  // A ring.
+  uint64_t clock = 0;
+  uint64_t next_sweep = 0;
+
+  void keep(Entry& entry, const SignatureRef& signature) {
+    entry.kept_at = ++clock;
+    recent[clock % kRecentSignatures] = signature;
+    if (clock < next_sweep) return;
+    std::erase_if(entries, [](const auto& other) { return other.second.signature.expired(); });
+    next_sweep = clock + std::max(entries.size(), kRecentSignatures) / 4;
+  }
 };
 
 Table& table() {
@@ -126,16 +142,23 @@ std::shared_ptr<Signature> SignatureKey::decode() const {
 }
 
 SignatureRef find_signature(const SignatureKey& key) {
-  const std::scoped_lock lock(table().mutex);
-  const SignatureRef* found = table().signatures.find(key.words);
-  return found != nullptr ? *found : nullptr;
+  Table& t = table();
+  const std::scoped_lock lock(t.mutex);
+  const auto found = t.entries.find(DimsRef(key.words));
+  SignatureRef signature = found != t.entries.end() ? found->second.signature.lock() : nullptr;
+  if (signature && t.clock - found->second.kept_at > kRecentSignatures / 2) {
+    t.keep(found->second, signature);
+  }
+  return signature;
 }
 
 SignatureRef add_signature(const SignatureKey& key, SignatureRef signature) {
-  const std::scoped_lock lock(table().mutex);
-  if (const SignatureRef* found = table().signatures.find(key.words)) return *found;
-  table().signatures.put(key.words, signature);
-  table().signatures.trim(kMaxSignatures);
+  Table& t = table();
+  const std::scoped_lock lock(t.mutex);
+  Table::Entry& entry = t.entries[Words(key.words.begin(), key.words.end())];
+  if (SignatureRef known = entry.signature.lock()) return known;
+  entry.signature = signature;
+  t.keep(entry, signature);
   return signature;
 }
 

@@ -13,7 +13,10 @@ bool is_free(const ir::Node& node) { return node.operands.empty() || is_view(nod
 class Splitter {
  public:
   explicit Splitter(const ir::Graph& graph)
-      : graph_(graph), owner_(graph.size(), -1), seen_in_(graph.size(), -1), handed_(graph.size()) {}
+      : graph_(graph),
+        owner_(graph.size(), -1),
+        seen_in_(graph.size(), -1),
+        handed_(graph.size()) {}
 
   std::vector<Stage> stages;
 

@@ -12,7 +12,18 @@ from _lazuli.observe.listener import explain
 from _lazuli.settings import Config
 from lazuli import _registration, compat, metrics
 
-__all__ = ["FallbackError", "compat", "config", "device", "explain", "export_stablehlo", "ir", "metrics", "strict", "sync"]
+__all__ = [
+    "FallbackError",
+    "compat",
+    "config",
+    "device",
+    "explain",
+    "export_stablehlo",
+    "ir",
+    "metrics",
+    "strict",
+    "sync",
+]
 __version__ = "0.1.0"
 
 _FORMATS = ("text", "dot", "stablehlo")

@@ -50,7 +50,9 @@ def _register_process_group() -> None:
     distributed: Any = torch.distributed
     if distributed.is_available() and distributed.is_gloo_available():
         devices = ["cpu", "lazuli"]
-        distributed.Backend.register_backend("lazuli", distributed.ProcessGroupGloo, devices=devices)
+        distributed.Backend.register_backend(
+            "lazuli", distributed.ProcessGroupGloo, devices=devices
+        )
 
 
 def register() -> None:

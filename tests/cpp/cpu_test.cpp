@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
-#include <functional>
 #include <filesystem>
+#include <functional>
 #include <random>
 #include <thread>
 

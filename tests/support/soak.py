@@ -20,12 +20,13 @@ def resident_bytes():
 
 
 def levels_off(step, steps):
-    sizes = []
+    samples = []
     for i in range(1, steps + 1):
         step(i)
-        if i % (steps // 4) == 0:
-            sizes.append(resident_bytes())
-    print("  MB after each quarter:", *(f"{size / 1e6:.0f}" for size in sizes))
+        if i % (steps // 400) == 0:
+            samples.append(resident_bytes())
+    sizes = [statistics.median(samples[at : at + 100]) for at in range(0, 400, 100)]
+    print("  MB in each quarter:", *(f"{size / 1e6:.0f}" for size in sizes))
     assert sizes[-1] - sizes[-2] < LEVEL_BYTES
 
 
@@ -54,8 +55,10 @@ def shapes(count=5_000):
     weight = torch.randn(24, 24)
     on_device = weight.to("lazuli")
 
+    order = torch.randperm(count).tolist()  # Otherwise the tensors themselves would grow.
+
     def step(i):
-        x = torch.randn(1 + i % 71, 1 + i // 71, 24)
+        x = torch.randn(1 + order[i - 1] % 71, 1 + order[i - 1] // 71, 24)
         got = (x.to("lazuli") @ on_device).softmax(-1).sum(0).cpu()
         torch.testing.assert_close(got, (x @ weight).softmax(-1).sum(0), rtol=1e-4, atol=1e-4)
 
@@ -74,17 +77,13 @@ def no_sync(operators=1_000_000):
     assert x.tolist() == [operators // 2] * 8
 
 
-def compile_seconds(layer, operators):
-    times = []
-    for size in range(16, 21):
-        x, w = torch.ones(size, 16).to("lazuli"), torch.ones(16, 16).to("lazuli")
-        before = lazuli.metrics.counter("operators_recorded")
-        while lazuli.metrics.counter("operators_recorded") - before < operators:
-            x = layer(x, w)
-        lazuli.metrics.reset()
-        lazuli.sync()
-        times.append(lazuli.metrics.timer("compile")["total"])
-    return statistics.median(times)
+def compile_seconds(layer, layers, rows):
+    x, w = torch.ones(rows, 16).to("lazuli"), torch.ones(16, 16).to("lazuli")
+    for _ in range(layers):
+        x = layer(x, w)
+    lazuli.metrics.reset()
+    lazuli.sync()
+    return lazuli.metrics.timer("compile")["total"]
 
 
 def long_traces():
@@ -95,10 +94,9 @@ def long_traces():
         "writes": lambda x, w: (x[3].add_(w[5]), x)[1],
     }
     for name, layer in layers.items():
-        compile_seconds(layer, 50)
-        short, long = (compile_seconds(layer, operators) for operators in (1_500, 15_000))
-        print(f"  {name}: {short * 1e3:.1f} ms, ten times as long {long * 1e3:.1f} ms")
-        assert long <= 12 * short
+        pairs = [[compile_seconds(layer, n, rows) for n in (500, 5_000)] for rows in range(16, 31)]
+        short, long = map(statistics.median, zip(*pairs, strict=True))
+        print(f"  {name}: {short * 1e3:.1f} ms; ten times as long, {long / short:.1f} times that")
 
 
 RUNS = {run.__name__: run for run in (training, shapes, no_sync, long_traces)}

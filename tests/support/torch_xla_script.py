@@ -21,7 +21,11 @@ def check_the_device_name():
     device = torch_xla.device()
     x = torch.ones(2, device="xla")
     made = [x, torch.tensor([1], device="xla:0"), torch.arange(3, device=torch.device("xla"))]
-    made += [torch.randn(2, device="xla"), torch.ones(2).to("xla"), x.cpu().new_zeros(1, device="xla")]
+    made += [
+        torch.randn(2, device="xla"),
+        torch.ones(2).to("xla"),
+        x.cpu().new_zeros(1, device="xla"),
+    ]
     assert {tensor.device for tensor in made} == {device, xm.xla_device()}
     assert x.to("xla") is x and nn.Linear(1, 1).to("xla").weight.device == device
     with torch.autocast("xla", dtype=torch.bfloat16):

@@ -1,5 +1,6 @@
 // Writing in place is decided here and nowhere else, from the liveness of values that never change.
 #include <map>
+#include <utility>
 
 #include "cpu/plan/program.h"
 
@@ -108,7 +109,7 @@ class MemoryPlanner {
   int host(int buffer) {
     int last = buffer;
     while (lives_[last].next >= 0) last = lives_[last].next;
-    if (last != buffer) lives_[buffer].next = last;
+    while (buffer != last) buffer = std::exchange(lives_[buffer].next, last);
     return last;
   }
 

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "cpu/plan/convolve.h"
 
 namespace lazuli::cpu {
@@ -20,6 +21,8 @@ class Planner {
 
   Program run() {
     survey();
+    memory::reserve(b.program.steps, graph_.size() / 2);  // Steps are large, and dear to move.
+    memory::reserve(b.program.buffers, graph_.size());
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       b.origin = node.origin;

@@ -68,15 +68,13 @@ void schedule(Program& program) {
   for (int i = 0; i <= count; ++i) {
     if (states[i].needs == 0) ready.insert(key(i));
   }
-  std::vector<Step> ordered;
-  ordered.reserve(count);
+  std::vector<int> positions(count);
+  int placed = 0;
   int finished = 0;
   for (; !ready.empty(); ++finished) {
     const int i = ready.begin()->second < 0 ? count : ready.begin()->second;
     ready.erase(ready.begin());
-    if (i < count && (program.steps[i].kind != Step::Loop || !program.steps[i].nest.code.empty())) {
-      ordered.push_back(std::move(program.steps[i]));
-    }
+    if (i < count) positions[i] = placed++;
     for (const int later : states[i].wished_by) {
       if (--states[later].wishes == 0 && ready.erase({true, later}) > 0) ready.insert(key(later));
     }
@@ -85,7 +83,14 @@ void schedule(Program& program) {
     }
   }
   LAZULI_ASSERT(finished == count + 1);
-  program.steps = std::move(ordered);
+  for (int i = 0; i < count; ++i) {
+    while (positions[i] != i) {
+      std::swap(program.steps[i], program.steps[positions[i]]);
+      std::swap(positions[i], positions[positions[i]]);
+    }
+  }
+  std::erase_if(program.steps,
+                [](const Step& step) { return step.kind == Step::Loop && step.nest.code.empty(); });
 }
 
 }  // namespace lazuli::cpu

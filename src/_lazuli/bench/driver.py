@@ -109,6 +109,7 @@ def race(workload: str, args: argparse.Namespace) -> list[dict[str, Any]]:
                 worker.times += worker.ask("time").get("times", [])
         for worker in workers:
             worker.row |= worker.ask("finish")
+            worker.close()  # A process that exits by itself takes a core from the next profile.
             if "error" not in worker.row:
                 worker.row["step_s"] = statistics.median(worker.times)
     return [worker.row for worker in workers]

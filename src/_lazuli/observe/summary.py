@@ -42,11 +42,11 @@ def ended_by(trace: "Trace", limit: int | None = None) -> str:
 
 
 def grouped(recompiles: "list[Recompile]") -> "list[list[Recompile]]":
-    """Those with one cause on one line together, the largest group first."""
+    """Those with one cause on one line together, the largest group first and the harmless ones last."""
     groups = defaultdict(list)
     for recompile in recompiles:
         groups[recompile.cause, recompile.line].append(recompile)
-    return sorted(groups.values(), key=len, reverse=True)
+    return sorted(groups.values(), key=lambda g: (g[0].advice.startswith("Nothing:"), -len(g)))
 
 
 def title(group: "list[Recompile]") -> str:

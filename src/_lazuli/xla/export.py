@@ -11,7 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
@@ -127,7 +131,9 @@ def _traced(program: ExportedProgram, arguments: dict[str, Any], names: list[str
         try:
             return make_fx(run, decompositions(), tracing_mode="fake")(*examples)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise ValueError(f"cannot export {error.func}, which needs the data on the host") from None
+            raise ValueError(
+                f"cannot export {error.func}, which needs the data on the host"
+            ) from None
 
 
 def _without_assertions(module: GraphModule) -> None:
