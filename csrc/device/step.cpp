@@ -235,7 +235,8 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
     BufferRef buffer =
         state.buffer ? state.buffer : std::make_shared<Buffer>(memory::block(state.bytes));
     if (state.slot < 0) state.buffer = buffer;
-    if (!use.overwritten && !use.anywhere) buffer->on_host();
+    // Even what is to be overwritten is fetched, since the write may yet raise.
+    if (!use.anywhere) buffer->on_host();
     if (use.written && !use.anywhere) buffer->residence.forget_remote();
     if (use.written) buffer->derived.clear();
     buffers.push_back(std::move(buffer));

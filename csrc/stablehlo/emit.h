@@ -28,8 +28,8 @@ struct Options {
   std::span<const std::string> notes;  // A comment for each origin, or nothing.
 };
 
-// A module with the function as its `main`. Extern calls and checks become custom calls, which are
-// for reading: no platform runs them.
+// A module with the function as its `main`. Checks become comments, and extern calls become custom
+// calls, which are for reading: no platform runs them.
 std::string emit(const ir::Graph& graph, const Function& function, const Options& options);
 
 // All of a graph, with flat arguments and results.

@@ -1,4 +1,4 @@
-"""PyTorch/XLA's names, as its scripts use them: python -m lazuli run --torch-xla THIS NAME FOLDER"""
+"""PyTorch/XLA's names, as scripts use them: python -m lazuli run --torch-xla THIS NAME FOLDER"""
 
 import collections
 import os

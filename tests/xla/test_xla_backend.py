@@ -139,6 +139,8 @@ def test_tensors_follow_a_change_of_back_end_and_of_type(configure):
         lazuli.sync()
     x.view(torch.int32).add_(1 << 23)
     lazuli.sync()
+    with pytest.raises(RuntimeError, match="size"):
+        x.copy_(torch.ones(3))
     x[1:2].copy_(torch.tensor([3.0]))
     assert (x + 1).tolist() == [65, 4, 65, 65]
 

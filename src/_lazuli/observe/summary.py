@@ -42,7 +42,7 @@ def ended_by(trace: "Trace", limit: int | None = None) -> str:
 
 
 def grouped(recompiles: "list[Recompile]") -> "list[list[Recompile]]":
-    """Those with one cause on one line together, the largest group first and the harmless ones last."""
+    """Those with one cause on one line together: large groups first, and harmless ones last."""
     groups = defaultdict(list)
     for recompile in recompiles:
         groups[recompile.cause, recompile.line].append(recompile)
