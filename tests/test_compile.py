@@ -239,11 +239,14 @@ def test_resnet50_fuses_its_residuals_in_place(dtype, dynamic):
     model = with_running_stats(model).eval().to(dtype)
     run = compile_with_lazuli(model, dynamic=dynamic)
     _C.clear_trace_cache()
+    # Without bf16 products, the last sum of three stages is stored only in fp32, for the next
+    # convolutions, and so does not fit where its addend was.
+    widens = dtype == torch.bfloat16 and "+avx512bf16" not in _C.host_processor()[1]
     for batch in (2, 3) if dynamic else (2,):
         lazuli.metrics.reset()
         x = torch.randn(batch, 3, 224, 224).to(dtype)
         assert_same(run(x).logits, model(x).logits, 1e-3 if dtype == torch.float32 else 3e-2)
-        assert count("fused_inplace") == 16
+        assert count("fused_inplace") == (13 if widens else 16)
 
 
 @pytest.mark.parametrize("device", ["cpu", "lazuli"])

@@ -35,4 +35,6 @@ def test_special_values_are_eagers(name):
     function, x = getattr(torch, name), torch.tensor(SPECIAL)
     got, wanted = function(x.to("lazuli")).cpu(), function(x)
     torch.testing.assert_close(got, wanted, rtol=5e-7, atol=2.0**-149, equal_nan=True)
-    assert torch.equal(got.signbit()[~wanted.isnan()], wanted.signbit()[~wanted.isnan()])
+    # In fp32 with AVX2, eager's log1p loses the sign of the smallest denormal.
+    signs = function(x.double()).signbit()
+    assert torch.equal(got.signbit()[~wanted.isnan()], signs[~wanted.isnan()])

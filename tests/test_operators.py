@@ -1,5 +1,8 @@
 """A sample of the conformance run, and a proof that it catches a fallback."""
 
+import os
+import sys
+
 import pytest
 
 from support import conformance, opinfo
@@ -21,5 +24,5 @@ def test_a_core_operator_without_its_lowering_fails():
         print(opinfo.check("grid_sampler_2d", "float32", most=2).failure)
     """
     assert opinfo.check("grid_sampler_2d", "float32", most=2).status == "generated"
-    failure = run_python(source, PYTHONPATH=str(conformance.FOLDER.parent))
+    failure = run_python(source, PYTHONPATH=os.pathsep.join(sys.path))
     assert failure == "AssertionError: core operator fell back: aten::grid_sampler_2d"

@@ -85,3 +85,8 @@ def test_pretrained_minilm_gives_eagers_embeddings():
     batch = hf.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     wanted = model(**batch).last_hidden_state
     assert_same(model.to("lazuli")(**batch.to("lazuli")).last_hidden_state, wanted)
+
+
+def test_a_pretrained_model_changes_mode_on_the_device():
+    model = hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").to("lazuli")
+    assert model.train().training and not model.eval().training

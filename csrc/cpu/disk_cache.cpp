@@ -152,7 +152,8 @@ void trim(int64_t bound) {
   const std::vector<Entry> all = entries();
   int64_t kept = 0;
   for (const Entry& entry : reversed(all)) {
-    if ((kept += entry.bytes) > bound || bound == 0) unlink(entry.path.c_str());
+    kept += entry.bytes;
+    if (kept > bound || bound == 0) unlink(entry.path.c_str());
   }
 }
 

@@ -48,7 +48,8 @@ std::string object_for(const Words& key, const KernelSpec& spec, const Target& t
   ++compiled;
   if (settings::cache_read_only) return object;
   disk_cache::write(disk_key, object);
-  if ((since_trim += std::ssize(object)) > settings::disk_cache_bytes.number() / kTrimsPerBound) {
+  since_trim += std::ssize(object);
+  if (since_trim > settings::disk_cache_bytes.number() / kTrimsPerBound) {
     since_trim = 0;
     disk_cache::trim(settings::disk_cache_bytes.number());
   }

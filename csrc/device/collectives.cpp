@@ -60,7 +60,7 @@ class Finished final : public c10d::Work {
 void run_on_host(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
-  const c10::IValue first = arguments[0];
+  const c10::IValue first = arguments[0];  // NOLINT(performance-*): it is replaced below.
   const bool sends = schema.name() == "c10d::send";
   const bool transfers = sends || schema.name().starts_with("c10d::recv");
   const trace::PlainDispatch plain;

@@ -65,10 +65,11 @@ void make_room(const c10::Storage& storage, DimsRef sizes, DimsRef strides, int6
 }
 
 const Tensor& resize(const Tensor& self, IntArrayRef size, optional<at::MemoryFormat> format) {
-  if (self.sizes() == size && !format) return self;
-  const Tensor model = at::detail::empty_meta(size, self.scalar_type(), format);
-  set_layout(self, model.sizes(), model.strides());
-  return self;
+  if (self.sizes() != size || format) {
+    const Tensor model = at::detail::empty_meta(size, self.scalar_type(), format);
+    set_layout(self, model.sizes(), model.strides());
+  }
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): ATen's signature.
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef size,

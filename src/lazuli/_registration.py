@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
 )
 
 from _lazuli import _C
-from lazuli import _device_module
+from lazuli import _device_module, _hub_kernels
 
 
 class _CallingThreadEngine:
@@ -72,3 +72,4 @@ def register() -> None:
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
     _register_process_group()
+    _hub_kernels.register()

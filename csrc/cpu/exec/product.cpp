@@ -349,6 +349,8 @@ void ProductLaunch::run_task(const Run& run, int64_t batch, int64_t block, int64
                      .segments_end = depth->segments.data()};
   Loop::Addresses addresses = run.epilogue;
   const int64_t base = batch * rows_.count + first_row;
+  const int64_t even_share = rows / tiles;
+  const int64_t taller_tiles = rows % tiles;
   const int chunks = length(depth->chunk_ends);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     tile.segments = tile.segments_end;
@@ -362,7 +364,7 @@ void ProductLaunch::run_task(const Run& run, int64_t batch, int64_t block, int64
 
     int64_t unfinished = 0;  // The first row that the epilogue has not had.
     for (int64_t t = 0, row = 0; t < tiles; ++t) {
-      tile.rows = ceil_div(rows - row, tiles - t);
+      tile.rows = even_share + (t < taller_tiles ? 1 : 0);
       tile.row_offsets = &row_offsets[row];
       const int64_t first_kept = chunks == 1 ? unfinished : 0;
       tile.c = scratch + sums_at_ + (row - first_kept) * row_bytes_;

@@ -29,9 +29,10 @@ Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
   }
   std::fill(nest.tags.begin() + free_axes, nest.tags.end(), kDepth);
   Dims order = range(0, nest.axes());
-  std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+  std::ranges::sort(order, [&](int64_t i, int64_t j) {
     if (nest.tags[i] != nest.tags[j]) return nest.tags[i] < nest.tags[j];
-    return nest.tags[i] == kDepth && std::abs(a[i]) > std::abs(a[j]);
+    const bool by_stride = nest.tags[i] == kDepth && std::abs(a[i]) != std::abs(a[j]);
+    return by_stride ? std::abs(a[i]) > std::abs(a[j]) : i < j;
   });
   return order;
 }

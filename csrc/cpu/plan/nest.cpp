@@ -82,6 +82,10 @@ int Nest::add(const Access& access) { return intern(accesses, access); }
 int Nest::add(const Instr& instr) { return intern(code, instr); }
 
 int Nest::scalar(Op op, DType dtype, int a, int b, int c) {
+  // A bound that is compiled in needs no test for NaN, which would double the cost of a clamp.
+  if ((op == Op::Min || op == Op::Max) && is_float(dtype) && code[b].kind == Instr::Literal) {
+    b = add(Instr{.kind = Instr::Constant, .dtype = dtype, .word = code[b].word});
+  }
   return add(Instr{Instr::Scalar, op, dtype, -1, {a, b, c}});
 }
 

@@ -107,7 +107,13 @@ void add_piecewise(Registry& r) {
   pointwise(r, {"threshold"},
             [](Call& c) { return where(c["self"] <= c.wide("threshold"), c["value"], c["self"]); });
   add_gate(r, {"threshold_backward"}, [](Call& c) { return c["self"] <= c.wide("threshold"); });
-  pointwise(r, {"hardtanh"}, [](Call& c) { return clamp(c["self"], c["min_val"], c["max_val"]); });
+  pointwise(r, {"hardtanh"}, [](Call& c) {
+    const auto bound = [&](Name name) {
+      const auto known = is_float(c.common()) ? c.steady(name) : std::nullopt;
+      return known ? constant(c.graph, c.common(), *known).to(widened(c.common())) : c[name];
+    };
+    return clamp(c["self"], bound("min_val"), bound("max_val"));
+  });
   add_gate(r, {"hardtanh_backward"}, [](Call& c) {
     return (c["self"] <= c.wide("min_val")) | (c["self"] >= c.wide("max_val"));
   });
