@@ -70,7 +70,7 @@ class LoopLaunch final : public Launch {
 
 int arrange_axes(Nest& nest, int column, const Target& target) {
   Dims order = range(0, nest.axes());
-  std::ranges::stable_partition(order, [&](int64_t axis) { return nest.tags[axis] == kOuter; });
+  move_to_front(order, [&](int64_t axis) { return nest.tags[axis] == kOuter; });
   nest.reorder_axes(order);
   int outer = static_cast<int>(std::ranges::count(nest.tags, kOuter));
   if (column >= 0) move_axis(nest, static_cast<int>(inverse(order)[column]), outer - 1);

@@ -147,7 +147,7 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
                        [&](int64_t axis) { return axis < free_axes; });
   Dims layout = free_order;
   if (hints.batch_inside_rows) {
-    std::ranges::stable_partition(layout, [&](int64_t axis) { return nest.tags[axis] == kRow; });
+    move_to_front(layout, [&](int64_t axis) { return nest.tags[axis] == kRow; });
   }
   Expr result;
   result.shape = shape;

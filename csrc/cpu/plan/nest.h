@@ -29,6 +29,14 @@ struct Access {
   }
 };
 
+// Both the chosen axes and the others keep their order.
+void move_to_front(Dims& axes, const auto& is_chosen) {
+  auto* end_of_chosen = axes.begin();
+  for (auto* axis = axes.begin(); axis != axes.end(); ++axis) {
+    if (is_chosen(*axis)) std::rotate(end_of_chosen++, axis, axis + 1);
+  }
+}
+
 // A loop body with its loops. Views never add code: they only change axes and strides.
 struct Nest {
   Dims extents;

@@ -11,7 +11,7 @@ from _lazuli.bench.contenders import CONTENDERS
 Row = dict[str, Any]
 
 HEADER = (
-    f"{'workload':<24}{'contender':<18}{'first s':>8}{'step ms':>10}{'vs eager':>9}"
+    f"{'workload':<27}{'contender':<18}{'first s':>8}{'step ms':>10}{'vs eager':>9}"
     f"{'peak MB':>9}{'error':>9}{'traces':>7}{'late':>5}{'kernels':>8}  fallbacks"
 )
 _PROFILED_KERNELS = 25
@@ -73,7 +73,7 @@ def table(rows: Sequence[Row], peak: Peak | None) -> str:
     """The rows of one workload, eager's first."""
     lines = []
     for row in rows:
-        line = f"{row['workload']:<24}{row['contender']:<18}"
+        line = f"{row['workload']:<27}{row['contender']:<18}"
         if "error" in row:
             lines.append(f"{line}failed: {row['error']}")
             continue
