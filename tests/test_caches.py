@@ -1,7 +1,6 @@
 """No state of either cache changes a result."""
 
 import os
-import resource
 import signal
 import stat
 
@@ -23,6 +22,7 @@ from support.compare import (
     run_python,
     start_python,
 )
+from support.soak import resident_bytes
 
 
 def test_fifty_functions_outlive_a_cache_of_two(configure):
@@ -86,11 +86,6 @@ def test_per_sample_gradients_with_varying_batches_and_a_cache_of_two(configure)
 
     check_on_device(train)
     check_compiled(lambda compile: train("cpu", compile))
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize()
 
 
 def test_three_thousand_graphs_take_bounded_memory(configure):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from _lazuli import _C
+from _lazuli.observe.counts import calls
 from _lazuli.observe.listener import loops
 
 __all__ = ["as_dict", "counter", "fallbacks", "library_calls", "report", "reset", "timer"]
@@ -67,22 +68,14 @@ def timer(name: str) -> dict[str, float]:
     return _in_seconds(_C.timers().get(name))
 
 
-def _calls(prefix: str) -> dict[str, int]:
-    return {
-        name.removeprefix(prefix): count
-        for name, count in _C.counters().items()
-        if name.startswith(prefix) and count > 0
-    }
-
-
 def fallbacks() -> dict[str, int]:
     """Calls that ATen ran for want of generated code, by operator."""
-    return _calls(_C.FALLBACK_PREFIX)
+    return calls(_C.FALLBACK_PREFIX)
 
 
 def library_calls() -> dict[str, int]:
     """Calls left to ATen on purpose: random draws, FFT, sorting, LAPACK, data-dependent shapes."""
-    return _calls(_C.LIBRARY_PREFIX)
+    return calls(_C.LIBRARY_PREFIX)
 
 
 def reset() -> None:
@@ -94,7 +87,7 @@ def reset() -> None:
 def as_dict() -> dict[str, dict[str, Any]]:
     """Everything, in a form that `json` can write."""
     counters, timers = _C.counters(), _C.timers()
-    operators = _calls(_C.OPERATOR_PREFIX)
+    operators = calls(_C.OPERATOR_PREFIX)
     timed = {name: timers.get(_C.OPERATOR_PREFIX + name) for name in operators}
     return {
         "counters": {name: counters.get(name, 0) for name in _COUNTERS},

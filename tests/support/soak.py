@@ -1,5 +1,6 @@
 """Long runs, each in its own process: python -m support.soak [NAME]"""
 
+import resource
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ LEVEL_BYTES = 4 << 20
 
 def resident_bytes():
     with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * 4096
+        return int(file.read().split()[1]) * resource.getpagesize()
 
 
 def levels_off(step, steps):

@@ -15,6 +15,7 @@ from _lazuli import _C
 from _lazuli.bench.contenders import CONTENDERS
 from _lazuli.bench.more_workloads import MORE_WORKLOADS
 from _lazuli.bench.workloads import WORKLOADS
+from _lazuli.observe.counts import calls
 from _lazuli.observe.listener import explain
 
 WARM_UP_STEPS = 3
@@ -23,11 +24,6 @@ _BURST_SECONDS = 0.25
 
 def _compiles() -> int:
     return _C.counters().get("traces_compiled", 0)
-
-
-def _calls(prefix: str) -> dict[str, int]:
-    counts = _C.counters().items()
-    return {name.removeprefix(prefix): n for name, n in counts if name.startswith(prefix) and n}
 
 
 def _peak_bytes() -> int:
@@ -91,8 +87,8 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
             "late_compiles": _compiles() - compiles[1],
             "kernels_compiled": _C.counters().get("kernels_compiled", 0),
             "flat_accesses": _C.counters().get("flat_accesses", 0),
-            "fallbacks": _calls(_C.FALLBACK_PREFIX),
-            "library_calls": _calls(_C.LIBRARY_PREFIX),
+            "fallbacks": calls(_C.FALLBACK_PREFIX),
+            "library_calls": calls(_C.LIBRARY_PREFIX),
             "profile": _profile(step) if profile else [],
         }
     )

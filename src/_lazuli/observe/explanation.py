@@ -9,6 +9,7 @@ from typing import NamedTuple
 from _lazuli import _C
 from _lazuli.observe import page, summary
 from _lazuli.observe.causes import CAUSES
+from _lazuli.observe.counts import calls
 from _lazuli.observe.difference import EVICTION, Difference, first_difference, share
 from _lazuli.observe.outline import Ending, Outline
 
@@ -104,13 +105,7 @@ def _recompile(compile: _Compile) -> Recompile | None:
 
 
 def _fallback_counts() -> Counter[str]:
-    return Counter(
-        {
-            name.removeprefix(_C.FALLBACK_PREFIX): count
-            for name, count in _C.counters().items()
-            if name.startswith(_C.FALLBACK_PREFIX)
-        }
-    )
+    return Counter(calls(_C.FALLBACK_PREFIX))
 
 
 class Explanation:
