@@ -24,7 +24,10 @@ endif()
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without these settings ccache refuses every file that uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
 endif()
 
 include(cmake/llvm.cmake)
@@ -49,6 +52,9 @@ target_link_libraries(lazuli_compiler PUBLIC lazuli_llvm OpenMP::OpenMP_CXX)
 sources(extension_sources trace lower runtime device fx python)
 Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
 target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
+# Parsing these takes longer than compiling most of the files that include them.
+target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
+                          <torch/library.h>)
 # PyTorch is imported first, so its libraries are loaded already and need no search path.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.
