@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -55,6 +56,12 @@ def check_compiled(program, tolerance=1e-4):
     assert_same(results[1], results[0], tolerance)
     assert count("executions") > 0
     return results[1]
+
+
+def cases(module, prefix):
+    """Runs a test once for each function of `module` whose name starts so, given as `case`."""
+    names = [name for name in vars(module) if name.startswith(prefix)]
+    return pytest.mark.parametrize("case", [getattr(module, name) for name in names], ids=names)
 
 
 def free_port():

@@ -10,6 +10,7 @@ from _lazuli.bench.workloads import WORKLOADS
 from support import parity_cases
 from support.compare import (
     assert_same,
+    cases,
     check_compiled,
     check_on_device,
     compile_with_lazuli,
@@ -18,19 +19,14 @@ from support.compare import (
 )
 
 
-def cases(prefix):
-    return pytest.mark.parametrize("name", [n for n in vars(parity_cases) if n.startswith(prefix)])
-
-
-@cases("case_")
-def test_a_case_on_the_device(name):
-    case = getattr(parity_cases, name)
+@cases(parity_cases, "case_")
+def test_a_case_on_the_device(case):
     check_on_device(lambda device: case(device, lazuli.sync), tolerance=1e-6)
 
 
-@cases("compiled_")
-def test_a_compiled_case(name):
-    check_compiled(getattr(parity_cases, name), tolerance=1e-6)
+@cases(parity_cases, "compiled_")
+def test_a_compiled_case(case):
+    check_compiled(case, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("front_end", ["device", "compile"])

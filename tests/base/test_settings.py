@@ -26,6 +26,6 @@ def test_the_environment_sets_them():
 
 
 def test_the_manual_names_every_setting_and_counter():
-    manual = (pathlib.Path(__file__).parents[1] / "docs/api.md").read_text()
+    manual = (pathlib.Path(__file__).parents[2] / "docs/api.md").read_text()
     counters = [*lazuli.metrics.as_dict()["counters"], *lazuli.metrics.as_dict()["timers"]]
     assert [name for name in [*dir(lazuli.config), *counters] if f"`{name}`" not in manual] == []
