@@ -13,4 +13,4 @@ def test_entry_matches_eager(position, name):
 
 
 def test_random_programs_match_eager():
-    assert [report for seed in range(100) if (report := fuzzer.check(seed))] == []
+    assert fuzzer.reports("aliasing", range(100)) == []

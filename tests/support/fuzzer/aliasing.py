@@ -1,19 +1,14 @@
-"""Random programs of views, writes, reductions and casts, compared with eager and shrunk.
+"""Writes random programs of views, writes, reductions and casts, on small tensors of any type.
 
-    python -m support.fuzzer [--first SEED] [--count N]
-
-Values stay small multiples of 1/8, so that most results are exact in any order of summation.
+Values stay small multiples of 1/8, so that results are exact in any order of summation.
 """
 
-import argparse
 import random
-import sys
-import warnings
+import re
 
 import torch
-import torch.nn.functional as F
 
-import lazuli
+from support.fuzzer.program import Inputs, Program, new_scope
 
 DTYPES = ["float32"] * 5 + [
     "float64",
@@ -40,19 +35,6 @@ _UNARY = [
 ]
 
 
-def data(shape, dtype, seed, device):
-    values = torch.randint(-16, 17, shape, generator=torch.Generator().manual_seed(seed))
-    dtype = getattr(torch, dtype)
-    return (values / 8 if dtype.is_floating_point else values // 4).to(dtype).to(device)
-
-
-def index(shape, bound, seed, device, unique=False):
-    generator = torch.Generator().manual_seed(seed)
-    if unique:
-        return torch.randperm(bound, generator=generator)[: shape[0]].to(device)
-    return torch.randint(0, bound, shape, generator=generator).to(device)
-
-
 def overlaps_itself(tensor):
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -67,9 +49,19 @@ class Writer:
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.scope = scope_for("cpu")
-        self.lines = []
-        self.names = []
+        self.inputs = Inputs()
+        self.restart([])
+
+    def restart(self, lines):
+        self.scope, self.lines, self.names = new_scope(), [], []
+        for line in lines:
+            self.run(line)
+
+    def run(self, line):
+        self.scope |= {name: value.clone() for name, value in self.inputs.named_in(line).items()}
+        exec(line, self.scope)
+        self.lines.append(line)
+        self.names = [name for name in self.scope if re.fullmatch(r"t\d+", name)]
 
     def fresh(self, shape=None, dtype=None):
         rng = self.rng
@@ -77,9 +69,8 @@ class Writer:
             shape = [rng.choice(SIZES) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
             if shape and rng.random() < 0.03:
                 shape[0] = 0
-        return (
-            f"data({tuple(shape)}, {dtype or rng.choice(DTYPES)!r}, {rng.randrange(999)}, device)"
-        )
+        source = f"eighths({shape}, torch.{dtype or rng.choice(DTYPES)}, {rng.randrange(999)})"
+        return self.inputs.declare("d", source)
 
     def number(self):
         return self.rng.choice([0, 1, 2, 3, -1, 0.5, -0.25, 2.0, True])
@@ -150,8 +141,8 @@ class Writer:
         right = self.fresh([x.shape[-1] if x.dim() else 1, rng.choice([*SIZES, 70])], dtype)
         filters = self.fresh([rng.choice(SIZES), x.shape[-3] if x.dim() > 2 else 1, 2, 3], dtype)
         margins = [rng.randint(-1, 2) for _ in range(rng.choice([2, 4]))]
-        picks = f"index(({rng.choice(SIZES)},), {size}, {seed}, device)"
-        places = f"index({tuple(x.shape)}, {size}, {seed}, device)"
+        picks = self.inputs.declare("i", f"indices([{rng.choice(SIZES)}], {size}, {seed})")
+        places = self.inputs.declare("i", f"indices({list(x.shape)}, {size}, {seed})")
         return rng.choice(
             [
                 rng.choice(_BINARY).format(name, self.partner(x)),
@@ -187,9 +178,8 @@ class Writer:
             return "sync()"
         other = self.partner(part, apart=True)
         size = x.shape[0] if x.dim() else 1
-        rows = (
-            f"index(({rng.randint(1, max(size, 1))},), {size}, {rng.randrange(999)}, device, True)"
-        )
+        count = rng.randint(1, max(size, 1))
+        rows = self.inputs.declare("i", f"distinct_indices({count}, {size}, {rng.randrange(999)})")
         return rng.choice(
             [
                 f"{target}.{rng.choice(['add_', 'sub_', 'mul_'])}({other})",
@@ -219,13 +209,11 @@ class Writer:
             dim = rng.randrange(max(x.dim(), 1))
             line = f"del {name}" if kind == "drop" else getattr(self, kind)(name, x, dim)
             line = f"{new} = {line}" if kind in ("view", "compute") else line
-        exec(line, self.scope)
-        self.lines.append(line)
-        self.names = list(tensors_of(self.scope))
+        self.run(line)
 
     def is_tame(self):
         """Whether every value is still exact whatever the order of summation."""
-        for tensor in tensors_of(self.scope).values():
+        for tensor in map(self.scope.get, self.names):
             if tensor.numel() > MAX_ELEMENTS:
                 return False
             if tensor.is_floating_point() and tensor.numel():
@@ -238,98 +226,15 @@ class Writer:
         return True
 
 
-def scope_for(device):
-    sync = lazuli.sync if device == "lazuli" else lambda: None
-    return {"torch": torch, "F": F, "data": data, "index": index, "device": device, "sync": sync}
-
-
-def tensors_of(scope):
-    return {name: value for name, value in scope.items() if isinstance(value, torch.Tensor)}
-
-
-def run(lines, device):
-    scope = scope_for(device)
-    for line in lines:
-        exec(line, scope)
-    return scope
-
-
 def generate(seed):
     writer = Writer(seed)
     for _ in range(writer.rng.randint(8, 45)):
-        kept = len(writer.lines)
+        kept = list(writer.lines)
         try:
             writer.add_line()
             if writer.is_tame():
                 continue
         except (RuntimeError, IndexError, ValueError, TypeError, OverflowError):
             pass
-        writer.lines = writer.lines[:kept]
-        writer.scope = run(writer.lines, "cpu")
-        writer.names = list(tensors_of(writer.scope))
-    return writer.lines
-
-
-def difference(lines):
-    """How the device departs from eager on this program, or None."""
-    try:
-        expected = tensors_of(run(lines, "cpu"))
-    except Exception:
-        return None
-    try:
-        with lazuli.strict():
-            actual = tensors_of(run(lines, "lazuli"))
-            lazuli.sync()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    for name, wanted in expected.items():
-        got = actual[name]
-        layouts = [(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (got, wanted)]
-        if layouts[0] != layouts[1]:
-            return f"{name} is laid out as {layouts[0]}, not {layouts[1]}"
-        if not torch.equal(got.cpu(), wanted):
-            return f"{name} is\n{got.cpu()}\nnot\n{wanted}"
-        for other in expected:
-            if torch._C._is_alias_of(got, actual[other]) != torch._C._is_alias_of(
-                wanted, expected[other]
-            ):
-                return f"{name} and {other} do not share memory as in eager"
-    return None
-
-
-def shrink(lines, fails):
-    """Drops lines for as long as the program still fails."""
-    while True:
-        shorter = (lines[:i] + lines[i + 1 :] for i in reversed(range(len(lines))))
-        smaller = next(filter(fails, shorter), None)
-        if smaller is None:
-            return lines
-        lines = smaller
-
-
-def check(seed):
-    """A report on the smallest failing form of this seed's program, or None."""
-    with warnings.catch_warnings(action="ignore"):
-        lines = generate(seed)
-        if difference(lines) is None:
-            return None
-        lines = shrink(lines, difference)
-        return "\n".join([f"# seed {seed}", *lines, f"# {difference(lines)}"])
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=20_000)
-    args = parser.parse_args()
-    failed = 0
-    for seed in range(args.first, args.first + args.count):
-        if report := check(seed):
-            failed += 1
-            print(report, end="\n\n", flush=True)
-    print(f"{args.count - failed} passed, {failed} failed")
-    return int(failed > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        writer.restart(kept)
+    return Program(writer.lines, writer.inputs)

@@ -1,0 +1,47 @@
+"""Random programs, run on either front end, judged against eager and fp64, and shrunk."""
+
+import dataclasses
+import warnings
+
+from support.fuzzer import aliasing, networks
+from support.fuzzer.judge import EagerRefuses, difference
+
+KINDS = {"aliasing": aliasing.generate, "network": networks.generate}
+# One, an even split, and more threads than most loops have blocks.
+THREADS = (1, 2, 7)
+
+
+def shrink(lines, fails):
+    """Drops lines for as long as the program still fails."""
+    while True:
+        shorter = (lines[:i] + lines[i + 1 :] for i in reversed(range(len(lines))))
+        smaller = next(filter(fails, shorter), None)
+        if smaller is None:
+            return lines
+        lines = smaller
+
+
+def check(kind, seed, compiled=False):
+    """A report on the smallest failing form of this seed's program, or None.
+
+    Raises EagerRefuses if there is nothing to compare with.
+    """
+    threads = THREADS[seed % len(THREADS)]
+
+    def fault_in(lines):
+        try:
+            return lines and difference(dataclasses.replace(whole, lines=lines), compiled, threads)
+        except EagerRefuses:
+            return None
+
+    with warnings.catch_warnings(action="ignore"):
+        whole = KINDS[kind](seed)
+        if difference(whole, compiled, threads) is None:
+            return None
+        lines = shrink(whole.lines, fault_in)
+        title = f"# {kind} {seed}, {'compiled' if compiled else 'device'}, {threads} threads"
+        return f"{title}\n{dataclasses.replace(whole, lines=lines)}\n# {fault_in(lines)}"
+
+
+def reports(kind, seeds, compiled=False):
+    return [report for seed in seeds if (report := check(kind, seed, compiled))]

@@ -1,0 +1,35 @@
+"""The inputs of random programs. Each follows from its arguments, so a report can be run again."""
+
+import torch
+
+
+def _generator(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def eighths(shape, dtype, seed):
+    """Small multiples of 1/8, or small integers: most results are exact in any order."""
+    values = torch.randint(-16, 17, shape, generator=_generator(seed))
+    return (values / 8 if dtype.is_floating_point else values // 4).to(dtype)
+
+
+def normal(shape, seed, scale=1, offset=0, outlier=None, channels_last=False):
+    """With `channels_last`, a matrix is column-major."""
+    generator = _generator(seed)
+    values = torch.randn(shape, generator=generator) * scale + offset
+    if outlier is not None:
+        values.view(-1)[torch.randint(values.numel(), (), generator=generator)] = outlier
+    dim = 1 if len(shape) > 2 else 0
+    return values.movedim(dim, -1).contiguous().movedim(-1, dim) if channels_last else values
+
+
+def uniform(shape, seed):
+    return torch.rand(shape, generator=_generator(seed))
+
+
+def indices(shape, bound, seed):
+    return torch.randint(bound, shape, generator=_generator(seed))
+
+
+def distinct_indices(count, bound, seed):
+    return torch.randperm(bound, generator=_generator(seed))[:count]

@@ -1,0 +1,118 @@
+"""Decides whether Lazuli ran a program rightly."""
+
+import contextlib
+import itertools
+import re
+
+import torch
+
+import lazuli
+from support.fuzzer.rounding import Reference
+
+# A weight is packed once it has been seen unchanged, so the third call takes another path.
+_MULTIPLIES = re.compile(r"conv|linear|@|einsum")
+
+
+class EagerRefuses(Exception):
+    """Eager raises, or PyTorch's tracing departs from eager before any backend is called."""
+
+
+@contextlib.contextmanager
+def _threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _compiled(program, backend):
+    torch.compiler.reset()
+    return torch.compile(program.function(), backend=backend)
+
+
+def _type_difference(actual, expected):
+    for name, wanted in expected.items():
+        got = actual[name]
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            return f"{name} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+    return None
+
+
+def _value_difference(actual, expected):
+    for name, wanted in expected.items():
+        if not torch.equal(actual[name].cpu(), wanted):
+            return f"{name} is\n{actual[name].cpu()}\nnot\n{wanted}"
+    return None
+
+
+def _memory_difference(actual, expected):
+    for name, wanted in expected.items():
+        layouts = [(t.stride(), t.storage_offset()) for t in (actual[name], wanted)]
+        if layouts[0] != layouts[1]:
+            return f"{name} is laid out as {layouts[0]}, not {layouts[1]}"
+    for a, b in itertools.combinations(expected, 2):
+        if len({torch._C._is_alias_of(run[a], run[b]) for run in (actual, expected)}) > 1:
+            return f"{a} and {b} do not share memory as in eager"
+    return None
+
+
+def _tracing_keeps(program, expected):
+    try:
+        traced = next(program.runs(_compiled(program, "aot_eager")))
+    except Exception:
+        return False
+    return not (_type_difference(traced, expected) or _value_difference(traced, expected))
+
+
+def _our_runs(program, compiled):
+    calls = 3 if program.dtype and _MULTIPLIES.search(program.source) else 1
+    if compiled:
+        yield from itertools.islice(program.runs(_compiled(program, "lazuli")), calls)
+        return
+    for results in itertools.islice(
+        program.runs(program.function(sync=lazuli.sync), "lazuli"), calls
+    ):
+        lazuli.sync()
+        yield results
+
+
+def _left_to_aten():
+    replays = 0 if lazuli.config.backend == "aten" else lazuli.metrics.counter("replays")
+    return replays, lazuli.metrics.fallbacks()
+
+
+def _fault(program, compiled, threads, expected, reference):
+    before = _left_to_aten()
+    try:
+        with _threads(threads):
+            runs = list(_our_runs(program, compiled))
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    if _left_to_aten() != before:
+        return f"ATen ran a part of it: {lazuli.metrics.fallbacks()}"
+    for number, actual in enumerate(runs):
+        fault = _type_difference(actual, expected)
+        if reference:
+            fault = fault or reference.difference(actual)
+        else:
+            fault = fault or _value_difference(actual, expected)
+            fault = fault or (None if compiled else _memory_difference(actual, expected))
+        if fault:
+            return f"call {number}: {fault}"
+    return None
+
+
+def difference(program, compiled, threads):
+    """How Lazuli departs from eager on this program, or None."""
+    with _threads(1):
+        try:
+            expected = next(program.runs(program.function()))
+            reference = Reference(program, expected) if program.dtype else None
+        except Exception as error:
+            raise EagerRefuses from error
+        fault = _fault(program, compiled, threads, expected, reference)
+        if fault and compiled and not reference and not _tracing_keeps(program, expected):
+            raise EagerRefuses
+        return fault

@@ -1,0 +1,265 @@
+"""The layers of random networks. Each takes the network and the shape of `x`, its input.
+
+It returns an expression, or statements that make `y`, or None if it does not suit that shape.
+"""
+
+import math
+
+import torch
+
+# Keeps eager's convolution in fp64, the slowest of the runs, to tens of milliseconds.
+MAX_PRODUCTS = 60_000_000
+LAYERS = []
+
+
+def layer(weight):
+    """Adds a layer, which is drawn in proportion to `weight`."""
+    return lambda function: LAYERS.extend([function] * weight) or function
+
+
+@layer(9)
+def convolution(n, shape):
+    dims, channels = len(shape) - 2, shape[1]
+    groups = n.pick(1, 1, 1, channels, n.divisor(channels))
+    filters = n.pick(n.channels(), channels) if groups == 1 else groups * n.pick(1, 1, 2, 3, 4, 9)
+    usual = n.chance(0.35)
+
+    def each(plain, *options):
+        return [plain if usual else n.pick(*options) for _ in range(dims)]
+
+    kernel, stride = each(3, 1, 1, 2, 3, 3, 4, 5, 7, 9), each(1, 1, 1, 1, 2, 2, 3, 4)
+    dilation, padding = each(1, 1, 1, 1, 2, 3), each(n.pick(1, 1, 0, 2), 0, 0, 1, 1, 2, 4)
+    products = math.prod(shape) * filters // groups * math.prod(kernel)
+    if products > MAX_PRODUCTS // (1 if n.dtype != torch.bfloat16 else 6):
+        return None
+    bias, scale = n.maybe(filters), (channels // groups * math.prod(kernel)) ** -0.5
+    if n.chance(0.2):
+        weight = n.weights(channels, filters // groups, *kernel, scale=scale)
+        extra = [n.between(0, max(pair) - 1) for pair in zip(stride, dilation, strict=True)]
+        return (
+            f"F.conv_transpose{dims}d(x, {weight}, {bias}, {stride}, {padding}, {extra}, "
+            f"{groups}, {dilation})"
+        )
+    weight = n.weights(filters, channels // groups, *kernel)
+    if stride == [1] * dims and n.chance(0.15):
+        padding = "'same'"
+    return f"F.conv{dims}d(x, {weight}, {bias}, {stride}, {padding}, {dilation}, {groups})"
+
+
+@layer(2)
+def pad(n, shape):
+    mode = n.pick("constant", "reflect", "replicate", "circular")
+    return f"F.pad(x, {[n.between(-1, 4) for _ in shape[2:] * 2]}, '{mode}')"
+
+
+@layer(3)
+def pool(n, shape):
+    dims = len(shape) - 2
+    kernel, stride = ([n.between(1, most) for _ in range(dims)] for most in (n.pick(3, 5, 9), 3))
+    padding, bins = [n.between(0, k // 2) for k in kernel], [n.between(1, 9) for _ in kernel]
+    options = f"{kernel}, {stride}, {padding}, ceil_mode={n.chance(0.4)}"
+    return n.pick(
+        f"F.max_pool{dims}d(x, {options}, dilation={n.pick(1, 1, 2)})",
+        f"F.avg_pool{dims}d(x, {options}, count_include_pad={n.chance(0.5)})",
+        f"F.adaptive_{n.pick('avg', 'avg', 'max')}_pool{dims}d(x, {bins})",
+    )
+
+
+@layer(2)
+def resample(n, shape):
+    dims = len(shape) - 2
+    smooth = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][dims - 1]
+    mode = n.pick("nearest", "nearest-exact", "area", *smooth, *smooth)
+    sizes, scale = [n.between(1, 2 * s) for s in shape[2:]], n.pick(2, 0.5, 1.5, 3, 1.01, 1.3, 2.1)
+    size = n.pick(f"size={sizes}", f"scale_factor={scale}")
+    corners = n.chance(0.5) if mode in smooth else None
+    return f"F.interpolate(x, {size}, mode='{mode}', align_corners={corners})"
+
+
+@layer(4)
+def normalize(n, shape):
+    channels, tail = shape[1], shape[-n.pick(1, 1, 2) :]
+    affine = f"{n.weights(channels, scale=1)}, {n.maybe(channels)}"
+    statistics = f"{n.statistic(channels)}, {n.statistic(channels)}"
+    # At batch 1, eager's gradient of instance_norm is wrong unless the incoming one is contiguous.
+    straightened = ".flatten().view_as(x)" if shape[0] == 1 else ""
+    return n.pick(
+        f"F.batch_norm(x, {statistics}, {affine}, False)",
+        f"F.batch_norm(x, None, None, {affine}, True, eps=0.01)",
+        f"F.group_norm(x, {n.divisor(channels)}, {affine}, 0.01)",
+        f"F.instance_norm(x, None, None, {affine}, eps=0.01){straightened}",
+        f"F.layer_norm(x, {tail}, {n.maybe(*tail)}, {n.maybe(*tail)}, 0.01)",
+        f"F.rms_norm(x, {tail}, {n.maybe(*tail)}, 0.01)",
+        f"x.{n.pick('softmax', 'log_softmax')}({n.between(0, len(shape) - 1)})",
+    )
+
+
+@layer(4)
+def activate(n, shape):
+    return n.pick(
+        "F.relu(x)",
+        "F.gelu(x)",
+        "F.silu(x)",
+        "x.tanh()",
+        "x.sigmoid()",
+        "F.softplus(x)",
+        "x.sin()",
+        "F.hardswish(x)",
+        "F.elu(x)",
+        "F.relu6(x)",
+        "x.clamp(-1, 0.5)",
+        "F.glu(x, 1)",
+        "F.mish(x)",
+        "F.silu(x + 1, inplace=True)",
+        f"F.prelu(x, {n.weights(shape[1], scale=1)})",
+    )
+
+
+@layer(4)
+def combine(n, shape):
+    a, b = n.operand(shape), n.operand(shape)
+    mask = n.mask(n.broadcastable(shape), 0.5)
+    return n.pick(
+        f"x + {a}",
+        f"{a} + x",
+        f"x * {a}.sigmoid()",
+        f"torch.addcmul({a}, x, {b})",
+        f"torch.where({mask}, x, {a})",
+        f"x.masked_fill({mask}, 0.5)",
+    )
+
+
+@layer(3)
+def concatenate(n, shape):
+    dim = n.pick(1, 1, n.between(0, len(shape) - 1))
+    parts = ["x", n.operand(shape), f"x.narrow({dim}, 0, {n.between(0, shape[dim])}).tanh()"]
+    n.random.shuffle(parts)
+    return n.pick(
+        f"torch.cat([{', '.join(parts)}], {dim})",
+        f"torch.cat(x.chunk({n.between(2, 4)}, {dim})[::-1], {dim})",
+        f"torch.stack([x, {n.operand(shape)}], {dim + 1}).flatten({dim}, {dim + 1})",
+    )
+
+
+@layer(5)
+def rearrange(n, shape):
+    rank = len(shape)
+    dim, other = n.between(0, rank - 1), n.between(0, rank - 1)
+    size = shape[dim]
+    split = f"x.unflatten({dim}, ({n.divisor(size)}, -1))"
+    return n.pick(
+        f"x.transpose({dim}, {other})",
+        f"x{n.part(shape)[0]}",
+        f"x.flip({dim})",
+        "x.contiguous()",
+        "x.movedim(1, -1).contiguous().movedim(-1, 1)",
+        f"x.roll({n.between(-5, 5)}, {dim})",
+        f"{split}.transpose({dim}, {dim + 1}).flatten({dim}, {dim + 1})",
+        split,
+        "x.flatten(2)",
+        f"x.reshape({n.random.sample(shape, rank)})",
+        f"x.repeat_interleave(2, {dim})",
+        f"x.repeat({[1 + (d == dim) for d in range(rank)]})",
+        "F.pixel_shuffle(x, 2)",
+        f"x.unfold({dim}, {n.between(1, min(size, 5))}, {n.between(1, 3)})",
+        f"F.unfold(x, {n.between(1, 3)}, padding=1, stride={n.between(1, 3)})",
+        f"x.tril({n.between(-2, 2)})",
+    )
+
+
+@layer(4)
+def multiply(n, shape):
+    features = n.channels()
+    if math.prod(shape) * max(features, shape[-2], shape[-1]) > MAX_PRODUCTS:
+        return None
+    right = n.weights(*n.broadcastable(shape[:-2]), shape[-1], n.between(1, 20), scale=0.2)
+    return n.pick(
+        f"F.linear(x, {n.weights(features, shape[-1])}, {n.maybe(features)})",
+        f"F.linear(x.movedim(1, -1), {n.weights(features, shape[1])}).movedim(-1, 1)",
+        f"x @ {right}",
+        f"x @ {n.operand(shape)}.mT / {shape[-1]}",
+        f"x.mT @ x / {shape[-2]}",
+        f"torch.einsum('nc...,nd...->ncd', x, {n.operand(shape)}) / {math.prod(shape[2:])}",
+    )
+
+
+@layer(3)
+def attention(n, shape):
+    batch, channels, length = shape[0], shape[1], math.prod(shape[2:])
+    heads = n.divisor(channels)
+    shared, keys = n.pick(heads, n.divisor(heads)), n.pick(length, n.between(1, length))
+    if batch * length * keys * max(channels, 16 * heads) > MAX_PRODUCTS // 2:
+        return None
+    sizes = [*n.broadcastable([batch, heads, length]), keys]
+    mask = n.pick("None", "is_causal=True", n.weights(*sizes, scale=1), n.mask(sizes, 0.7))
+    layout = n.pick("", ".contiguous()", ".contiguous()")
+    return (
+        f"y = x.reshape({batch}, {heads}, -1, {length}).mT{layout}; "
+        f"y = F.scaled_dot_product_attention(y.tanh(), y[:, :{shared}, :{keys}], "
+        f"y[:, -{shared}:, -{keys}:], {mask}, enable_gqa=True).mT.reshape({shape})"
+    )
+
+
+@layer(3)
+def reduce(n, shape):
+    dims = n.random.sample(range(len(shape)), n.between(1, len(shape)))
+    total = n.pick("x.mean", "x.amax", "x.logsumexp", "x.square().mean") + f"({dims}, keepdim=True)"
+    spread = n.pick("x.std", "x.var") + f"({dims}, keepdim=True, correction=0)"
+    length = f"torch.linalg.vector_norm(x, 2, {dims}, keepdim=True)"
+    return n.pick(
+        spread,
+        length,
+        total,
+        f"x - {total}",
+        f"x * {total}.tanh()",
+        f"x.cumsum({dims[0]}) / {shape[dims[0]]}",
+        f"x / (x.var({dims}, keepdim=True, correction=0) + 1)",
+    )
+
+
+@layer(3)
+def gather(n, shape):
+    dim, count = n.between(0, len(shape) - 1), n.between(1, 40)
+    size, wanted = shape[dim], [*shape[:dim], count, *shape[dim + 1 :]]
+    return n.pick(
+        f"x.index_select({dim}, {n.indices(size, count)})",
+        f"x.gather({dim}, {n.indices(size, *wanted)})",
+        f"x[:, {n.indices(shape[1], count)}, {n.indices(shape[2], 3, count)}]",
+        f"x + F.embedding({n.indices(count, *shape[:-1])}, {n.weights(count, shape[-1])})",
+    )
+
+
+@layer(2)
+def scatter(n, shape):
+    dim, count = n.between(0, len(shape) - 1), n.between(1, 40)
+    base = n.operand([*shape[:dim], count, *shape[dim + 1 :]])
+    source = n.pick("x", "x", n.operand(shape))
+    how = n.pick("sum", "mean", "amax")
+    return n.pick(
+        f"{base}.index_add({dim}, {n.indices(count, shape[dim])}, {source})",
+        f"{base}.scatter_add({dim}, {n.indices(count, *shape)}, {source})",
+        f"{base}.scatter_reduce({dim}, {n.indices(count, *shape)}, {source}, '{how}')",
+        f"x.index_put(({n.indices(shape[0], 3)},), {n.operand([3, *shape[1:]])}, True)",
+        f"x.index_fill({dim}, {n.indices(shape[dim], 2)}, 0.25)",
+    )
+
+
+@layer(4)
+def update_view(n, shape):
+    lines = ["y = " + n.pick("x.clone()", "x * 1.5", "torch.zeros_like(x)")]
+    for _ in range(n.between(1, 3)):
+        part, sizes = n.part(shape)
+        dim = n.between(0, len(shape) - 1)
+        lines.append(
+            n.pick(
+                f"y{part} += x{part}",
+                f"y{part} = {n.operand(sizes)}",
+                f"y{part}.mul_(0.5)",
+                f"y{part} = y{part}.flip({dim})",
+                f"y.select({dim}, -1).zero_()",
+                f"y{part}.sub_(y.mean())",
+                "y.diagonal(0, -1, -2).add_(1)",
+                f"y.mT.add_(x.mT.cumsum({dim}), alpha=0.125)",
+            )
+        )
+    return "; ".join(lines)
