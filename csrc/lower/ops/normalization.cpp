@@ -1,17 +1,21 @@
 // Softmax and the normalization layers, with their gradients.
 #include "lower/helpers.h"
+#include "lower/layouts.h"
+#include "lower/moments.h"
 
 namespace lazuli::lower {
 namespace {
 
-struct Moments {
+struct Statistics {
   Value center, variance, inverse_deviation;
 };
 
-Moments moments(Value x, const Dims& dims, Value eps) {
-  const Value center = mean(x, dims);
-  const Value variance = mean(square(x - center), dims);
-  return {center, variance, rsqrt(variance + eps)};
+// `measure` is in the precision that eager uses for the layer.
+Statistics statistics(Value x, const Dims& dims, Value eps, decltype(&moments) measure = moments) {
+  const auto [center, squares] = measure(x, dims);
+  const Value variance = squares / count_of(x, dims);
+  const Value inverse_deviation = rsqrt(variance + eps.to(variance.dtype()));
+  return {center.to(x.dtype()), variance.to(x.dtype()), inverse_deviation.to(x.dtype())};
 }
 
 // The gradient through (x - mean) / deviation, given the one after it.
@@ -73,7 +77,7 @@ void add_layer_norm(Registry& r) {
   };
   r.add({"native_layer_norm"}, [=](Call& c) {
     const Value x = c["input"];
-    const Moments m = moments(x, row_dims(c), c.wide("eps"));
+    const Statistics m = statistics(x, row_dims(c), c.wide("eps"));
     Value y = (x - m.center) * m.inverse_deviation;
     if (c.has("weight")) y = y * c["weight"];
     if (c.has("bias")) y = y + c["bias"];
@@ -101,7 +105,7 @@ void add_group_norm(Registry& r) {
   };
   r.add({"native_group_norm"}, [=](Call& c) {
     const Value x = by_group(c, "input");
-    const Moments m = moments(x, {2, 3}, c.wide("eps"));
+    const Statistics m = statistics(x, {2, 3}, c.wide("eps"));
     const Dims channels = kept_shape(x.shape(), {0, 3});
     const Value scale = m.inverse_deviation * shaped(c, "weight", channels, 1);
     return Values{fma(x - m.center, scale, shaped(c, "bias", channels)), m.center,
@@ -124,10 +128,11 @@ Values batch_norm(Call& c) {
   const Dims dims = all_but(x.rank(), 1);
   const Dims channels = kept_shape(x.shape(), dims);
   const std::string& family = c.signature.op->family;
-  Moments m;
+  Statistics m;
   Values running(2);
-  if (c.flag("training") || family.starts_with("_batch_norm_with_update")) {
-    m = moments(x, dims, c.wide("eps"));
+  const bool training = c.flag("training") || family.starts_with("_batch_norm_with_update");
+  if (training) {
+    m = statistics(x, dims, c.stored("eps"), moments_in_fp64);
     const auto count = static_cast<double>(count_of(x, dims));
     const Value momentum = c.wide("momentum");
     const std::array<std::pair<Name, Value>, 2> updates{
@@ -142,10 +147,15 @@ Values batch_norm(Call& c) {
     running = {shaped(c, "running_mean", channels), shaped(c, "running_var", channels)};
     m = {running[0], running[1], rsqrt(running[1] + c.wide("eps"))};
   }
-  // One multiply-add an element, which rides along in a convolution's epilogue.
   const Value scale = m.inverse_deviation * shaped(c, "weight", channels, 1);
-  const Value shift = shaped(c, "bias", channels) - m.center * scale;
-  Values results{fma(x, scale, shift), m.center, m.inverse_deviation};
+  const Value bias = shaped(c, "bias", channels);
+  // One multiply-add an element suits a convolution's epilogue, but an offset then costs digits.
+  // Eager pays that price for the same layouts.
+  const trace::Layout& input = c.signature["input"].layout;
+  const bool folds =
+      !training && (is_row_major(input) || (x.rank() > 3 && is_channels_last(input)));
+  const Value y = folds ? fma(x, scale, bias - m.center * scale) : fma(x - m.center, scale, bias);
+  Values results{y, m.center, m.inverse_deviation};
   if (family.starts_with("_batch_norm_")) results.emplace_back();  // An empty workspace.
   results.append(running);
   return results;

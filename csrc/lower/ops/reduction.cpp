@@ -1,5 +1,6 @@
 // Reductions and scans.
 #include "lower/helpers.h"
+#include "lower/moments.h"
 
 namespace lazuli::lower {
 namespace {
@@ -36,9 +37,10 @@ Values running_extreme(Call& c, Op op) {
 Values variance_and_mean(Call& c, bool root) {
   const Value x = c["self"];
   const Dims dims = reduced_dims(c);
-  const Value center = mean(x, dims);
-  const Value correction = c.has("correction") ? c.wide("correction") : c.number(1);
-  const Value variance = sum(square(x - center), dims) / maximum(count_of(x, dims) - correction, 0);
+  const auto [center, squares] = moments_in_fp64(x, dims);
+  const Value correction =
+      c.has("correction") ? c.stored("correction").to(DType::F64) : like(squares, 1);
+  const Value variance = squares / maximum(count_of(x, dims) - correction, 0);
   return {root ? sqrt(variance) : variance, center};
 }
 
