@@ -2,6 +2,7 @@
 // pooling, and padding by reflection or replication. One description gives each and its gradient.
 #include "lower/helpers.h"
 #include "lower/interpolation.h"
+#include "lower/layouts.h"
 
 namespace lazuli::lower {
 namespace {
@@ -92,29 +93,59 @@ Value step_size(Call& c, const Axis& axis, DType type) {
   return scale > 0 ? number(1 / scale) : number(axis.in) / number(axis.out);
 }
 
-Taps nearest(Call& c, const Axis& axis, bool centered) {
-  const Value i = iota(c.graph, axis.out);
-  const Value place = centered ? i.to(DType::F32) + 0.5 : i.to(DType::F32);
-  return {{minimum(floor(place * step_size(c, axis, DType::F32)).to(DType::I64), axis.in - 1)}};
-}
-
-Value source_position(Call& c, const Axis& axis) {
-  const DType type = is_float(c.common()) ? widened(c.common()) : DType::F64;
+Value source_position(Call& c, const Axis& axis, DType type) {
   const Value i = iota(c.graph, axis.out).to(type);
   const Value step = step_size(c, axis, type);
   return c.flag("align_corners") ? step * i : fma(step, i + 0.5, -0.5);
 }
 
+DType weight_type(Call& c) { return is_float(c.common()) ? widened(c.common()) : DType::F64; }
+
+// Eager has two kernels for nearest resizing, which round differently. One tabulates the indices
+// first. The other finds each as it goes: it serves gradients, channels-last inputs of more than
+// three channels, and images whose two sides add up to at most 128.
+bool eager_tabulates(Call& c, int dims) {
+  if (!c.has("self")) return false;
+  const trace::Layout& x = c.signature["self"].layout;
+  const Dims& out = c.result().sizes;
+  if (dims == 1) return true;
+  if (dims == 2 && out[2] + out[3] <= 128) return false;
+  return x.sizes[1] <= 3 || !is_channels_last(x);
+}
+
+// The position whose floor, in fp32, is the pixel that eager picks.
+Value nearest_position(Call& c, const Axis& axis, bool centered) {
+  const Value i = iota(c.graph, axis.out);
+  if (eager_tabulates(c, axis.count)) {
+    const DType type = c.common() == DType::F64 ? DType::F64 : DType::F32;
+    return centered ? source_position(c, axis, type).to(DType::F64) + 0.5
+                    : i.to(type) * step_size(c, axis, type);
+  }
+  const Value step = step_size(c, axis, DType::F32);
+  if (centered) return (i.to(DType::F64) + 0.5) * step.to(DType::F64);
+  // These two sizes override the scale that was asked for.
+  if (axis.out == axis.in) return i;
+  return axis.out == 2 * axis.in ? i >> 1 : i.to(DType::F32) * step;
+}
+
+Taps nearest(Call& c, const Axis& axis, bool centered) {
+  const Value position = nearest_position(c, axis, centered);
+  const Value index = is_float(position.dtype()) ? position.to(DType::F32) : position;
+  return {{minimum(index.to(DType::I64), axis.in - 1)}};
+}
+
 Taps linear(Call& c, const Axis& axis) {
   if (axis.in == axis.out) return {};
-  const Value position = maximum(source_position(c, axis), 0);
+  const Value position = maximum(source_position(c, axis, weight_type(c)), 0);
   const Value left = minimum(position.to(DType::I64), axis.in - 1);
   const Value fraction = clamp(position - left.to(position.dtype()), 0, 1);
   return {{left, 1 - fraction}, {minimum(left + 1, axis.in - 1), fraction}};
 }
 
 Taps cubic(Call& c, const Axis& axis) {
-  const Value position = source_position(c, axis);
+  // Between equal sizes eager passes the gradient on as it is, whatever the scale.
+  if (c.has("grad_output") && c.sizes("grad_output") == c.result().sizes) return {};
+  const Value position = source_position(c, axis, weight_type(c));
   const Value left = minimum(floor(position).to(DType::I64), axis.in - 1);
   const Values weights = cubic_weights(clamp(position - left.to(position.dtype()), 0, 1));
   Taps taps;
