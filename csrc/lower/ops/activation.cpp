@@ -1,4 +1,5 @@
-// Activation functions and their gradients.
+// Activation functions and their gradients. Where eager's vector loop and its scalar remainder
+// treat NaN differently, these follow the vector loop.
 #include "lower/helpers.h"
 
 namespace lazuli::lower {
@@ -67,7 +68,8 @@ void add_smooth(Registry& r) {
   });
   add_gradient(r, "softplus_backward", [](Call& c) {
     const Value scaled = c["self"] * c.wide("beta");
-    return where(scaled > c.wide("threshold"), 1, sigmoid(scaled));
+    const Value growth = exp(scaled);
+    return where(scaled > c.wide("threshold"), 1, growth / (growth + 1));
   });
   pointwise(r, {"elu"}, [](Call& c) {
     const Value x = c["self"];
@@ -78,17 +80,21 @@ void add_smooth(Registry& r) {
     const Value x = c["self_or_result"];
     const Value depth = c.wide("alpha") * c.wide("scale");
     const Value rate = c.wide("input_scale");
-    return where(x <= 0, rate * (c.flag("is_result") ? x + depth : depth * exp(x * rate)),
-                 c.wide("scale"));
+    return where(x > 0, c.wide("scale"),
+                 rate * (c.flag("is_result") ? x + depth : depth * exp(x * rate)));
   });
   r.add({"log_sigmoid_forward"},
         [](Call& c) { return Values{log_sigmoid(c["self"]), exp(-abs(c["self"]))}; });
-  add_gradient(r, "log_sigmoid_backward", [](Call& c) { return sigmoid(-c["self"]); });
+  add_gradient(r, "log_sigmoid_backward", [](Call& c) {
+    const Value smaller = c["buffer"] / (1 + c["buffer"]);
+    return where(c["self"] < 0, 1 - smaller, smaller);
+  });
   pointwise(r, {"logit_backward"}, [](Call& c) {
     const Value x = c["self"];
     const bool clamps = c.has("eps") && c.fixed("eps") >= 0;
-    const Value eps = clamps ? c.wide("eps") : c.number(0);
-    return where((x < eps) | (x > 1 - eps), clamps ? 0 : kNaN, c["grad_output"] / (x * (1 - x)));
+    const Value low = clamps ? c["eps"] : c.number(0);
+    const Value high = widen((1 - low).to(c.common()));
+    return where((x >= low) & (x <= high), c["grad_output"] / (x * (1 - x)), clamps ? 0 : kNaN);
   });
   r.add({"glu"}, [](Call& c) {
     const auto [value, gate] = halves(c);
@@ -96,7 +102,7 @@ void add_smooth(Registry& r) {
   });
   r.add({"glu_backward"}, [](Call& c) {
     const auto [value, gate] = halves(c);
-    const Value s = sigmoid(gate);
+    const Value s = widen(sigmoid(gate).to(c.common()));
     const Value grad = c["grad_output"];
     return concat({s * grad, (1 - s) * s * value * grad}, c.dim("dim", value.rank()));
   });
@@ -115,7 +121,7 @@ void add_piecewise(Registry& r) {
     return clamp(c["self"], bound("min_val"), bound("max_val"));
   });
   add_gate(r, {"hardtanh_backward"}, [](Call& c) {
-    return (c["self"] <= c.wide("min_val")) | (c["self"] >= c.wide("max_val"));
+    return ~((c["self"] > c.wide("min_val")) & (c["self"] < c.wide("max_val")));
   });
   pointwise(r, {"leaky_relu"}, [](Call& c) {
     return where(c["self"] > 0, c["self"], c["self"] * c.wide("negative_slope"));
@@ -135,17 +141,17 @@ void add_piecewise(Registry& r) {
   pointwise(r, {"hardswish"}, [](Call& c) { return c["self"] * relu6_of_shifted(c["self"]) / 6; });
   pointwise(r, {"hardswish_backward"}, [](Call& c) {
     const Value x = c["self"];
-    return where(x <= -3, 0, where(x < 3, c["grad_output"] * (x / 3 + 0.5), c["grad_output"]));
+    return where(x <= -3, 0, where(x >= 3, c["grad_output"], c["grad_output"] * (x / 3 + 0.5)));
   });
   pointwise(r, {"hardshrink"},
             [](Call& c) { return where(abs(c["self"]) <= c["lambd"], 0, c["self"]); });
   pointwise(r, {"softshrink"}, [](Call& c) {
     const Value x = c["self"];
-    const Value lambd = c.wide("lambd");
+    const Value lambd = c["lambd"];
     return where(x > lambd, x - lambd, where(x < -lambd, x + lambd, x * 0));
   });
   add_gate(r, {"hardshrink_backward", "softshrink_backward"},
-           [](Call& c) { return abs(c["self"]) <= c["lambd"]; });
+           [](Call& c) { return ~(abs(c["self"]) > c["lambd"]); });
   floating(r, {"native_dropout_backward"}, [](Call& c) {
     return c["grad_output"] * c.stored("mask").to(widened(c.common())) * c.wide("scale");
   });
