@@ -3,72 +3,18 @@
 import os
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from _lazuli import _C
 from _lazuli.observe import page, summary
 from _lazuli.observe.causes import CAUSES
 from _lazuli.observe.counts import calls
-from _lazuli.observe.difference import EVICTION, Difference, first_difference, share
+from _lazuli.observe.difference import EVICTION, first_difference, share
+from _lazuli.observe.findings import Findings, Kernel, Recompile, Span, Trace
 from _lazuli.observe.outline import Ending, Outline
 
 # A recompile is compared with this many of the traces that ran last.
 _CANDIDATES = 32
-
-
-@dataclass
-class Kernel:
-    name: str
-    origins: list[int]
-    flops: float
-    bytes: float
-    nanoseconds: int = 0
-
-
-@dataclass(eq=False)
-class Trace:
-    """One distinct trace. `ended_by` and `line` tell of its first run."""
-
-    number: int
-    operators: int
-    ended_by: str
-    line: str
-    _key: int = field(repr=False)
-    _outline: Outline = field(repr=False)
-    _kernels: list[Kernel] = field(repr=False)
-    _endings: Counter[Ending] = field(repr=False, default_factory=Counter)
-    runs: int = 0
-    compiles: int = 0
-    compile_seconds: float = 0
-    run_seconds: float = 0
-
-    @property
-    def fallbacks(self) -> dict[str, int]:
-        """Its calls that fall back in one run, and the one that ended it."""
-        ending = self._outline.ending
-        ended = Counter([ending.operator] if ending.cause == "fallback" else [])
-        return dict(self._outline.fallbacks() + ended)
-
-
-@dataclass(frozen=True)
-class Recompile:
-    """A compile of `trace` that `earlier`, the nearest trace before it, did not spare."""
-
-    trace: Trace
-    earlier: Trace
-    cause: str
-    line: str
-    difference: str
-    advice: str
-    _found: Difference = field(repr=False)
-
-
-class Span(NamedTuple):
-    trace: Trace
-    is_compile: bool
-    start_ns: int
-    nanoseconds: int
 
 
 class _Compile(NamedTuple):
@@ -136,16 +82,19 @@ class Explanation:
 
     def text(self, *, full: bool = False) -> str:
         """The summary; if `full`, with every trace and recompile however many there are."""
-        return summary.render(self, full)
+        return summary.render(self._findings(), full)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one self-contained page."""
-        contents = page.render(self)
+        contents = page.render(self._findings())
         with open(path, "w", encoding="utf-8", errors="replace") as file:
             file.write(contents)
 
     def __repr__(self) -> str:
         return self.text()
+
+    def _findings(self) -> Findings:
+        return Findings(self.traces, self.recompiles, self.fallbacks, self._spans)
 
     def _close(self) -> None:
         self._fallbacks_after = _fallback_counts()

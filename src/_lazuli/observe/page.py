@@ -5,14 +5,12 @@ import importlib.resources
 import itertools
 import linecache
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from _lazuli.observe import summary
 from _lazuli.observe.alignment import align
+from _lazuli.observe.findings import Findings, Recompile, Span, Trace
 from _lazuli.observe.outline import Call
-
-if TYPE_CHECKING:
-    from _lazuli.observe.explanation import Explanation, Recompile, Span, Trace
 
 _TIMELINE_PIXELS = 1000
 _CONTEXT_ROWS = 2
@@ -47,7 +45,7 @@ def _source(line: str) -> _Markup:
     return _tag("span", line, " ", _tag("code", code), class_="line")
 
 
-def _lane(name: str, spans: "Iterable[Span]", start: int, duration: int) -> _Markup:
+def _lane(name: str, spans: Iterable[Span], start: int, duration: int) -> _Markup:
     bars, covered = [], -1
     for span in spans:
         left, width = (span.start_ns - start) / duration, span.nanoseconds / duration
@@ -67,7 +65,7 @@ def _lane(name: str, spans: "Iterable[Span]", start: int, duration: int) -> _Mar
     return _tag("div", _tag("span", name), _tag("div", *bars), class_=f"lane {name}")
 
 
-def _timeline(spans: "Sequence[Span]") -> Iterator[_Markup]:
+def _timeline(spans: Sequence[Span]) -> Iterator[_Markup]:
     start = min(span.start_ns for span in spans)
     duration = max(span.start_ns + span.nanoseconds for span in spans) - start + 1
     yield _lane("compiles", (span for span in spans if span.is_compile), start, duration)
@@ -76,7 +74,7 @@ def _timeline(spans: "Sequence[Span]") -> Iterator[_Markup]:
     yield _tag("div", _tag("span"), _tag("div", *ticks), class_="lane axis")
 
 
-def _side_by_side(recompile: "Recompile") -> _Markup:
+def _side_by_side(recompile: Recompile) -> _Markup:
     old, new, found = recompile.earlier._outline, recompile.trace._outline, recompile._found
     pairs: list[tuple[int | None, int | None, str]] = []
     for block in align(old, new):
@@ -106,7 +104,7 @@ def _side_by_side(recompile: "Recompile") -> _Markup:
     return _tag("table", *rows, class_="sides")
 
 
-def _recompile(group: "list[Recompile]", is_open: bool) -> _Markup:
+def _recompile(group: list[Recompile], is_open: bool) -> _Markup:
     first = group[0]
     return _tag(
         "details",
@@ -118,7 +116,7 @@ def _recompile(group: "list[Recompile]", is_open: bool) -> _Markup:
     )
 
 
-def _kernels(trace: "Trace", is_open: bool) -> _Markup:
+def _kernels(trace: Trace, is_open: bool) -> _Markup:
     calls = trace._outline.calls
     rows = []
     for kernel in sorted(trace._kernels, key=lambda kernel: -kernel.nanoseconds)[:_MAX_ROWS]:
@@ -139,14 +137,14 @@ def _kernels(trace: "Trace", is_open: bool) -> _Markup:
     )
 
 
-def _body(explanation: "Explanation") -> Iterator[_Markup]:
-    traces = explanation.traces
+def _body(findings: Findings) -> Iterator[_Markup]:
+    traces = findings.traces
     yield _tag("h1", "Lazuli report")
-    yield _tag("p", summary.headline(explanation))
+    yield _tag("p", summary.headline(findings))
     if not traces:
         return
     yield _tag("h2", "Timeline")
-    yield from _timeline(explanation._spans)
+    yield from _timeline(findings.spans)
     yield _tag("h2", "Traces")
     heads = ("trace", "operators", "runs", "compile ms", "run ms", "ended by", "fallbacks")
     rows = (
@@ -162,7 +160,7 @@ def _body(explanation: "Explanation") -> Iterator[_Markup]:
         for t in traces
     )
     yield _table(5, heads, rows)
-    if groups := summary.grouped(explanation.recompiles):
+    if groups := summary.grouped(findings.recompiles):
         yield _tag("h2", "Recompiles")
         yield from (_recompile(group, i == 0) for i, group in enumerate(groups))
     yield _tag("h2", "Kernels")
@@ -170,11 +168,11 @@ def _body(explanation: "Explanation") -> Iterator[_Markup]:
     yield from (_kernels(trace, trace is busiest) for trace in traces)
 
 
-def render(explanation: "Explanation") -> str:
+def render(findings: Findings) -> str:
     style = importlib.resources.files(__package__).joinpath("page.css").read_text()
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f"<title>Lazuli report</title><style>{style}</style>"
-        f"{_tag('body', *_body(explanation))}</html>\n"
+        f"{_tag('body', *_body(findings))}</html>\n"
     )

@@ -1,13 +1,10 @@
 """An explanation as text that fits a screen."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from _lazuli.observe.causes import CAUSES
+from _lazuli.observe.findings import Findings, Recompile, Trace
 from _lazuli.observe.outline import at
-
-if TYPE_CHECKING:
-    from _lazuli.observe.explanation import Explanation, Recompile, Trace
 
 _TRACES = 6
 _GROUPS = 3
@@ -23,9 +20,9 @@ def _calls(counts: dict[str, int], limit: int | None) -> str:
     return ", ".join(shown + ["..."] * (len(shown) < len(counts)))
 
 
-def headline(explanation: "Explanation", limit: int | None = None) -> str:
-    traces = explanation.traces
-    fallbacks = _calls(explanation.fallbacks, limit)
+def headline(findings: Findings, limit: int | None = None) -> str:
+    traces = findings.traces
+    fallbacks = _calls(findings.fallbacks, limit)
     return (
         f"{counted(sum(t.runs for t in traces), 'step')}, {counted(len(traces), 'trace')}, "
         f"{counted(sum(t.compiles for t in traces), 'compile')}: "
@@ -35,13 +32,13 @@ def headline(explanation: "Explanation", limit: int | None = None) -> str:
     )
 
 
-def ended_by(trace: "Trace", limit: int | None = None) -> str:
+def ended_by(trace: Trace, limit: int | None = None) -> str:
     endings = [str(ending) for ending, _ in trace._endings.most_common(limit)]
     others = len(trace._endings) - len(endings)
     return "; ".join(endings + [f"{others} more"] * (others > 0))
 
 
-def grouped(recompiles: "list[Recompile]") -> "list[list[Recompile]]":
+def grouped(recompiles: list[Recompile]) -> list[list[Recompile]]:
     """Those with one cause on one line together: large groups first, and harmless ones last."""
     groups = defaultdict(list)
     for recompile in recompiles:
@@ -49,14 +46,14 @@ def grouped(recompiles: "list[Recompile]") -> "list[list[Recompile]]":
     return sorted(groups.values(), key=lambda g: (g[0].advice.startswith("Nothing:"), -len(g)))
 
 
-def title(group: "list[Recompile]") -> str:
+def title(group: list[Recompile]) -> str:
     first = group[0]
     versus = "" if first.earlier is first.trace else f" (nearest: trace {first.earlier.number})"
     more = f", and {len(group) - 1} more like it" if len(group) > 1 else ""
     return f"Trace {first.trace.number}{versus}{more}: {CAUSES[first.cause].title}{at(first.line)}"
 
 
-def _row(trace: "Trace", limit: int | None) -> str:
+def _row(trace: Trace, limit: int | None) -> str:
     compile_ms = f"{trace.compile_seconds * 1e3:.1f}" if trace.compiles else "cached"
     fallbacks = f"; falls back: {_calls(trace.fallbacks, limit)}" if trace.fallbacks else ""
     return (
@@ -65,9 +62,9 @@ def _row(trace: "Trace", limit: int | None) -> str:
     )
 
 
-def render(explanation: "Explanation", full: bool) -> str:
-    traces, recompiles = explanation.traces, explanation.recompiles
-    lines = [headline(explanation, None if full else _FALLBACKS)]
+def render(findings: Findings, full: bool) -> str:
+    traces, recompiles = findings.traces, findings.recompiles
+    lines = [headline(findings, None if full else _FALLBACKS)]
     dearest = sorted(traces, key=lambda t: -t.compile_seconds - t.run_seconds)
     shown = traces if full else sorted(dearest[:_TRACES], key=lambda trace: trace.number)
     if shown:
