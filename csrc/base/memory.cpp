@@ -1,13 +1,14 @@
 #include "base/memory.h"
 
+#include <llvm/ADT/simple_ilist.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <bit>
 #include <cstdlib>
-#include <map>
 #include <mutex>
-#include <vector>
+#include <utility>
 
 #include "base/dims.h"
 #include "base/error.h"
@@ -28,15 +29,26 @@ constexpr bool kPools = false;
 constexpr bool kPools = true;
 #endif
 
-struct alignas(kLine) Header {
-  size_t capacity;
-  uint64_t released_at;
+// An unused block is in two lists, linked through its header: releasing it must take no memory.
+using BySize = llvm::ilist_tag<struct SizeTag>;
+using ByAge = llvm::ilist_tag<struct AgeTag>;
+struct alignas(kLine) Header : llvm::ilist_node<Header, BySize>, llvm::ilist_node<Header, ByAge> {
+  size_t capacity = 0;
 };
 
 // Sixteen sizes for each power of two, so that a slowly growing tensor finds its last block.
+constexpr size_t kSizesPerDoubling = 16;
+size_t step_for(size_t bytes) { return std::max(kLine, std::bit_floor(bytes) / kSizesPerDoubling); }
+
 size_t capacity_for(size_t bytes) {
-  const size_t step = std::max(kLine, std::bit_floor(bytes) / 16);
+  const size_t step = step_for(bytes);
   return (bytes + step - 1) / step * step + sizeof(Header);
+}
+
+size_t size_class(size_t capacity) {
+  const size_t bytes = capacity - sizeof(Header);
+  const size_t step = step_for(bytes);
+  return std::countr_zero(step / kLine) * kSizesPerDoubling + (bytes >> std::countr_zero(step));
 }
 
 void* system_allocate(size_t capacity) {
@@ -65,26 +77,51 @@ void system_release(Header* header) {
 
 struct Pool {
   std::mutex mutex;
-  std::map<size_t, std::vector<Header*>> unused;
+  std::array<llvm::simple_ilist<Header, BySize>, 64 * kSizesPerDoubling> by_size;
+  llvm::simple_ilist<Header, ByAge> by_age;  // Oldest first.
   Usage usage;
   size_t peak = 0;
-  uint64_t clock = 0;
+  struct {
+    int64_t good = 0, bad = 0, failed = 0;
+  } injected;
+
+  Header* take(Header& header) {
+    by_size[size_class(header.capacity)].remove(header);
+    by_age.remove(header);
+    usage.pooled -= header.capacity;
+    return &header;
+  }
 
   // Drops the blocks that have waited longest.
   void shrink_to(size_t bytes) {
     if (usage.pooled <= bytes) return;
-    std::vector<Header*> blocks;
-    for (auto& [capacity, list] : unused) blocks.insert(blocks.end(), list.begin(), list.end());
-    std::ranges::sort(blocks, {}, &Header::released_at);
-    unused.clear();
-    for (Header* header : blocks) {
-      if (usage.pooled > bytes - bytes / 8) {
-        usage.pooled -= header->capacity;
-        system_release(header);
-      } else {
-        unused[header->capacity].push_back(header);
-      }
+    while (usage.pooled > bytes - bytes / 8) system_release(take(by_age.front()));
+  }
+
+  bool fails_on_purpose() {
+    if (injected.failed == injected.bad || injected.good-- > 0) return false;
+    ++injected.failed;
+    return true;
+  }
+
+  // Null if there is no memory.
+  Header* find_or_make(size_t capacity) {
+    static auto& system_allocations = metrics::counter("system_allocations");
+    if (auto& unused = by_size[size_class(capacity)]; !unused.empty()) return take(unused.back());
+    // The pool never takes the process much beyond what it has needed at one time.
+    const size_t needed = usage.in_use + capacity;
+    const size_t most = std::max(peak, needed);
+    shrink_to(most - needed + std::max(kAlwaysKept, most / 8));
+    void* memory = system_allocate(capacity);
+    if (memory == nullptr) {
+      shrink_to(0);
+      memory = system_allocate(capacity);
     }
+    if (memory == nullptr) return nullptr;
+    ++system_allocations;
+    auto* header = new (memory) Header;
+    header->capacity = capacity;
+    return header;
   }
 };
 
@@ -100,26 +137,11 @@ Pool& pool() {
 }  // namespace
 
 void* allocate(size_t bytes) {
-  static auto& system_allocations = metrics::counter("system_allocations");
   const size_t capacity = capacity_for(std::min(bytes, SIZE_MAX / 4));
   Pool& p = pool();
   const std::scoped_lock lock(p.mutex);
-  Header* header = nullptr;
-  if (const auto found = p.unused.find(capacity);
-      found != p.unused.end() && !found->second.empty()) {
-    header = found->second.back();
-    found->second.pop_back();
-    p.usage.pooled -= capacity;
-  } else {
-    // The pool never takes the process much beyond what it has needed at one time.
-    const size_t needed = p.usage.in_use + capacity;
-    const size_t peak = std::max(p.peak, needed);
-    p.shrink_to(peak - needed + std::max(kAlwaysKept, peak / 8));
-    header = static_cast<Header*>(system_allocate(capacity));
-    if (header == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
-    header->capacity = capacity;
-    ++system_allocations;
-  }
+  Header* header = p.fails_on_purpose() ? nullptr : p.find_or_make(capacity);
+  if (header == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
   p.usage.in_use += capacity;
   p.peak = std::max(p.peak, p.usage.in_use);
   return header + 1;
@@ -130,10 +152,10 @@ void release(void* data) noexcept {
   Header* header = static_cast<Header*>(data) - 1;
   Pool& p = pool();
   const std::scoped_lock lock(p.mutex);
-  header->released_at = ++p.clock;
   p.usage.in_use -= header->capacity;
   p.usage.pooled += header->capacity;
-  p.unused[header->capacity].push_back(header);
+  p.by_size[size_class(header->capacity)].push_back(*header);
+  p.by_age.push_back(*header);
   if (!kPools) p.shrink_to(0);
 }
 
@@ -148,6 +170,11 @@ void trim() {
   const std::scoped_lock lock(p.mutex);
   p.shrink_to(0);
   p.peak = p.usage.in_use;
+}
+
+int64_t inject_failures(int64_t good, int64_t bad) {
+  const std::scoped_lock lock(pool().mutex);
+  return std::exchange(pool().injected, {good, bad, 0}).failed;
 }
 
 Usage usage() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 // A pool of host memory. Steps ask for the same sizes again and again, and fresh pages from the
@@ -12,6 +13,10 @@ void* allocate(size_t bytes);
 void release(void* data) noexcept;
 // Gives every unused block back to the system.
 void trim();
+
+// For tests: lets `good` more allocations succeed, then fails the `bad` that follow. It returns how
+// many have failed so since the last call.
+int64_t inject_failures(int64_t good, int64_t bad);
 
 struct Release {
   void operator()(void* data) const { release(data); }

@@ -145,8 +145,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
     const int parameter = op.returned_parameters[i];
     if (parameter >= 0 && op.parameters[parameter].written) {
       returns[i] = originals[parameter];
-    } else if (op.family != "_pack_padded_sequence" ||
-               i == 0) {  // Its batch sizes stay on the CPU.
+    } else if (i == 0 || !op.has(trace::kHostSizes)) {
       returns[i] = map_tensors(
           returns[i], [&](const at::Tensor& result) { return twins.to_device(op, result); });
     }

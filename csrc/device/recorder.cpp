@@ -9,6 +9,7 @@
 #include "lower/lower.h"
 #include "runtime/routes.h"
 #include "trace/invoke.h"
+#include "trace/overlap.h"
 #include "trace/probe.h"
 
 namespace lazuli::device {
@@ -18,17 +19,6 @@ using c10::ScalarType;
 using trace::Argument;
 using trace::Operator;
 using trace::SignatureRef;
-
-// Eager refuses some numbers, such as 300 for a byte. Numbers of one class fare alike.
-uint64_t class_of(double value) {
-  constexpr std::array kEdges{
-      -0x1.FFFFFEp127, -0x1p63, -0x1p31,    -65504., -32768.,    -255.,
-      -128.,           -1.,     0.,         1.,      127.,       255.,
-      32767.,          65504.,  0x1p31 - 1, 0x1p63,  0x1.FEp127, 0x1.FFFFFEp127};
-  if (!std::isfinite(value)) return std::isnan(value) ? 62 : 63;
-  const auto* edge = std::ranges::lower_bound(kEdges, value);
-  return 2 * (edge - kEdges.begin()) + (edge != kEdges.end() && *edge == value ? 1 : 0);
-}
 
 // A call, taken apart.
 struct Encoded {
@@ -53,10 +43,13 @@ struct Encoded {
  private:
   void add_number(Argument::Kind kind, ScalarType type, const c10::Scalar& value) {
     key.number(kind, type);
-    traceable &= trace::ir_type(type).has_value();
+    const bool is_unsigned = type == ScalarType::UInt64;
+    traceable &= is_unsigned || trace::ir_type(type).has_value();
     if (!traceable) return;
-    params.push_back(value.isFloatingPoint() ? ir::to_word(value.toDouble()) : value.toLong());
-    number_classes = hash_mix(number_classes, class_of(value.toDouble()));
+    params.push_back(value.isFloatingPoint() ? ir::to_word(value.toDouble())
+                     : is_unsigned           ? static_cast<ir::Word>(value.toUInt64())
+                                             : value.toLong());
+    number_classes = trace::with_class_of(value.toDouble(), number_classes);
   }
 
   void add_tensor(const at::Tensor& tensor) {
@@ -74,6 +67,9 @@ struct Encoded {
       add_number(tensor.unsafeGetTensorImpl()->is_wrapped_number() ? Argument::Wrapped
                                                                    : Argument::HostScalar,
                  tensor.scalar_type(), is_float(type) ? c10::Scalar(ir::to_double(word)) : word);
+    } else if (tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+               tensor.scalar_type() == ScalarType::UInt64) {
+      add_number(Argument::Wrapped, ScalarType::UInt64, *tensor.const_data_ptr<uint64_t>());
     } else {
       traceable = false;
     }
@@ -124,13 +120,22 @@ struct Encoded {
   }
 };
 
+SignatureRef signature_of(const Encoded& call);
+
+// Idle strides can reach eager's results, so the call is probed with them. But a trace holds it
+// without, and so is the same for every width of `x` in `x[:, -1:]`.
+SignatureRef without_idle_strides(Encoded call, const trace::Signature& exact) {
+  if (!exact.traceable || !exact.resized.empty() || !call.key.forget_idle_strides()) return nullptr;
+  SignatureRef plain = signature_of(call);
+  const bool serves = plain && plain->traceable && plain->resized.empty() &&
+                      std::ranges::equal(plain->results, exact.results, &trace::Layout::lies_as);
+  return serves ? plain : nullptr;
+}
+
 // Null if eager raises on zeros; it may well raise on the real data too.
 SignatureRef signature_of(const Encoded& call) {
   SignatureRef known = trace::find_signature(call.key);
-  if (known) {
-    const std::scoped_lock lock(known->accepted_mutex);
-    if (!known->traceable || contains(known->accepted, call.number_classes)) return known;
-  }
+  if (known && (!known->traceable || known->was_accepted(call.number_classes))) return known;
   const std::shared_ptr<trace::Signature> fresh = known ? nullptr : call.key.decode();
   if (fresh) lower::classify(*fresh);
   try {
@@ -146,12 +151,10 @@ SignatureRef signature_of(const Encoded& call) {
     for (const trace::Layout& layout : fresh->results) {
       fresh->traceable &= !layout.defined() || trace::ir_type(layout.dtype).has_value();
     }
+    fresh->traced = without_idle_strides(call, *fresh);
     known = add_signature(call.key, fresh);
   }
-  constexpr size_t kMaxClasses = 64;
-  const std::scoped_lock lock(known->accepted_mutex);
-  if (known->accepted.size() == kMaxClasses) known->accepted.clear();
-  known->accepted.push_back(call.number_classes);
+  known->note_accepted(call.number_classes);
   return known;
 }
 
@@ -169,22 +172,28 @@ bool may_overlap_itself(const trace::Layout& layout) {
 // Where an operator writes memory that it also reads, eager may raise, or give a result that
 // depends on its order of work. Only eager itself can say which.
 bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
-  for (const Argument* written : signature.tensors) {
-    if (!written->written) continue;
-    if (may_overlap_itself(written->layout)) return true;
-    const at::TensorBase& target = *tensors[written->tensor];
-    for (const Argument* other : signature.tensors) {
-      if (other == written || !target.is_alias_of(*tensors[other->tensor])) continue;
-      const at::MemOverlapStatus status = at::get_overlap_status(target, *tensors[other->tensor]);
-      const bool is_addend = other == &signature["self"] && signature["beta"].present();
-      const bool same_points =
-          signature.op->pointwise || signature.op->family == "copy" || is_addend;
-      if (status == at::MemOverlapStatus::Partial ||
-          (status == at::MemOverlapStatus::Full && !same_points))
-        return true;
-    }
+  if (std::ranges::none_of(signature.tensors, &Argument::written)) return false;
+  Small<trace::Extent, 8> extents;
+  for (const Argument* argument : signature.tensors) {
+    if (argument->written && may_overlap_itself(argument->layout)) return true;
+    const at::TensorBase& tensor = *tensors[argument->tensor];
+    const uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.storage().data()) +
+                            tensor.storage_offset() * argument->layout.item_bytes();
+    extents.push_back(
+        {begin, begin + argument->layout.span_bytes(), argument->tensor, argument->written});
   }
-  return false;
+  return any_clash(std::move(extents), [&](const trace::Extent& a, const trace::Extent& b) {
+    const at::MemOverlapStatus status =
+        at::get_overlap_status(*tensors[a.tensor], *tensors[b.tensor]);
+    const auto is_addend = [&](const trace::Extent& extent) {
+      return !extent.written && extent.tensor == signature["self"].tensor &&
+             signature["beta"].present();
+    };
+    const bool same_points = signature.op->pointwise || signature.op->has(trace::kSamePoints) ||
+                             is_addend(a) || is_addend(b);
+    return status == at::MemOverlapStatus::Partial ||
+           (status == at::MemOverlapStatus::Full && !same_points);
+  });
 }
 
 // As on other devices, indices may be on the CPU. Otherwise only a 0-d tensor may.
@@ -193,8 +202,9 @@ void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
     c10::IValue& value = arguments[i];
     if (value.isOptionalTensorList()) {
       c10::List<std::optional<at::Tensor>> moved;
-      for (const std::optional<at::Tensor> index : value.toOptionalTensorList()) {
-        moved.push_back(index && index->defined() && index->is_cpu() ? upload(*index) : index);
+      for (std::optional<at::Tensor> index : value.toOptionalTensorList()) {
+        if (index && index->defined() && index->is_cpu()) index = upload(*index);
+        moved.push_back(index);
       }
       value = moved;
       continue;
@@ -212,11 +222,11 @@ void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
   }
 }
 
-// Draws are eager's own stream, so they are made now. Those into a tensor with pending work go to a
-// new one first, so that the step can go on.
+// Draws are eager's own stream, so they are made now. Those that overwrite a tensor with pending
+// work go to a new one first, so that the step can go on.
 void draw(const Operator& op, torch::jit::Stack& stack) {
   c10::IValue& first = stack[stack.size() - op.parameters.size()];
-  if (!op.in_place || !is_ours(first.toTensor()) ||
+  if (!op.in_place || !op.has(trace::kOverwrites) || !is_ours(first.toTensor()) ||
       !step::is_involved(state_of(first.toTensor().storage()))) {
     run_now_counted(op, stack, true);
     return;
@@ -258,8 +268,8 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const bool lazy = signature && signature->traceable && signature->resized.empty() &&
                     !overlaps(*signature, call.tensors);
   if (lazy) runtime::announce(*signature);
-  if (!lazy ||
-      step::record(signature, call.tensors, call.params, storages) != step::Outcome::Recorded) {
+  if (!lazy || !step::record(signature->traced ? signature->traced : signature, call.tensors,
+                             call.params, storages)) {
     return run_now_counted(op, *stack,
                            op.library || (signature && signature->route == trace::Route::Library));
   }

@@ -24,18 +24,6 @@ void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
                               op.schema().name(), ")");
 }
 
-// Composite kernels that read memory directly, or choose a kernel by device.
-bool needs_the_cpu(const std::string& family) {
-  static const std::vector<std::string_view> families{"_pack_padded_sequence",
-                                                      "mode",
-                                                      "linalg_lstsq",
-                                                      "_grid_sampler_2d_cpu_fallback",
-                                                      "_grid_sampler_2d_cpu_fallback_backward",
-                                                      "mkldnn_convolution",
-                                                      "_nnpack_spatial_convolution"};
-  return contains(families, family);
-}
-
 // A kernel for all back ends outranks a fallback. Where eager runs that kernel too, and there is no
 // lowering, it is welcome: it calls other operators, and those are recorded.
 bool outranks_composite(const c10::OperatorHandle& handle) {
@@ -52,9 +40,9 @@ bool outranks_composite(const c10::OperatorHandle& handle) {
     return std::ranges::count(parameters, name, &trace::Operator::Parameter::name) > 0;
   };
   // Factories make an empty tensor and fill it.
-  if (is_named("device") || op.family == "arange" || op.family == "linspace") return false;
+  if (is_named("device") || op.has(trace::kRecordedInParts)) return false;
   const bool generated_out = handle.hasTag(at::Tag::generated) && !op.in_place;
-  return (lower::has_lowering(op.family) && !generated_out) || needs_the_cpu(op.family);
+  return (lower::has_lowering(op.family) && !generated_out) || op.has(trace::kNeedsCpu);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/execute.h"
+#include "runtime/inputs.h"
 #include "trace/invoke.h"
 
 namespace lazuli::device::step {
@@ -27,6 +28,19 @@ class Step {
 
   [[nodiscard]] bool is_pending(const State& state) const {
     return state.slot >= 0 && trace.slots[state.slot].written;
+  }
+
+  // Growing comes first, so that a call is recorded whole or not at all.
+  void make_room(size_t slots, size_t params) {
+    const auto grow = [](auto& items, size_t more) {
+      if (items.capacity() - items.size() < more) items.reserve(2 * items.size() + more);
+    };
+    grow(trace.nodes, 1);
+    grow(unchecked, 1);
+    grow(trace.params, params);
+    grow(trace.wiring, slots);
+    grow(trace.slots, slots);
+    grow(states, slots);
   }
 
   int slot_of(State& state) {
@@ -57,31 +71,31 @@ class Step {
       return;
     }
     time.add(metrics::now_ns() - start_ns);
-    for (int slot = 0; slot < length(states); ++slot) trace.slots[slot].live = states[slot]->alive;
-    mark_donations();
-    const runtime::CompiledRef compiled = runtime::find_or_compile(trace);
+    // Whatever throws before the run leaves the step pending. After it nothing may, until the step
+    // is cleared: it would run again, on inputs that it has overwritten.
+    std::vector<BufferRef> fresh(states.size());
+    for (int slot = 0; slot < length(states); ++slot) {
+      trace::Slot& info = trace.slots[slot];
+      info.live = states[slot]->alive;
+      if (info.is_output() && !info.input) fresh[slot] = std::make_shared<Buffer>(nullptr);
+    }
     trace::Memory results = memory();
-    runtime::Outcome outcome = runtime::execute(trace, compiled, results, ending);
-    keep(results, outcome.failure);
+    runtime::CompiledRef compiled;
+    runtime::Outcome outcome;
+    {
+      const runtime::FittedInputs fitted(trace, results);
+      compiled = runtime::find_or_compile(trace);
+      outcome = runtime::execute(trace, compiled, results, ending);
+    }
+    keep(results, fresh, outcome.failure);
     lock.unlock();
     runtime::conclude(std::move(outcome));
     runtime::report_defect(*compiled);
   }
 
  private:
-  // The marks are part of the trace's key, so they go only where an output could use the memory.
-  void mark_donations() {
-    const bool donates = settings::backend.number() == settings::kXla;
-    std::unordered_set<int64_t> wanted;
-    for (const trace::Slot& slot : trace.slots) {
-      if (donates && slot.is_output() && !slot.input) wanted.insert(slot.bytes);
-    }
-    for (trace::Slot& slot : trace.slots) {
-      slot.donated = donates && slot.input && !slot.live && wanted.contains(slot.bytes);
-    }
-  }
-
-  void keep(trace::Memory& results, const std::optional<trace::Failure>& failure) {
+  void keep(trace::Memory& results, std::span<BufferRef> fresh,
+            const std::optional<trace::Failure>& failure) noexcept {
     // Slots are numbered as they are first used, so those made by or after a failure come last.
     int made_in_time = failure ? 0 : length(states);
     for (int node = 0; failure && node < failure->node; ++node) {
@@ -91,12 +105,13 @@ class Step {
       State& state = *states[slot];
       state.slot = -1;
       state.held_by_step = false;
-      if (!trace.slots[slot].is_output() || trace.slots[slot].input) continue;
+      if (!fresh[slot]) continue;
       if (failure && slot >= made_in_time) {
         state.error = failure->error;
       } else if (results.made[slot]) {
-        state.buffer =
-            std::make_shared<Buffer>(std::move(results.made[slot]), results.residence_of(slot));
+        state.buffer = std::move(fresh[slot]);
+        state.buffer->block = std::move(results.made[slot]);
+        state.buffer->residence = results.residence_of(slot);
       }
     }
     states.clear();
@@ -130,14 +145,14 @@ Step& pending() {
 bool overwrites(const Signature& signature, const State& state) {
   const trace::Operator& op = *signature.op;
   const trace::Layout& layout = signature.tensors[0]->layout;
-  return op.in_place && (op.family == "zero" || op.family == "fill" || op.family == "copy") &&
+  return op.in_place && op.has(trace::kOverwrites) &&
          layout.numel() * layout.item_bytes() == state.bytes;
 }
 
 }  // namespace
 
-Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
-               std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
+bool record(const trace::SignatureRef& signature, const Tensors& tensors,
+            std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
   static auto& recorded = metrics::counter("operators_recorded");
   bool unchecked = signature->may_fail;
   const bool watched = runtime::is_watched();
@@ -169,10 +184,11 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
     } else if (!is_met(requirement, argument.layout,
                        state.buffer->on_host() +
                            params[argument.param] * argument.layout.item_bytes())) {
-      return Outcome::WouldRaise;
+      return false;
     }
   }
 
+  step.make_room(states.size() + results.size(), params.size());
   trace::Trace& trace = step.trace;
   if (trace.nodes.empty()) step.start_ns = metrics::now_ns();
   if (unchecked) step.unchecked.push_back(length(trace.nodes));
@@ -195,7 +211,7 @@ Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
       orphaned_bytes > settings::max_pending_bytes.number()) {
     step.end(lock, {Ending::Bound});
   }
-  return Outcome::Recorded;
+  return true;
 }
 
 void end(Ending ending) {
@@ -231,9 +247,9 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
   for (const Use& use : uses) {
     State& state = *use.state;
     if (state.error && !use.overwritten) std::rethrow_exception(state.error);
-    state.error = nullptr;
     BufferRef buffer =
         state.buffer ? state.buffer : std::make_shared<Buffer>(memory::block(state.bytes));
+    state.error = nullptr;
     if (state.slot < 0) state.buffer = buffer;
     // Even what is to be overwritten is fetched, since the write may yet raise.
     if (!use.anywhere) buffer->on_host();
@@ -270,10 +286,11 @@ trace::Trace pending_trace(std::span<State* const> states) {
   if (!states.empty() &&
       std::ranges::none_of(states, [&](State* state) { return step.is_pending(*state); }))
     return {};
+  const std::unordered_set<State*> wanted(states.begin(), states.end());
   trace::Trace trace = step.trace;
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     State* state = step.states[slot].get();
-    trace.slots[slot].live = states.empty() ? state->alive.load() : contains(states, state);
+    trace.slots[slot].live = states.empty() ? state->alive.load() : wanted.contains(state);
   }
   return trace;
 }

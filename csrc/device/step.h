@@ -11,12 +11,10 @@ namespace lazuli::device::step {
 using runtime::Ending;
 using Tensors = Small<const at::TensorBase*, 8>;
 
-enum class Outcome : uint8_t { Recorded, WouldRaise };
-
-// Appends a call, and adds the storages of its defined results to `results`. It declines if an
-// operand that is already computed breaks a requirement.
-Outcome record(const trace::SignatureRef& signature, const Tensors& tensors,
-               std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
+// Appends a call, and adds the storages of its defined results to `results`. It returns false
+// instead if an operand that is already computed breaks a requirement.
+[[nodiscard]] bool record(const trace::SignatureRef& signature, const Tensors& tensors,
+                          std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
 
 // Runs what is pending. Afterwards no live storage has pending work.
 void end(Ending ending = {Ending::Sync});

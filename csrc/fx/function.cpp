@@ -1,6 +1,7 @@
 #include "fx/function.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <llvm/ADT/DenseMap.h>
 
 #include "base/settings.h"
 #include "device/device.h"
@@ -10,6 +11,8 @@
 #include "runtime/execute.h"
 #include "runtime/routes.h"
 #include "trace/invoke.h"
+#include "trace/overlap.h"
+#include "trace/probe.h"
 
 namespace lazuli::fx {
 namespace {
@@ -17,14 +20,6 @@ namespace {
 // Bindings that one function keeps; the trace cache may hold more of their executables.
 constexpr int64_t kMaxBindings = 256;
 constexpr int64_t kCallsBetweenSweeps = 64;
-
-bool lies_as(const at::Tensor& tensor, const trace::Layout& layout) {
-  for (int dim = 0; dim < layout.rank(); ++dim) {
-    if (layout.sizes[dim] > 1 && tensor.stride(dim) != layout.strides[dim])
-      return layout.numel() == 0;
-  }
-  return true;
-}
 
 c10::Storage storage_of(memory::Block block, int64_t bytes, bool on_device,
                         Residence residence = {}) {
@@ -43,19 +38,154 @@ c10::Storage storage_of(memory::Block block, int64_t bytes, bool on_device,
           true};
 }
 
-// Generated code takes its inputs to be apart, and may write one while another is still wanted.
-bool written_inputs_overlap(const Function::Binding& binding, const trace::Memory& memory) {
-  const auto overlap = [&](int a, int b) {
-    const auto end = [&](int i) { return memory.buffers[i].data + binding.trace.slots[i].bytes; };
-    return a != b && memory.buffers[a].data < end(b) && memory.buffers[b].data < end(a);
-  };
-  return std::ranges::any_of(binding.written, [&](int written) {
-    for (int other = 0; other < length(binding.input_layouts); ++other) {
-      if (overlap(written, other)) return true;
+bool has_refused_number(const trace::Trace& trace) {
+  for (int node = 0; node < length(trace.nodes); ++node) {
+    const trace::Signature& signature = *trace.nodes[node].signature;
+    if (signature.route == trace::Route::Generated &&
+        refuses_numbers(signature, trace.params_of(node))) {
+      return true;
     }
-    return false;
-  });
+  }
+  return false;
 }
+
+// One call of a binding: finds the memory of its tensors, runs it, and wraps the results.
+class Run {
+ public:
+  Run(const Function::Binding& binding, std::span<const at::Tensor> given)
+      : binding_(binding),
+        trace_(binding.trace),
+        given_(given),
+        inputs_(given.begin(), given.end()),
+        memory_(binding.trace.slots.size()),
+        is_remote_(binding.compiled->executable && binding.compiled->executable->has_own_memory()) {
+  }
+
+  // The caller holds the GIL.
+  void watch_weights(std::span<const Function::Input> inputs) {
+    for (const int i : binding_.watched) {
+      if (device::is_ours(given_[i])) continue;
+      memory_.buffers[i].derived =
+          derived_.emplace_back(watch(given_[i].storage(), inputs[i].frozen)).get();
+      memory_.buffers[i].offset = byte_offset(given_[i]);
+    }
+  }
+
+  // An output that no operator writes gets its memory here too, before any input is overwritten.
+  void find_memory(std::span<const Function::Output> outputs) {
+    Small<int> on_device;
+    for (int i = 0; i < length(inputs_); ++i) {
+      if (binding_.rearranged[i] || inputs_[i].is_neg() || inputs_[i]._is_zerotensor())
+        rearrange(i);
+      const at::Tensor& input = inputs_[i];
+      if (device::is_ours(input)) {
+        on_device.push_back(i);
+        continue;
+      }
+      TORCH_CHECK(input.is_cpu(),
+                  "the lazuli backend takes CPU and lazuli tensors, but got one on ",
+                  input.device());
+      memory_.buffers[i].data =
+          static_cast<char*>(trace_.slots[i].written ? input.mutable_data_ptr()
+                                                     : const_cast<void*>(input.const_data_ptr()));
+    }
+    if (!on_device.empty()) acquire(on_device);
+    for (const Function::Output& output : outputs) {
+      const int slot = output.view.slot;
+      const trace::Slot& info = trace_.slots[slot];
+      if (!info.input && (!info.written || info.bytes == 0) && !memory_.made[slot]) {
+        memory_.make(slot, info.bytes);
+      }
+    }
+  }
+
+  // Generated code takes its inputs to be apart, and may write one while another is still wanted.
+  [[nodiscard]] bool written_inputs_overlap() const {
+    if (binding_.written.empty()) return false;
+    Small<trace::Extent, 8> extents;
+    for (int i = 0; i < length(inputs_); ++i) {
+      const auto begin = reinterpret_cast<uintptr_t>(memory_.buffers[i].data);
+      extents.push_back({begin, begin + trace_.slots[i].bytes, i, trace_.slots[i].written});
+    }
+    return any_clash(std::move(extents), [](const auto& /*a*/, const auto& /*b*/) { return true; });
+  }
+
+  void execute(const runtime::CompiledRef& compiled) {
+    runtime::Outcome outcome;
+    const auto work = [&] {
+      outcome = runtime::execute(trace_, compiled, memory_, {runtime::Ending::Compile});
+    };
+    is_remote_ && !buffers_.empty() ? device::step::exclusively(work) : work();
+    for (const int i : binding_.written) {
+      if (!inputs_[i].is_same(given_[i])) trace::copy_into(given_[i], inputs_[i]);
+    }
+    runtime::conclude(std::move(outcome));
+  }
+
+  Small<at::Tensor> results(std::span<const Function::Output> outputs) {
+    Small<at::Tensor> results;
+    std::unordered_map<int, c10::Storage> storages;
+    for (const auto& [view, on_device] : outputs) {
+      const trace::Layout layout = view.bind(binding_.values);
+      int64_t offset = binding_.values[view.offset];
+      c10::Storage& storage = storages[view.slot];
+      if (view.slot < length(inputs_)) {
+        storage = inputs_[view.slot].storage();
+        offset += byte_offset(inputs_[view.slot]) / layout.item_bytes();
+      } else if (!storage) {
+        storage = storage_of(std::move(memory_.made[view.slot]), trace_.slots[view.slot].bytes,
+                             on_device, memory_.residence_of(view.slot));
+      }
+      results.push_back(trace::tensor_on(storage, layout, offset));
+    }
+    return results;
+  }
+
+ private:
+  static int64_t byte_offset(const at::Tensor& tensor) {
+    return tensor.storage_offset() * tensor.element_size();
+  }
+
+  // Replaces an input by a copy that lies as it was traced.
+  void rearrange(int i) {
+    const trace::Layout& layout = binding_.input_layouts[i];
+    const int64_t bytes = layout.span_bytes();
+    inputs_[i] = trace::tensor_on(storage_of(memory::block(bytes), bytes, false), layout);
+    trace::copy_into(inputs_[i], given_[i]);
+    memory_.buffers[i].derived = nullptr;
+  }
+
+  void acquire(std::span<const int> on_device) {
+    Small<device::step::Use> uses;
+    llvm::SmallDenseMap<const device::State*, int> users;
+    for (const int i : on_device) {
+      uses.push_back({&device::state_of(inputs_[i].storage()), trace_.slots[i].written});
+      if (is_remote_) ++users[uses.back().state];
+    }
+    // Only a whole storage can stay with the back end, and only if no other input shares it.
+    for (int k = 0; is_remote_ && k < length(uses); ++k) {
+      uses[k].anywhere =
+          uses[k].state->bytes == trace_.slots[on_device[k]].bytes && users[uses[k].state] == 1;
+    }
+    buffers_ = device::step::acquire(uses, {runtime::Ending::CompileInput});
+    for (int k = 0; k < length(uses); ++k) {
+      device::Buffer& buffer = *buffers_[k];
+      const int64_t offset = byte_offset(inputs_[on_device[k]]);
+      memory_.buffers[on_device[k]] = {buffer.block.get() + offset, &buffer.derived, offset,
+                                       uses[k].anywhere ? &buffer.residence : nullptr};
+    }
+  }
+
+  const Function::Binding& binding_;
+  const trace::Trace& trace_;
+  std::span<const at::Tensor> given_;
+  Small<at::Tensor, 8> inputs_;
+  trace::Memory memory_;
+  bool is_remote_;
+  // These keep alive what `memory_` points to.
+  Small<std::shared_ptr<Derived>, 0> derived_;
+  Small<device::BufferRef> buffers_;
+};
 
 }  // namespace
 
@@ -75,7 +205,7 @@ Function::BindingRef Function::find(Words& key, std::span<const at::Tensor> tens
 }
 
 Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor> tensors,
-                                    Words values) {
+                                    Words values, DimsRef unsigned_terms) {
   TORCH_CHECK(tensors.size() == inputs_.size(), "the compiled graph takes ", inputs_.size(),
               " tensors, not ", tensors.size());
   auto binding = std::make_shared<Binding>();
@@ -87,17 +217,20 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
         "input ", i, " of the compiled graph was traced as ", layout.dtype,
         c10::IntArrayRef(layout.sizes.data(), layout.sizes.size()), ", but is ",
         tensors[i].scalar_type(), tensors[i].sizes());
-    binding->rearranged.push_back(!lies_as(tensors[i], layout));
+    binding->rearranged.push_back(!trace::layout_of(tensors[i]).lies_as(layout));
     views.push_back(inputs_[i].view);
   }
   for (const Output& output : outputs_) views.push_back(output.view);
-  binding->trace = graph_.bind(values, views);
+  binding->trace = graph_.bind(values, views, unsigned_terms);
   binding->values = std::move(values);
-  binding->compiled = runtime::find_or_compile(binding->trace);
+  // Tracing lets a number pass that overflows its type. The replay raises at that operator.
+  binding->compiled = has_refused_number(binding->trace) ? runtime::replayed()
+                                                         : runtime::find_or_compile(binding->trace);
   for (int i = 0; i < length(inputs_); ++i) {
     const auto& executable = binding->compiled->executable;
     if (binding->trace.slots[i].written) binding->written.push_back(i);
-    if (executable && !binding->rearranged[i] && executable->derives_from(i))
+    if (executable && inputs_[i].is_weight && !binding->rearranged[i] &&
+        executable->derives_from(i))
       binding->watched.push_back(i);
   }
   for (const trace::Trace::Node& node : binding->trace.nodes) {
@@ -120,96 +253,22 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
   for (const trace::SignatureRef& signature : binding.run_by_aten) runtime::announce(*signature);
   runtime::report_defect(*binding.compiled);
 
-  const trace::Trace& trace = binding.trace;
-  trace::Memory memory(trace.slots.size());
-  Small<std::shared_ptr<Derived>, 0> derived;
-  for (const int i : binding.watched) {
-    if (device::is_ours(tensors[i])) continue;
-    memory.buffers[i].derived =
-        derived.emplace_back(watch(tensors[i].storage(), inputs_[i].frozen)).get();
-    memory.buffers[i].offset = tensors[i].storage_offset() * tensors[i].element_size();
-  }
-
-  Small<at::Tensor, 8> inputs(tensors.begin(), tensors.end());
-  Small<device::BufferRef> buffers;
+  Run run(binding, tensors);
+  run.watch_weights(inputs_);
   bool overlapping = false;
   unlocked([&] {
     const trace::PlainDispatch plain;
-    const auto& executable = binding.compiled->executable;
-    const bool remote = executable && executable->has_own_memory();
-    Small<device::step::Use> uses;
-    for (int i = 0; i < length(inputs); ++i) {
-      at::Tensor& input = inputs[i];
-      if (binding.rearranged[i] || input.is_neg() || input._is_zerotensor()) {
-        const trace::Layout& layout = binding.input_layouts[i];
-        input = trace::tensor_on(
-            storage_of(memory::block(layout.span_bytes()), layout.span_bytes(), false), layout);
-        trace::copy_into(input, tensors[i]);
-        memory.buffers[i].derived = nullptr;
-      }
-      if (device::is_ours(input)) {
-        device::State& state = device::state_of(input.storage());
-        // Only a whole storage can stay with the back end, and only if no other input shares it.
-        const auto shares = [&](const at::Tensor& other) { return other.is_alias_of(input); };
-        const bool stays = remote && state.bytes == trace.slots[i].bytes &&
-                           std::ranges::count_if(tensors, shares) == 1;
-        uses.push_back({&state, trace.slots[i].written, false, stays});
-        continue;
-      }
-      TORCH_CHECK(input.is_cpu(),
-                  "the lazuli backend takes CPU and lazuli tensors, but got one on ",
-                  input.device());
-      memory.buffers[i].data =
-          static_cast<char*>(trace.slots[i].written ? input.mutable_data_ptr()
-                                                    : const_cast<void*>(input.const_data_ptr()));
-    }
-    if (!uses.empty()) buffers = device::step::acquire(uses, {runtime::Ending::CompileInput});
-    for (int i = 0, next = 0; next < length(buffers); ++i) {
-      if (!device::is_ours(inputs[i])) continue;
-      const bool stays = uses[next].anywhere;
-      device::Buffer& buffer = *buffers[next++];
-      const int64_t offset = inputs[i].storage_offset() * inputs[i].element_size();
-      memory.buffers[i] = {buffer.block.get() + offset, &buffer.derived, offset,
-                           stays ? &buffer.residence : nullptr};
-    }
-
-    overlapping = written_inputs_overlap(binding, memory);
+    run.find_memory(outputs_);
+    overlapping = run.written_inputs_overlap();
     stopwatch.reset();
-    runtime::Outcome outcome;
-    const auto execute = [&] {
-      outcome = runtime::execute(trace, overlapping ? runtime::replayed() : binding.compiled,
-                                 memory, {runtime::Ending::Compile});
-    };
-    remote && !uses.empty() ? device::step::exclusively(execute) : execute();
-    for (const int i : binding.written) {
-      if (!inputs[i].is_same(tensors[i])) trace::copy_into(tensors[i], inputs[i]);
-    }
-    runtime::conclude(std::move(outcome));
+    run.execute(overlapping ? runtime::replayed() : binding.compiled);
   });
   if (overlapping)
     runtime::count_route(trace::Route::Fallback, "lazuli::overlap",
                          "a graph that writes an input which overlaps another");
 
   stopwatch.emplace(output_time);
-  Small<at::Tensor> results;
-  std::unordered_map<int, c10::Storage> storages;
-  for (const auto& [view, on_device] : outputs_) {
-    const trace::Layout layout = view.bind(binding.values);
-    int64_t offset = binding.values[view.offset];
-    c10::Storage& storage = storages[view.slot];
-    if (view.slot < length(inputs)) {
-      storage = inputs[view.slot].storage();
-      offset += inputs[view.slot].storage_offset() * inputs[view.slot].element_size() /
-                layout.item_bytes();
-    } else if (!storage) {
-      const int64_t bytes = trace.slots[view.slot].bytes;
-      if (!memory.made[view.slot]) memory.make(view.slot, bytes);
-      storage = storage_of(std::move(memory.made[view.slot]), bytes, on_device,
-                           memory.residence_of(view.slot));
-    }
-    results.push_back(trace::tensor_on(storage, layout, offset));
-  }
-  return results;
+  return run.results(outputs_);
 }
 
 }  // namespace lazuli::fx

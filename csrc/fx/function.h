@@ -14,7 +14,10 @@ class Function {
  public:
   struct Input {
     View view;
-    bool frozen = false;
+    // Only a parameter or a buffer is worth keeping packed. Any other input may be refilled through
+    // a pointer that was taken long ago, which nothing reveals.
+    bool is_weight = false;
+    bool frozen = false;  // A weight that is promised not to change.
   };
   struct Output {
     View view;
@@ -27,7 +30,7 @@ class Function {
     runtime::CompiledRef compiled;
     std::vector<trace::Layout> input_layouts;
     std::vector<bool> rearranged;  // Inputs that arrive with other strides than were traced.
-    std::vector<int> watched;      // Inputs from which the executable derives packed weights.
+    std::vector<int> watched;      // Weights of which the executable keeps a copy.
     std::vector<int> written;
     std::vector<trace::SignatureRef> run_by_aten;
   };
@@ -39,7 +42,8 @@ class Function {
 
   // `key` starts with the numbers that the graph is called with.
   BindingRef find(Words& key, std::span<const at::Tensor> tensors);
-  BindingRef bind(const Words& key, std::span<const at::Tensor> tensors, Words values);
+  BindingRef bind(const Words& key, std::span<const at::Tensor> tensors, Words values,
+                  DimsRef unsigned_terms);
 
   // The caller holds the GIL. `unlocked` runs its argument without it.
   using Unlocked = llvm::function_ref<void(llvm::function_ref<void()>)>;

@@ -21,6 +21,7 @@ void Template::add_holes(size_t count) {
 }
 
 void Template::number(trace::Argument::Kind kind, c10::ScalarType type, Term value) {
+  current().numbers.emplace_back(current().key.words.size(), value);
   current().key.number(kind, type);
   current().params.push_back(value);
 }
@@ -45,7 +46,8 @@ void Template::tensor(const View& view) {
   current().params.push_back(view.offset);
 }
 
-trace::Trace Template::bind(DimsRef values, std::span<const View> more_views) const {
+trace::Trace Template::bind(DimsRef values, std::span<const View> more_views,
+                            DimsRef unsigned_terms) const {
   trace::Trace trace{.slots = slots_};
   const auto make_room = [&](int slot, const trace::Layout& layout, int64_t offset) {
     int64_t& bytes = trace.slots[slot].bytes;
@@ -56,6 +58,10 @@ trace::Trace Template::bind(DimsRef values, std::span<const View> more_views) co
   for (const Call& call : calls_) {
     key = call.key;
     for (const int32_t hole : call.holes) key.words[hole] = values[key.words[hole]];
+    for (const auto& [position, term] : call.numbers) {
+      if (contains(unsigned_terms, term)) key.make_unsigned(position);
+    }
+    key.forget_idle_strides();
     trace::SignatureRef signature = find_signature(key);
     if (!signature) {
       const std::shared_ptr<trace::Signature> fresh = key.decode();

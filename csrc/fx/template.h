@@ -35,13 +35,16 @@ class Template {
   // After the arguments, one for each new tensor that the operator returns.
   void result(const View& view);
 
-  // Each slot is made large enough for the views of it, these included.
-  [[nodiscard]] trace::Trace bind(DimsRef values, std::span<const View> more_views) const;
+  // Each slot is made large enough for the views of it, these included. `unsigned_terms` are
+  // the integers from 2**63 up.
+  [[nodiscard]] trace::Trace bind(DimsRef values, std::span<const View> more_views,
+                                  DimsRef unsigned_terms = {}) const;
 
  private:
   struct Call {
     trace::SignatureKey key;
-    Small<int32_t, 8> holes;  // The words of the key that are terms.
+    Small<int32_t, 8> holes;                    // The words of the key that are terms.
+    Small<std::pair<size_t, Term>, 2> numbers;  // Where each is spelled in the key.
     Small<int32_t> slots;
     Dims params;
     const Source* source = nullptr;

@@ -24,36 +24,27 @@ Table& table() {
   return *instance;
 }
 
-// Being marked is not proof enough: after a write, the user's own lazy clone would mark it again.
+// Any thread may come here, several at once, and from inside a parallel loop.
 void before_write(c10::StorageImpl* storage) {
-  {
-    const std::scoped_lock lock(table().mutex);
-    table().watched.erase(storage);
-  }
-  cow::materialize_cow(storage);
+  const std::scoped_lock lock(table().mutex);
+  table().watched.erase(storage);
 }
 
 }  // namespace
 
 std::shared_ptr<Derived> watch(const c10::Storage& storage, bool frozen) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  // Memory that is not resizable belongs to something else too, such as NumPy or a mapped file.
-  const bool visible =
-      impl.resizable() && (cow::is_cow_data_ptr(impl.data_ptr()) || cow::has_simple_data_ptr(impl));
-  if (!visible && !frozen) return nullptr;
-  std::unique_lock lock(table().mutex);
+  // Memory that is not resizable belongs to something else too, such as NumPy or a mapped file. A
+  // lazy clone takes the hook for itself.
+  bool visible =
+      impl.resizable() && !cow::is_cow_data_ptr(impl.data_ptr()) && cow::has_simple_data_ptr(impl);
+  const std::scoped_lock lock(table().mutex);
   const auto found = table().watched.find(&impl);
-  if (found != table().watched.end() && found->second.data == impl.data() &&
-      (!visible || impl.has_materializer())) {
-    return found->second.derived;
-  }
-  if (visible) {
-    lock.unlock();
-    if (!cow::is_cow_data_ptr(impl.data_ptr()) && !cow::lazy_clone_storage(impl)) return nullptr;
-    impl.clear_materializer();
-    impl.set_materializer(&before_write);
-    lock.lock();
-  }
+  const bool known = found != table().watched.end() && found->second.data == impl.data();
+  visible &= known || !impl.has_materializer();
+  if (!visible && !frozen) return nullptr;
+  if (known && (!visible || impl.has_materializer())) return found->second.derived;
+  if (visible) impl.set_materializer(&before_write);
   return table()
       .watched.insert_or_assign(&impl, Watched{storage.getWeakStorageImpl(), impl.data()})
       .first->second.derived;

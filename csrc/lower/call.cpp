@@ -80,9 +80,12 @@ void Call::promote_to_float() {
 Value Call::read(const Argument& argument) {
   if (argument.kind == Argument::Tensor)
     return storage_of(argument).read(argument.layout, offset_of(argument));
+  if (argument.kind == Argument::Int) return constant(graph, DType::I64, argument.ints[0]);
   LAZULI_ASSERT(argument.is_number());
-  return param(graph, param_of(argument), argument.word_type())
-      .to(*trace::ir_type(argument.layout.dtype));
+  const Value word = param(graph, param_of(argument), argument.word_type());
+  // Among integers it wraps, as in eager.
+  if (argument.is_unsigned && is_float(common_)) return word.to(DType::F64) + 0x1p64;
+  return word.to(*trace::ir_type(argument.layout.dtype));
 }
 
 Values Call::list(Name name) {
@@ -111,7 +114,7 @@ Dims Call::dims(Name name, int rank) const {
 
 double Call::fixed(Name name) {
   const Argument& argument = signature[name];
-  return ir::to_double(convert(params.fix(param_of(argument)), argument.word_type(), DType::F64));
+  return argument.value_of(params.fix(param_of(argument)));
 }
 
 std::optional<double> Call::steady(Name name) {

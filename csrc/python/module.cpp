@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/settings.h"
 #include "cpu/disk_cache.h"
 #include "cpu/target.h"
@@ -22,6 +23,8 @@ void bind_settings(py::module_& module) {
   py::class_<Setting>(module, "Setting")
       .def_readonly("name", &Setting::name)
       .def_readonly("help", &Setting::help)
+      .def_property_readonly("is_path",
+                             [](const Setting& s) { return s.kind == Setting::Kind::Path; })
       .def("set", &Setting::set)
       .def("get", [](const Setting& setting) -> py::object {
         if (setting.kind == Setting::Kind::Flag) return py::bool_(static_cast<bool>(setting));
@@ -53,6 +56,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("add_strictness", &runtime::add_strictness);
   module.def("has_lowering", &lower::has_lowering);
   module.def("set_lowering_enabled", &lower::set_lowering_enabled);
+  module.def("inject_allocation_failures", &memory::inject_failures);
   bind_host(module);
   bind_settings(module);
   bind_machine(module);

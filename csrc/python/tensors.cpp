@@ -27,9 +27,19 @@ device::State& state_of(const at::Tensor& tensor) {
   return device::state_of(tensor.storage());
 }
 
-ir::Word word_of(py::handle number) {
-  return PyFloat_Check(number.ptr()) ? ir::to_word(PyFloat_AS_DOUBLE(number.ptr()))
-                                     : number.cast<int64_t>();
+// Appends a number's word. For an integer from 2**63 up, it also notes the position.
+void append(py::handle number, Words& words, Dims& unsigned_positions) {
+  if (PyFloat_Check(number.ptr())) {
+    words.push_back(ir::to_word(PyFloat_AS_DOUBLE(number.ptr())));
+    return;
+  }
+  int overflow = 0;
+  words.push_back(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+  if (overflow != 0) {
+    unsigned_positions.push_back(length(words) - 1);
+    words.back() = static_cast<ir::Word>(PyLong_AsUnsignedLongLong(number.ptr()));
+  }
+  if (words.back() == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
 }
 
 // Takes a graph's arguments as one list, as AOTAutograd passes them, and returns its outputs.
@@ -53,13 +63,17 @@ class BoxedFunction {
     }
     Words key;
     key.reserve(8 * tensors.size() + 8);
-    for (const int64_t i : number_arguments_) key.push_back(word_of(arguments[i]));
+    Dims unsigned_numbers;
+    for (const int64_t i : number_arguments_) append(arguments[i], key, unsigned_numbers);
+    key.push_back(length(unsigned_numbers));
+    key.insert(key.end(), unsigned_numbers.begin(), unsigned_numbers.end());
     fx::Function::BindingRef binding = function_.find(key, tensors);
     if (!binding) {
       Words values;
-      for (const py::handle value : evaluate_(arguments)) values.push_back(word_of(value));
+      Dims unsigned_terms;
+      for (const py::handle value : evaluate_(arguments)) append(value, values, unsigned_terms);
       const py::gil_scoped_release unlocked;
-      binding = function_.bind(key, tensors, std::move(values));
+      binding = function_.bind(key, tensors, std::move(values), unsigned_terms);
     }
     py::list results;
     for (at::Tensor& result : function_.run(*binding, tensors, [](llvm::function_ref<void()> work) {
@@ -138,7 +152,7 @@ void bind_fx(py::module_& module) {
                           const Terms& terms) { self.integers(kind, terms); })
       .def("tensor", &Template::tensor)
       .def("result", &Template::result);
-  py::class_<Function::Input>(module, "Input").def(py::init<fx::View, bool>());
+  py::class_<Function::Input>(module, "Input").def(py::init<fx::View, bool, bool>());
   py::class_<Function::Output>(module, "Output").def(py::init<fx::View, bool>());
   py::class_<BoxedFunction>(module, "Function")
       .def(py::init<Template, std::vector<Function::Input>, std::vector<Function::Output>, Terms,

@@ -16,12 +16,10 @@
 namespace lazuli::runtime {
 namespace {
 
-lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying) {
+lower::Lowered timed_graph(const trace::Trace& trace, const std::vector<bool>& varying) {
   static auto& time = metrics::timer("lower");
   const metrics::Stopwatch stopwatch(time);
-  lower::Lowered lowered = lower::lower(trace, varying);
-  passes::optimize(lowered.graph);
-  return lowered;
+  return optimized(trace, varying);
 }
 
 std::vector<int> donated_slots(const trace::Trace& trace) {
@@ -42,6 +40,19 @@ std::unique_ptr<ir::Executable> make_executable(const trace::Trace& trace, ir::G
 }
 
 }  // namespace
+
+lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying,
+                         llvm::function_ref<void(const ir::Graph&, const char* pass)> after) {
+  lower::Lowered lowered = lower::lower(trace, varying);
+  const auto show = [&](const char* pass) {
+    if (after) after(lowered.graph, pass);
+  };
+  show(nullptr);
+  passes::optimize(lowered.graph, show);
+  return lowered;
+}
+
+bool backend_has_own_memory() { return settings::backend.number() == settings::kXla; }
 
 cpu::CompileOptions cpu_options() {
   const auto width = static_cast<int>(settings::vector_bits.number());
@@ -73,7 +84,7 @@ std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<b
   const metrics::Stopwatch stopwatch(time);
   auto compiled = std::make_shared<Compiled>();
   try {
-    lower::Lowered lowered = optimized(trace, varying);
+    lower::Lowered lowered = timed_graph(trace, varying);
     if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
     compiled->executable = make_executable(trace, std::move(lowered.graph));
     compiled->output_slots = std::move(lowered.output_slots);
@@ -82,6 +93,8 @@ std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<b
     compiled->defect = error.what();  // The user's work is still done, by ATen.
   }
   ++traces_compiled;
+  compiled->draws = std::ranges::any_of(
+      trace.nodes, [](const trace::Trace::Node& node) { return node.signature->op->random; });
   compiled->varying = varying;
   compiled->settings = fingerprint();
   compiled->start_ns = stopwatch.start_ns;

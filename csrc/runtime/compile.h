@@ -12,6 +12,7 @@ struct Compiled {
   std::unique_ptr<ir::Executable> executable;  // Null if ATen is to replay the trace.
   std::vector<int> output_slots;
   lower::Assumptions assumptions;
+  bool draws = false;
   std::string defect;  // Why there is no executable, if that is a fault of ours.
 
   // How it came about.
@@ -23,6 +24,14 @@ struct Compiled {
   mutable std::atomic<bool> unreported = false;
 };
 using CompiledRef = std::shared_ptr<const Compiled>;
+
+// The graph that a back end is given. `after` sees it as lowered, with no name, and after each
+// pass.
+lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying,
+                         llvm::function_ref<void(const ir::Graph&, const char* pass)> after = {});
+
+// Whether the back end that the settings name keeps arrays in memory of its own.
+bool backend_has_own_memory();
 
 // For the back end that the settings name. `varying` is as for lower::lower.
 std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying);

@@ -1,5 +1,6 @@
 #include "runtime/execute.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 
@@ -13,8 +14,8 @@ namespace {
 
 // For whatever runs the trace in host memory.
 void bring_to_host(const trace::Trace& trace, trace::Memory& memory) {
-  for (int slot = 0; slot < length(trace.slots); ++slot) memory.fetch(slot);
   for (int slot = 0; slot < length(trace.slots); ++slot) {
+    memory.fetch(slot);
     Residence* residence = memory.buffers[slot].residence;
     if (residence != nullptr && trace.slots[slot].written) residence->forget_remote();
   }
@@ -54,8 +55,47 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
     run();
     if (kernel_ns != nullptr) kernel_ns->push_back(metrics::now_ns() - start);
   };
+  if (kernel_ns != nullptr) kernel_ns->reserve(compiled.executable->kernels().size());
   if (kernel_ns != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;
   return compiled.executable->run(invocation);
+}
+
+// Where the default generator stood.
+class Draws {
+ public:
+  Draws() {
+    const std::scoped_lock lock(generator_.mutex());
+    state_ = generator_.get_state();
+  }
+  void take_back() {
+    const std::scoped_lock lock(generator_.mutex());
+    generator_.set_state(state_);
+  }
+
+ private:
+  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
+  at::Tensor state_;
+};
+
+// Returns false, with everything as it was, if a check or a call failed or memory ran out. The
+// replay needs less at a time, and finds the operator that raises.
+bool attempt(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
+             std::vector<int64_t>* kernel_ns) {
+  if (!compiled.executable) return false;
+  std::optional<Draws> draws;
+  if (compiled.draws) draws.emplace();
+  try {
+    if (run_generated(trace, compiled, memory, kernel_ns)) return true;
+  } catch (const OutOfMemory&) {     // NOLINT(bugprone-empty-catch): the same as a failed check.
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+  }
+  for (const int slot : compiled.output_slots) {
+    if (trace.slots[slot].input) continue;
+    memory.made[slot].reset();
+    memory.buffers[slot] = {};
+  }
+  if (draws) draws->take_back();
+  return false;
 }
 
 }  // namespace
@@ -77,14 +117,7 @@ Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::M
 
   const metrics::Stopwatch stopwatch(time);
   ++executions;
-  bool done = false;
-  try {
-    done = compiled->executable &&
-           run_generated(trace, *compiled, memory, watched ? &outcome.event->kernel_ns : nullptr);
-  } catch (const OutOfMemory&) {
-    done = false;  // The replay needs less at a time, and finds the operator that cannot have it.
-  }
-  if (!done) {
+  if (!attempt(trace, *compiled, memory, watched ? &outcome.event->kernel_ns : nullptr)) {
     ++replays;
     bring_to_host(trace, memory);
     outcome.failure = replay(trace, memory);

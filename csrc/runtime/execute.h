@@ -12,7 +12,8 @@ struct Outcome {
 };
 
 // Afterwards the written inputs hold their new contents, and `memory.made` the other outputs. On a
-// failure, they hold what eager would have left when that operator raised.
+// failure, they hold what eager would have left when that operator raised. If it throws, no
+// input has been written.
 Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::Memory& memory,
                 Ending ending);
 

@@ -11,6 +11,7 @@ namespace {
 
 c10::Scalar scalar_of(const Argument& argument, ir::Word word) {
   if (argument.layout.dtype == ScalarType::Bool) return word != 0;
+  if (argument.is_unsigned) return static_cast<uint64_t>(word);
   return argument.word_type() == ir::DType::F64 ? c10::Scalar(ir::to_double(word)) : word;
 }
 
@@ -108,10 +109,10 @@ void copy_into(const at::Tensor& to, const at::Tensor& from) {
 }
 
 Small<at::Tensor> invoke(const Signature& signature, std::span<const ir::Word> params,
-                         std::span<const at::Tensor> tensors) {
+                         std::span<const at::Tensor> tensors, std::span<const Argument> arguments) {
   const DefaultDtype default_dtype(signature.default_dtype);
   torch::jit::Stack stack;
-  for (const Argument& argument : signature.arguments) {
+  for (const Argument& argument : arguments.empty() ? signature.arguments : arguments) {
     stack.push_back(value_of(argument, params, tensors));
   }
   signature.op->handle->callBoxed(stack);

@@ -36,8 +36,10 @@ c10::Storage borrowed_storage(void* data, int64_t bytes);
 void copy_into(const at::Tensor& to, const at::Tensor& from);
 
 // `tensors` stand for the signature's. Returns the results that are new tensors.
+// `arguments`, if there are any, stand for the signature's too.
 Small<at::Tensor> invoke(const Signature& signature, std::span<const ir::Word> params,
-                         std::span<const at::Tensor> tensors);
+                         std::span<const at::Tensor> tensors,
+                         std::span<const Argument> arguments = {});
 
 // Whether the elements at `data`, laid out as the tensor that it names, meet a requirement.
 bool is_met(const Requirement& requirement, const Layout& layout, const char* data);

@@ -11,34 +11,15 @@
 namespace lazuli::trace {
 namespace {
 
-using Names = std::initializer_list<std::string_view>;
-
-bool is_one_of(std::string_view name, Names names) { return contains(names, name); }
-
-bool starts_with_any(std::string_view name, Names prefixes) {
-  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
-}
-
-bool is_sorting(std::string_view family) {
-  return is_one_of(family, {"sort", "topk", "kthvalue", "median", "nanmedian", "mode"});
-}
-
-bool is_lapack(std::string_view family) {
-  if (is_one_of(family, {"linalg_cross", "linalg_vector_norm"})) return false;
-  return starts_with_any(family, {"linalg_", "_linalg_", "cholesky", "_cholesky"}) ||
-         is_one_of(family, {"geqrf", "ormqr", "triangular_solve", "lu_unpack"});
-}
-
-// Operators whose sizes depend on data, although they are not tagged so.
-bool hides_dynamic_shape(std::string_view family) {
-  return is_one_of(family, {"_pack_padded_sequence", "histogram", "_histogramdd_bin_edges",
-                            "_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors", "range"});
-}
-
-// Batch norm updates its running statistics without saying so in its schema.
-bool hides_write(std::string_view family, std::string_view parameter) {
-  return is_one_of(family, {"native_batch_norm", "batch_norm_update_stats"}) &&
-         parameter.starts_with("running_");
+Operator::Parameter describe(const Operator& op, const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+  c10::TypePtr type = argument.type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  return {name, declared || (op.has(kUpdatesStatistics) && name.starts_with("running_")),
+          argument.is_out(),
+          type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType ||
+              (op.has(kDiagonalIsNumber) && name == "diagonal")};
 }
 
 Operator describe(const c10::OperatorHandle& handle) {
@@ -52,18 +33,13 @@ Operator describe(const c10::OperatorHandle& handle) {
     op.in_place = true;
     op.family.erase(2, 1);
   }
-  for (const c10::Argument& argument : schema.arguments()) {
-    const bool declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    c10::TypePtr type = argument.type();
-    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-    op.parameters.push_back(
-        {argument.name(), declared || hides_write(op.family, argument.name()), argument.is_out(),
-         type->kind() == c10::TypeKind::NumberType || type->kind() == c10::TypeKind::FloatType});
-  }
-  // `index` is dynamic only with a mask, which the recorder sees.
-  const bool dynamic = (handle.hasTag(at::Tag::dynamic_output_shape) && op.family != "index") ||
-                       hides_dynamic_shape(op.family);
   const bool is_aten = op.name.starts_with("aten::");
+  op.facts = is_aten ? facts_of(op.family) : 0;
+  for (const c10::Argument& argument : schema.arguments()) {
+    op.parameters.push_back(describe(op, argument));
+  }
+  const bool dynamic = op.has(kShapeFromData) ||
+                       (handle.hasTag(at::Tag::dynamic_output_shape) && !op.has(kShapeFromMask));
   op.traceable = is_aten && !dynamic && (!schema.returns().empty() || schema.is_mutable());
   for (const c10::Argument& result : schema.returns()) {
     const auto same = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {
@@ -76,11 +52,8 @@ Operator describe(const c10::OperatorHandle& handle) {
     op.traceable &= result.type()->kind() == c10::TypeKind::TensorType;
   }
   op.pointwise = handle.hasTag(at::Tag::pointwise);
-  // Attention is tagged as random, but the CPU's kernel refuses dropout.
-  op.random = handle.hasTag(at::Tag::nondeterministic_seeded) &&
-              !op.family.starts_with("_scaled_dot_product");
-  op.library = is_aten && (op.random || dynamic || op.family.starts_with("_fft_") ||
-                           is_sorting(op.family) || is_lapack(op.family));
+  op.random = handle.hasTag(at::Tag::nondeterministic_seeded) && !op.has(kNeverDraws);
+  op.library = is_aten && (op.random || dynamic || op.has(kLibrary));
   return op;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "observe/metrics.h"
+#include "trace/facts.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -20,7 +21,7 @@ struct Operator {
     std::string name;
     bool written = false;
     bool is_out = false;
-    bool is_number = false;  // A Scalar or a float, as opposed to a size or an option.
+    bool is_number = false;  // Its value is a param, as opposed to a size or an option.
     bool operator==(const Parameter&) const = default;
   };
 
@@ -37,7 +38,10 @@ struct Operator {
   bool traceable = false;
   // Whether it belongs to a family that is left to ATen on purpose.
   bool library = false;
+  uint32_t facts = 0;
   metrics::Counter* calls = nullptr;  // On the device.
+
+  [[nodiscard]] bool has(uint32_t any_of_facts) const { return (facts & any_of_facts) != 0; }
 
   // The reference stays valid for ever.
   static const Operator& of(const c10::OperatorHandle& handle);

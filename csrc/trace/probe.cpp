@@ -2,41 +2,49 @@
 
 #include <ATen/native/ConvUtils.h>
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
+#include <sys/mman.h>
 
-#include <map>
+#include <cfloat>
 
 #include "base/error.h"
 #include "observe/metrics.h"
 #include "trace/invoke.h"
+#include "trace/miniature.h"
 
 namespace lazuli::trace {
 namespace {
 
-// Below this many elements the real thing is as quick as a miniature.
-constexpr int64_t kSmall = 4096;
+// From this size, zeros are mapped: untouched pages cost nothing, and calloc would clear them.
+constexpr size_t kMapFrom = size_t{64} << 10;
+// Results from malloc leave holes that later ones do not fit. Trimming the heap takes about as long
+// as writing this many bytes.
+constexpr int64_t kBytesBetweenTrims = int64_t{16} << 20;
 
-// Untouched pages from calloc cost nothing, however large the tensor.
 at::Tensor zeros(const Layout& layout) {
   const auto bytes = static_cast<size_t>(layout.span_bytes());
-  void* data = std::calloc(bytes + 1, 1);
-  if (data == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
-  return tensor_on({c10::Storage::use_byte_size_t(),
-                    bytes,
-                    {data, data, std::free, at::kCPU},
-                    c10::GetCPUAllocator(),
-                    true},
+  const bool maps = bytes >= kMapFrom;
+  void* data = maps ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                    : std::calloc(bytes + 1, 1);
+  if (data == nullptr || data == MAP_FAILED)
+    throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
+  const auto release = [=](void* held) { maps ? void(munmap(held, bytes)) : std::free(held); };
+  return tensor_on({c10::Storage::use_byte_size_t(), bytes,
+                    c10::InefficientStdFunctionContext::makeDataPtr(data, release, at::kCPU),
+                    c10::GetCPUAllocator(), true},
                    layout);
 }
 
 Probe run(const Signature& signature, std::span<const ir::Word> params,
-          const std::vector<Layout>& layouts) {
+          const std::vector<Layout>& layouts, std::span<const Argument> arguments = {}) {
   Small<at::Tensor> tensors;
   for (const Layout& layout : layouts) tensors.push_back(zeros(layout));
   for (const Requirement& requirement : signature.requirements) {
     if (requirement.nonzero) tensors[requirement.tensor].fill_(1);
   }
   Probe found;
-  for (const at::Tensor& result : invoke(signature, params, tensors)) {
+  for (const at::Tensor& result : invoke(signature, params, tensors, arguments)) {
     TORCH_CHECK_NOT_IMPLEMENTED(
         !result.defined() || (result.layout() == at::kStrided && !result.is_nested() &&
                               !result.is_conj() && !result.is_neg()),
@@ -49,134 +57,37 @@ Probe run(const Signature& signature, std::span<const ir::Word> params,
   return found;
 }
 
-// Operators whose results have only sizes that their operands have, and whose choice of strides
-// does not depend on how large those are.
-bool treats_sizes_alike(const Operator& op) {
-  static const std::vector<std::string_view> families{
-      "mm",
-      "addmm",
-      "bmm",
-      "baddbmm",
-      "copy",
-      "clone",
-      "fill",
-      "zero",
-      "masked_fill",
-      "sum",
-      "mean",
-      "amax",
-      "amin",
-      "max",
-      "min",
-      "argmax",
-      "argmin",
-      "any",
-      "all",
-      "var",
-      "std",
-      "var_mean",
-      "linalg_vector_norm",
-      "cumsum",
-      "_softmax",
-      "_log_softmax",
-      "_softmax_backward_data",
-      "_log_softmax_backward_data",
-      "native_batch_norm",
-      "native_batch_norm_backward",
-      "embedding",
-      "index_select",
-      "nll_loss_forward",
-      "nll_loss_backward",
-      "gelu",
-      "gelu_backward",
-      "hardtanh",
-      "hardtanh_backward",
-      "hardswish",
-      "hardswish_backward",
-      "leaky_relu",
-      "leaky_relu_backward",
-      "threshold_backward",
-      "tril",
-      "triu",
-      "_scaled_dot_product_flash_attention_for_cpu",
-      "_scaled_dot_product_flash_attention_for_cpu_backward",
-      "_fused_adam",
-      "_fused_adamw",
-      "_fused_sgd"};
-  return op.pointwise || contains(families, op.family);
-}
-
-// Stands each size above 2 in for a small one, keeping different sizes different.
-class Miniature {
- public:
-  explicit Miniature(const std::vector<Layout>& layouts) {
-    for (const Layout& layout : layouts) {
-      for (const int64_t size : layout.sizes) small_[size] = size;
-    }
-    int64_t next = 3;
-    for (auto& [size, stand_in] : small_) {
-      if (size > 2) stand_in = next++;
-      large_[stand_in] = size;
-    }
-  }
-
-  [[nodiscard]] std::optional<Layout> shrink(const Layout& layout) const {
-    return scale(layout, small_, true);
-  }
-  [[nodiscard]] std::optional<Layout> grow(const Layout& layout) const {
-    return scale(layout, large_, false);
-  }
-
- private:
-  // Keeps the order of the strides, their ties, and whether each dimension follows the last without
-  // a gap.
-  static std::optional<Layout> scale(Layout layout, const std::map<int64_t, int64_t>& sizes,
-                                     bool allows_gaps) {
-    const Layout old = layout;
-    for (int64_t& size : layout.sizes) {
-      if (size > 1 && !sizes.contains(size)) return std::nullopt;
-      if (size > 1) size = sizes.at(size);
-    }
-    std::pair<int64_t, int64_t> last{0, 0};  // A stride, and what it became.
-    std::pair<int64_t, int64_t> end{1, 1};   // The same for the stride that would leave no gap.
-    const Dims order = stride_order(old.strides);
-    for (const int64_t dim : reversed(order)) {
-      const int64_t stride = old.strides[dim];
-      if (stride != last.first) {
-        if (stride < end.first || (stride > end.first && !allows_gaps)) return std::nullopt;
-        last = {stride, stride == end.first ? end.second : std::max(end.second, last.second) + 1};
-      }
-      layout.strides[dim] = last.second;
-      if (old.sizes[dim] <= 1 || stride == 0) continue;
-      if (stride < end.first) return std::nullopt;
-      end = {stride * old.sizes[dim], last.second * layout.sizes[dim]};
-    }
-    return layout;
-  }
-
-  std::map<int64_t, int64_t> small_, large_;
-};
-
-std::optional<Probe> run_in_miniature(const Signature& signature, std::span<const ir::Word> params,
-                                      std::vector<Layout> layouts) {
-  const Miniature miniature(layouts);
-  for (Layout& layout : layouts) {
-    const std::optional<Layout> small = miniature.shrink(layout);
-    if (!small) return std::nullopt;
-    layout = *small;
-  }
+std::optional<Probe> run_in_miniature(const Signature& signature,
+                                      std::span<const ir::Word> params) {
+  const std::optional<Miniature> miniature = Miniature::of(signature);
+  if (!miniature) return std::nullopt;
   Probe found;
   try {
-    found = run(signature, params, layouts);
+    found = run(signature, params, miniature->layouts, miniature->arguments);
   } catch (const c10::Error&) {
     return std::nullopt;  // The error should speak of the real sizes.
   }
   for (Layout& result : found.results) {
-    const std::optional<Layout> large = miniature.grow(result);
+    const std::optional<Layout> large = miniature->grow(result);
     if (!large) return std::nullopt;
     result = *large;
   }
   return found.resized.empty() ? std::optional(found) : std::nullopt;
+}
+
+Probe run_at_full_size(const Signature& signature, std::span<const ir::Word> params) {
+  static std::atomic<int64_t> untrimmed = 0;
+  std::vector<Layout> layouts;
+  layouts.reserve(signature.tensors.size());
+  for (const Argument* tensor : signature.tensors) layouts.push_back(tensor->layout);
+  Probe found = run(signature, params, layouts);
+  for (const Layout& result : found.results)
+    untrimmed += result.defined() ? result.span_bytes() : 0;
+  if (untrimmed > kBytesBetweenTrims) {
+    untrimmed = 0;
+    malloc_trim(0);
+  }
+  return found;
 }
 
 // A convolution's layout depends on the library that eager would pick, and eager can be asked.
@@ -188,7 +99,11 @@ std::optional<Probe> ask_convolution(const Signature& call) {
   const Dims& padding = call["padding"].ints;
   const Dims& dilation = call["dilation"].ints;
   const auto is_pair = [](const Dims& values) { return values.size() == 2; };
-  const bool backward = call.op->family == "convolution_backward";
+  const bool backward = call["grad_output"].present();
+  // Asking does not check all that eager does, and a small convolution is as quick to run.
+  constexpr int64_t kSmall = 4096;
+  if (x.numel() + w.numel() + (backward ? call["grad_output"].layout.numel() : 0) <= kSmall)
+    return std::nullopt;
   if (call.op->returned_parameters[0] >= 0 || x.rank() != 4 || w.rank() != 4 ||
       x.dtype != w.dtype || !c10::isFloatingType(x.dtype) || x.numel() == 0 ||
       call["transposed"].ints[0] != 0 || !is_pair(stride) || !is_pair(padding) ||
@@ -231,26 +146,59 @@ std::optional<Probe> ask_convolution(const Signature& call) {
       {}};
 }
 
+// Whether every type of the call holds the number, with a sign that any operator takes.
+bool is_harmless(const Signature& call, double number) {
+  if (number >= 0 && number <= INT8_MAX) return true;
+  const auto is_wide = [](const Layout& layout) {
+    return !layout.defined() || layout.dtype == at::kFloat || layout.dtype == at::kDouble;
+  };
+  return (std::abs(number) <= FLT_MAX || !std::isfinite(number)) &&
+         std::ranges::all_of(call.results, is_wide) &&
+         std::ranges::all_of(call.tensors, is_wide, &Argument::layout);
+}
+
 }  // namespace
 
 Probe probe(const Signature& signature, std::span<const ir::Word> params) {
   static auto& time = metrics::timer("probe");
   const metrics::Stopwatch stopwatch(time);
   const PlainDispatch plain;
-  std::vector<Layout> layouts;
-  int64_t elements = 0;
-  for (const Argument* tensor : signature.tensors) {
-    layouts.push_back(tensor->layout);
-    elements += tensor->layout.numel();
+  const std::optional<Probe> found = signature.op->has(kConvolves)
+                                         ? ask_convolution(signature)
+                                         : run_in_miniature(signature, params);
+  return found ? *found : run_at_full_size(signature, params);
+}
+
+uint64_t with_class_of(double number, uint64_t classes) {
+  constexpr std::array kEdges{
+      -0x1.FFFFFEp127, -0x1.FEp127, -0x1p63, -0x1p31,    -65504.,       -32768., -255.,
+      -128.,           -1.,         0.,      1.,         127.,          255.,    32767.,
+      65504.,          0x1p31 - 1,  0x1p63,  0x1.FEp127, 0x1.FFFFFEp127};
+  if (!std::isfinite(number)) return hash_mix(classes, std::isnan(number) ? 62 : 63);
+  const auto* edge = std::ranges::lower_bound(kEdges, number);
+  return hash_mix(classes,
+                  2 * (edge - kEdges.begin()) + (edge != kEdges.end() && *edge == number ? 1 : 0));
+}
+
+bool refuses_numbers(const Signature& signature, std::span<const ir::Word> params) {
+  uint64_t classes = 0;
+  bool harmless = true;
+  for (const Argument& argument : signature.arguments) {
+    if (!argument.is_number()) continue;
+    const double number = argument.value_of(params[argument.param]);
+    classes = with_class_of(number, classes);
+    harmless &= is_harmless(signature, number);
   }
-  std::optional<Probe> found;
-  if (elements > kSmall && treats_sizes_alike(*signature.op)) {
-    found = run_in_miniature(signature, params, layouts);
-  } else if (elements > kSmall && (signature.op->family == "convolution" ||
-                                   signature.op->family == "convolution_backward")) {
-    found = ask_convolution(signature);
+  if (harmless || signature.was_accepted(classes)) return false;
+  try {
+    probe(signature, params);
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const std::exception&) {
+    return true;
   }
-  return found ? *found : run(signature, params, layouts);
+  signature.note_accepted(classes);
+  return false;
 }
 
 }  // namespace lazuli::trace

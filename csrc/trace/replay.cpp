@@ -26,6 +26,8 @@ void run_node(const Trace& trace, int node, Memory& memory) {
     tensors.push_back(
         tensor_on(storage(slots[tensor->tensor]), tensor->layout, params[tensor->param]));
   }
+  // The results get their memory first, since the operator may also write an operand.
+  for (const int slot : slots.subspan(tensors.size())) storage(slot);
   const Small<at::Tensor> results = invoke(signature, params, tensors);
   size_t next = tensors.size();
   for (int i = 0; i < length(results); ++i) {
@@ -36,6 +38,14 @@ void run_node(const Trace& trace, int node, Memory& memory) {
       copy_into(place, results[i].reshape(place.sizes()));
     }
   }
+}
+
+// Inputs have been written by now, so the failure must be reported even without memory for this.
+void say_where(c10::Error& error, const Trace::Node& node) try {
+  error.add_context(str("raised by ", node.signature->text(),
+                        node.source != nullptr ? ", called at " + node.source->line : ""));
+} catch (const std::bad_alloc&) {
+  return;
 }
 
 }  // namespace
@@ -51,9 +61,7 @@ std::optional<Failure> replay(const Trace& trace, Memory& memory) {
     try {
       run_node(trace, node, memory);
     } catch (c10::Error& error) {
-      error.add_context(
-          str("raised by ", current.signature->text(),
-              current.source != nullptr ? ", called at " + current.source->line : ""));
+      say_where(error, current);
       return Failure{node, std::current_exception()};
     } catch (const std::exception&) {
       return Failure{node, std::current_exception()};

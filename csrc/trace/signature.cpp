@@ -1,5 +1,7 @@
 #include "trace/signature.h"
 
+#include <utility>
+
 #include "base/text.h"
 #include "ir/graph.h"
 
@@ -52,7 +54,8 @@ class Decoder {
       argument.param = signature_.num_params++;
       signature_.tensors.push_back(&argument);
     } else if (argument.is_number()) {
-      argument.layout.dtype = dtype;
+      argument.is_unsigned = dtype == ScalarType::UInt64;
+      argument.layout.dtype = argument.is_unsigned ? ScalarType::Long : dtype;
       argument.param = signature_.num_params++;
     } else if (argument.kind == Argument::Text) {
       for (const int64_t letter : take(count)) argument.text.push_back(static_cast<char>(letter));
@@ -93,6 +96,26 @@ std::optional<ir::DType> ir_type(ScalarType type) {
   }
 }
 
+bool Layout::lies_as(const Layout& other) const {
+  if (dtype != other.dtype || sizes != other.sizes) return false;
+  for (int dim = 0; dim < rank(); ++dim) {
+    if (sizes[dim] > 1 && strides[dim] != other.strides[dim]) return numel() == 0;
+  }
+  return true;
+}
+
+bool Signature::was_accepted(uint64_t number_classes) const {
+  const std::scoped_lock lock(accepted_mutex_);
+  return contains(accepted_, number_classes);
+}
+
+void Signature::note_accepted(uint64_t number_classes) const {
+  constexpr size_t kMaxClasses = 64;  // The list is searched at every call.
+  const std::scoped_lock lock(accepted_mutex_);
+  if (accepted_.size() == kMaxClasses) accepted_.clear();
+  accepted_.push_back(number_classes);
+}
+
 const Argument& Signature::operator[](std::string_view name) const {
   static const Argument none;
   for (int i = 0; i < length(arguments); ++i) {
@@ -110,6 +133,26 @@ std::string Signature::text() const {
   return str(op->name, "(", join(types, ", "), ")");
 }
 
+bool SignatureKey::forget_idle_strides() {
+  bool changed = false;
+  for (int64_t at = 2; at < length(words);) {
+    const auto kind = static_cast<Argument::Kind>(words[at] & 0xFF);
+    const int64_t count = words[at++] >> 16;
+    if (kind != Argument::Tensor) {
+      at += kind < Argument::Tensors ? count : 0;
+      continue;
+    }
+    for (int64_t dim = count - 1, reach = 1; dim >= 0; --dim) {
+      const int64_t size = words[at + dim];
+      int64_t& stride = words[at + count + dim];
+      if (size == 1) changed |= std::exchange(stride, reach) != reach;
+      reach = std::max(reach, size * stride);
+    }
+    at += 2 * count;
+  }
+  return changed;
+}
+
 std::shared_ptr<Signature> SignatureKey::decode() const {
   auto signature = std::make_shared<Signature>();
   signature->op = std::bit_cast<const Operator*>(words[0]);
@@ -121,10 +164,8 @@ std::shared_ptr<Signature> SignatureKey::decode() const {
   for (int i = 0; i < length(signature->arguments); ++i) {
     decoder.read(signature->arguments[i], signature->op->parameters[i].written);
   }
-  // In evaluation, batch norm leaves its statistics alone.
   if (const Argument& training = (*signature)["training"];
-      signature->op->family.ends_with("batch_norm") && training.present() &&
-      training.ints[0] == 0) {
+      signature->op->has(kUpdatesStatistics) && training.present() && training.ints[0] == 0) {
     for (int i = 0; i < length(signature->arguments); ++i) {
       signature->arguments[i].written = signature->op->parameters[i].is_out;
     }

@@ -28,6 +28,8 @@ struct Layout {
   [[nodiscard]] int64_t numel() const { return product(sizes); }
   [[nodiscard]] int64_t item_bytes() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
   [[nodiscard]] int64_t span_bytes() const { return span_of(sizes, strides) * item_bytes(); }
+  // Whether both put each element in the same place.
+  [[nodiscard]] bool lies_as(const Layout& other) const;
 };
 
 // An argument, less what may change from call to call: which storage a tensor is in, its offset
@@ -52,8 +54,9 @@ struct Argument {
   };
   Kind kind = None;
   bool written = false;
-  int tensor = -1;  // Its position among the call's tensors.
-  int param = -1;   // The position of its value, or of a tensor's offset, among the call's params.
+  bool is_unsigned = false;  // An int64 number from 2**63 up, whose word therefore looks negative.
+  int tensor = -1;           // Its position among the call's tensors.
+  int param = -1;  // The position of its value, or of a tensor's offset, among the call's params.
   Layout layout;
   Dims ints;
   std::string text;
@@ -64,6 +67,12 @@ struct Argument {
   // The type of a number's word.
   [[nodiscard]] ir::DType word_type() const {
     return c10::isFloatingType(layout.dtype) ? ir::DType::F64 : ir::DType::I64;
+  }
+  // A number's value, given its word.
+  [[nodiscard]] double value_of(ir::Word word) const {
+    if (word_type() == ir::DType::F64) return ir::to_double(word);
+    return is_unsigned ? static_cast<double>(static_cast<uint64_t>(word))
+                       : static_cast<double>(word);
   }
 };
 
@@ -94,14 +103,22 @@ struct Signature {
   std::vector<Requirement> requirements;
   bool may_fail = false;  // Depending on data, even if the requirements are met.
 
-  // Classes of number values for which ATen has been seen to accept the call.
-  mutable std::mutex accepted_mutex;
-  mutable Small<uint64_t> accepted;
+  // What a trace holds in its place: the same call without idle strides. Null if this is that one,
+  // or if those strides decide where eager puts the results' elements.
+  std::shared_ptr<const Signature> traced;
+
+  // Whether ATen has been seen to accept the call with numbers of these classes. Thread-safe.
+  [[nodiscard]] bool was_accepted(uint64_t number_classes) const;
+  void note_accepted(uint64_t number_classes) const;
 
   // A None argument if there is no such parameter.
   [[nodiscard]] const Argument& operator[](std::string_view name) const;
   // "aten::add(f32[2,3], f32[3])"
   [[nodiscard]] std::string text() const;
+
+ private:
+  mutable std::mutex accepted_mutex_;
+  mutable Small<uint64_t> accepted_;
 };
 
 using SignatureRef = std::shared_ptr<const Signature>;
@@ -126,6 +143,14 @@ class SignatureKey {
   void text(std::string_view value) { integers(Argument::Text, Dims(value.begin(), value.end())); }
   // The items follow.
   void list(Argument::Kind kind, size_t count) { header(kind, ScalarType::Undefined, count); }
+
+  // The stride of a dimension of size 1 is idle: it leads to no element. This gives each the value
+  // that it has in a dense tensor, and returns whether any had another.
+  bool forget_idle_strides();
+  // Makes the int64 number that was spelled at this position an unsigned one.
+  void make_unsigned(size_t position) {
+    words[position] = (words[position] & 0xFF) | static_cast<int64_t>(ScalarType::UInt64) << 8;
+  }
 
   // Tensors spelled after the last argument become the results.
   [[nodiscard]] std::shared_ptr<Signature> decode() const;

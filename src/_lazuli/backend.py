@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from _lazuli.fx.assemble import assemble
 from _lazuli.fx.decompositions import decompositions
+from _lazuli.fx.draws import keeping_unused_draws, partition
+from _lazuli.fx.layouts import pin_layouts
+from _lazuli.fx.resizing import native_resizing
+from _lazuli.settings import read_flag
 
 _OPTIONS = ("freeze",)
 
@@ -23,9 +26,15 @@ def _weight_positions() -> set[int]:
 
 
 def _compile(
-    module: torch.fx.GraphModule, _inputs: Sequence[Any], *, training: bool, freeze: bool
+    module: torch.fx.GraphModule,
+    _inputs: Sequence[Any],
+    *,
+    training: bool,
+    is_forward: bool = True,
+    freeze: bool = False,
 ) -> Callable[[list[Any]], Any]:
-    run = assemble(module, training=training, frozen=_weight_positions() if freeze else set())
+    weights = _weight_positions() if is_forward else set()
+    run = assemble(module, training=training, weights=weights, freeze=freeze)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
@@ -42,14 +51,14 @@ def compile_graph(
     for name in options:
         if name not in _OPTIONS:
             raise ValueError(f"the lazuli backend has no option {name!r}; it has {_OPTIONS}")
-    for_training = functools.partial(_compile, training=True, freeze=False)
-    return aot_autograd(
-        inference_compiler=functools.partial(
-            _compile, training=False, freeze=bool(options.get("freeze"))
-        ),
-        fw_compiler=for_training,
-        bw_compiler=for_training,
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    freeze = read_flag("freeze", options.get("freeze") or False)
+    pin_layouts(module)
+    with keeping_unused_draws(), native_resizing():
+        return aot_autograd(
+            inference_compiler=functools.partial(_compile, training=False, freeze=freeze),
+            fw_compiler=functools.partial(_compile, training=True),
+            bw_compiler=functools.partial(_compile, training=True, is_forward=False),
+            partition_fn=partition,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)

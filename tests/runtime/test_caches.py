@@ -119,9 +119,7 @@ def test_three_thousand_graphs_take_bounded_memory(configure):
 def test_a_function_keeps_working_after_its_trace_is_evicted(configure):
     configure(cache_bytes=0)
     x = torch.randn(5)
-    run = assemble(
-        make_fx(lambda t: [t.cos() + 1], tracing_mode="fake")(x), training=False, frozen=set()
-    )
+    run = assemble(make_fx(lambda t: [t.cos() + 1], tracing_mode="fake")(x), training=False)
     for _ in range(2):
         torch.testing.assert_close(run([x])[0], x.cos() + 1)
     assert (count("traces_compiled"), count("cache_evictions") > 0) == (1, True)

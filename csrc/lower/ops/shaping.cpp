@@ -64,7 +64,7 @@ Value zeros_like_result(Call& c) { return c.filled(c.result_type(), 0, c.result(
 Value triangle(Call& c, bool upper) {
   const Value x = c.stored("self");
   const Value above = iota(c.graph, x.size(-1)) - c.positions(x.size(-2), 0, 2);
-  return where(upper ? above >= c.integer("diagonal") : above <= c.integer("diagonal"), x, 0);
+  return where(upper ? above >= c.stored("diagonal") : above <= c.stored("diagonal"), x, 0);
 }
 
 // Views the array as [the rest, sizes...], and reorders that.

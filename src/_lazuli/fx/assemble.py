@@ -1,7 +1,7 @@
 """Cuts a graph into compiled segments, with whatever cannot be traced running between them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from _lazuli import _C
 from _lazuli.fx.decompositions import replace_prims
+from _lazuli.fx.draws import REPEATED_DRAWS
 from _lazuli.fx.operators import ABSOLUTE, SYMBOLIC, aten, is_compilable, is_view, traits, value_of
 from _lazuli.fx.segment import Segment
 from _lazuli.fx.symbols import Symbols
@@ -26,7 +27,6 @@ _PROVED = (
 )
 # These only hand a value to Python, or test one.
 _HOST_READS = (aten._local_scalar_dense, aten._assert_scalar, aten._assert_async, aten.item)
-_RANDOM_WRAPPERS = ("run_and_save_rng_state", "run_with_rng_state")
 
 
 def _cond(predicate: Any, if_true: Boxed, if_false: Boxed, operands: Sequence[Any]) -> Any:
@@ -64,11 +64,14 @@ def _is_whole_storage(tensor: torch.Tensor) -> bool:
 
 
 class _Assembler:
-    def __init__(self, module: GraphModule, training: bool, frozen: set[int]) -> None:
+    def __init__(
+        self, module: GraphModule, training: bool, weights: Collection[int], freeze: bool
+    ) -> None:
         self._module = module
         self._training = training
         placeholders = module.graph.find_nodes(op="placeholder")
-        self._frozen = {node for i, node in enumerate(placeholders) if i in frozen}
+        self._weights = {node for i, node in enumerate(placeholders) if i in weights}
+        self._freeze = freeze
         self._graph = Graph()
         self._symbols = Symbols(self._graph)
         self._attributes: dict[str, Any] = {}
@@ -78,6 +81,8 @@ class _Assembler:
 
     def run(self) -> GraphModule:
         for node in self._module.graph.nodes:
+            if is_view(node.target) and node.args[0] in self._weights:
+                self._weights.add(node)
             if node in self._compiled or node.target in _PROVED or self._is_size_arithmetic(node):
                 continue
             if self._joins_segment(node):
@@ -140,7 +145,7 @@ class _Assembler:
             )
         ]
         segment = Segment(list(nodes), training=self._training)
-        call, numbers = segment.function(outputs, self._frozen, self._symbols)
+        call, numbers = segment.function(outputs, self._weights, self._freeze, self._symbols)
         name = self._keep(call)
         arguments = [*(self._outer[node] for node in segment.inputs), *numbers]
         results = self._graph.call_method("__call__", (name, arguments))
@@ -158,20 +163,32 @@ class _Assembler:
             return self._outer[node]
         return self._symbols.compute(value_of(node))
 
+    def _weights_passed_to(self, branch: Node) -> set[int]:
+        """The positions of a branch's or a loop's inputs that are weights in every use of it."""
+        uses = [
+            [item for part in user.args if isinstance(part, list | tuple) for item in part]
+            for user in branch.users
+        ]
+        by_position = enumerate(zip(*uses, strict=True))
+        return {i for i, passed in by_position if self._weights.issuperset(passed)}
+
     def _copy(self, node: Node) -> Node:
         if node.op == "get_attr":
             value = operator.attrgetter(str(node.target))(self._module)
             if isinstance(value, GraphModule) and all(
                 user.target in _CONTROL_FLOW for user in node.users
             ):
-                value = assemble(value, training=self._training, frozen=set())
+                weights = self._weights_passed_to(node)
+                value = assemble(
+                    value, training=self._training, weights=weights, freeze=self._freeze
+                )
             return self._keep(value)
         if node.op == "call_function":
             self._announce(node)
         copy = self._graph.node_copy(node, self._argument)
         copy.meta = {}
         if node.op == "call_function":
-            copy.target = _CONTROL_FLOW.get(node.target, node.target)
+            copy.target = (_CONTROL_FLOW | REPEATED_DRAWS).get(node.target, node.target)
         return copy
 
     def _announce(self, node: Node) -> None:
@@ -191,7 +208,7 @@ class _Assembler:
         if isinstance(target, torch._ops.HigherOrderOperator):
             wrapped = next((a for a in node.args if isinstance(a, OpOverload)), None)
             name = wrapped._schema.name if wrapped is not None else f"higher_order::{target.name()}"
-            library = target.name() in _RANDOM_WRAPPERS
+            library = target in REPEATED_DRAWS
         elif isinstance(target, OpOverload) and target.overloadpacket not in _HOST_READS:
             name = target._schema.name
             library = traits(target).library or target is aten.index.Tensor
@@ -201,10 +218,15 @@ class _Assembler:
         self._graph.call_function(_count, (name, f"{name}({types})", library))
 
 
-def assemble(module: GraphModule, *, training: bool, frozen: set[int]) -> Boxed:
-    """A function from the list of a graph's inputs to its outputs. It empties the list."""
+def assemble(
+    module: GraphModule, *, training: bool, weights: Collection[int] = (), freeze: bool = False
+) -> Boxed:
+    """A function from the list of a graph's inputs to its outputs. It empties the list.
+
+    `weights` are the positions of parameters and buffers; with `freeze` they never change.
+    """
     replace_prims(module.graph)
-    forward = _Assembler(module, training, frozen).run().forward
+    forward = _Assembler(module, training, weights, freeze).run().forward
 
     def run(arguments: list[Any]) -> Any:
         results = forward(*arguments)

@@ -19,6 +19,7 @@ _RENAMED = {"norm": "linalg_vector_norm", "minimum": "clamp_max", "maximum": "cl
 _KEYWORD = {"addcmul": "value", "addcdiv": "value"}
 # Operators outside PyTorch's core table whose decompositions keep eager's results.
 _MORE = [aten.unbind_copy, aten.narrow_copy, aten.dist, aten.ldexp, aten._euclidean_dist]
+_MORE += [aten.rrelu_with_noise_backward]
 
 
 def _counter_mask(x: torch.Tensor, p: float) -> torch.Tensor:
@@ -41,8 +42,10 @@ def _eager_mask(x: torch.Tensor, p: float) -> torch.Tensor:
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    if train is False or p in (0, 1):
+    if train is False or p == 0:
         return NotImplemented
+    if p == 1:  # Eager's dropout draws nothing then.
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
     counts = Config().dropout == "counter" and x.numel() < 2**31
     mask = _counter_mask(x, p) if counts else _eager_mask(x, p)
     return x * mask.to(x.dtype).div(1 - p), mask

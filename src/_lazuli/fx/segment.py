@@ -74,10 +74,10 @@ class Segment:
             self._storages[node] = self._add(node)
 
     def function(
-        self, outputs: Sequence[Node], frozen: set[Node], symbols: Symbols
+        self, outputs: Sequence[Node], weights: set[Node], freeze: bool, symbols: Symbols
     ) -> tuple[Callable[[list[Any]], list[torch.Tensor]], list[Node]]:
         """The compiled function, and the numbers that it takes after its input tensors."""
-        input_views = [_C.Input(self._view(node), node in frozen) for node in self.inputs]
+        input_views = [_C.Input(self._view(node), node in weights, freeze) for node in self.inputs]
         output_views = [
             _C.Output(self._view(node), value_of(node).device.type != "cpu") for node in outputs
         ]

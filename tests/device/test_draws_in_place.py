@@ -1,0 +1,48 @@
+"""A random operator in place reads what eager reads, and ends the step only if it has to."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support.compare import check_compiled, check_on_device, count
+
+READERS = {
+    "rrelu": lambda x: F.rrelu(x, inplace=True),
+    "rrelu in training": lambda x: F.rrelu(x, training=True, inplace=True),
+    "rrelu of a view": lambda x: F.rrelu(x[:, 1::2], training=True, inplace=True),
+    "rrelu in bf16": lambda x: F.rrelu(x.bfloat16(), inplace=True),
+    "dropout": lambda x: F.dropout(x, 0.5, inplace=True),
+    "alpha dropout": lambda x: F.alpha_dropout(x, 0.5, training=True, inplace=True),
+    "its own probabilities": lambda x: x.sigmoid_().round_().bernoulli_(x),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_pending_tensor_is_read(name):
+    def program(device):
+        x = torch.arange(24.0).view(4, 6).to(device) - 11.5
+        return READERS[name](x), x, torch.rand(3)
+
+    check_on_device(program)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_rrelu_in_place_has_eagers_gradient_on_both_front_ends(training):
+    def program(device, compile=lambda function: function):
+        x = torch.randn(12).to(device).requires_grad_()
+        y = compile(lambda x: F.rrelu(x * 2, training=training, inplace=True))(x)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    check_on_device(program)
+    check_compiled(lambda compile: program("cpu", compile))
+
+
+def test_a_draw_that_only_fills_lets_the_step_go_on():
+    def program(device):
+        x = torch.ones(8, 5, device=device) + 1
+        x[0].bernoulli_(0.5), x[1].cauchy_(), x[2].exponential_(), x[3].geometric_(0.5)
+        x[4].log_normal_(), x[5].normal_(), x[6].random_(9), x[7, ::2].uniform_()
+        assert count("executions") == 0
+        return x
+
+    check_on_device(program)
