@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,6 +14,9 @@ import lazuli
 
 # What the last quarter of a run may add to the resident memory.
 LEVEL_BYTES = 4 << 20
+# What ten times the operators may cost. A long trace outgrows the processor's caches, so it is more
+# than 10; a quadratic walk makes it up to 100.
+LINEAR_GROWTH = 18
 
 
 def resident_bytes():
@@ -78,26 +82,61 @@ def no_sync(operators=1_000_000):
     assert x.tolist() == [operators // 2] * 8
 
 
-def compile_seconds(layer, layers, rows):
-    x, w = torch.ones(rows, 16).to("lazuli"), torch.ones(16, 16).to("lazuli")
-    for _ in range(layers):
-        x = layer(x, w)
-    lazuli.metrics.reset()
+def chain(layer):
+    def program(n, width):
+        x, w = torch.ones(width, 16).to("lazuli"), torch.ones(16, 16).to("lazuli")
+        for _ in range(n):
+            x = layer(x, w)
+        return x
+
+    return program
+
+
+def slices_of_a_stack(n, width):
+    stack = torch.stack([row.tanh() for row in torch.ones(n, width).to("lazuli")])
+    return sum(stack[i].square().sum() for i in range(n))
+
+
+def fused_optimizer(n, width):
+    weights = [torch.ones(width).to("lazuli").requires_grad_() for _ in range(n // 4)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(weights, fused=True).step()
+    return weights
+
+
+def recurrent_training(n, width):
+    x = torch.ones(n // 8, 2, width).to("lazuli").requires_grad_()
+    torch.nn.LSTM(width, 16, device="lazuli")(x)[0].square().sum().backward()
+    return x.grad
+
+
+def first_step_seconds(program, n, width):
+    """CPU time, which other processes do not disturb. Each new width is a new trace."""
+    compiled, start = lazuli.metrics.counter("traces_compiled"), time.process_time()
+    result = program(n, width)
     lazuli.sync()
-    return lazuli.metrics.timer("compile")["total"]
+    seconds = time.process_time() - start
+    assert result is not None
+    assert lazuli.metrics.counter("traces_compiled") > compiled
+    return seconds
 
 
 def long_traces():
     lazuli.config.max_pending_ops = 10**6
-    layers = {
-        "elementwise": lambda x, w: (x * 0.5 + 1).tanh(),
-        "layers": lambda x, w: x + (x @ w).softmax(1),
-        "writes": lambda x, w: (x[3].add_(w[5]), x)[1],
-    }
-    for name, layer in layers.items():
-        pairs = [[compile_seconds(layer, n, rows) for n in (500, 5_000)] for rows in range(16, 31)]
+    torch.set_num_threads(1)  # Waiting threads spin, and that counts as CPU time.
+    programs = {
+        "elementwise": chain(lambda x, w: (x * 0.5 + 1).tanh()),
+        "layers": chain(lambda x, w: x + (x @ w).softmax(1)),
+        "writes": chain(lambda x, w: (x[3].add_(w[5]), x)[1]),
+    } | {run.__name__: run for run in (slices_of_a_stack, fused_optimizer, recurrent_training)}
+    growths = []
+    for name, program in programs.items():
+        pairs = [[first_step_seconds(program, n, w) for n in (500, 5_000)] for w in range(17, 22)]
         short, long = map(statistics.median, zip(*pairs, strict=True))
+        growths.append(long / short)
         print(f"  {name}: {short * 1e3:.1f} ms; ten times as long, {long / short:.1f} times that")
+    assert max(growths) < LINEAR_GROWTH
 
 
 RUNS = {run.__name__: run for run in (training, shapes, no_sync, long_traces)}
