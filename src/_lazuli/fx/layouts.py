@@ -5,6 +5,8 @@ calls that lead to one are run on zeros, and each result is put in the order fou
 """
 
 import contextlib
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -90,7 +92,7 @@ def _pin(module: GraphModule, nodes: list[Node]) -> None:
         with module.graph.inserting_after(node):
             pinned = module.graph.call_function(_lay_out, (node, list(value.dim_order())))
         pinned.meta = dict(node.meta)
-        node.replace_all_uses_with(pinned, pinned.__ne__)
+        node.replace_all_uses_with(pinned, functools.partial(operator.is_not, pinned))
     module.recompile()
 
 
