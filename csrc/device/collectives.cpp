@@ -67,10 +67,13 @@ void run_on_host(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 
   // The schemas do not say so, but the first argument is the one that is written.
   Pairs written;
+  Pairs sparse;
   for (int i = 0; i < length(arguments); ++i) {
     const bool writes = i == 0 && !sends;
     arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (!is_ours(tensor)) return tensor;
+      // The number of its elements may change, so it is copied there and back.
+      if (tensor.is_sparse()) return sparse.emplace_back(tensor, tensor.cpu()).second;
       step::acquire({{{&state_of(tensor.storage()), writes}}}, {runtime::Ending::Collective});
       at::Tensor twin = transfers ? on_host(tensor).clone() : on_host(tensor);
       if (writes) written.emplace_back(tensor, twin);
@@ -91,6 +94,7 @@ void run_on_host(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   work->wait();
   std::vector<at::Tensor> results;
   for (const auto& [tensor, twin] : written) results.push_back(tensor);
+  for (const auto& [tensor, twin] : sparse) results.push_back(tensor.copy_(twin));
   stack->back() = WorkRef(c10::make_intrusive<Finished>(work->retrieveOpType(), results));
 }
 

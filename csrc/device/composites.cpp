@@ -74,6 +74,7 @@ bool can_share_a_variable(const Tensor& a, const Tensor& b) {
     return x.layout() == at::kStrided && !x.is_quantized() && !x.is_nested() &&
            (is_ours(x) || x.is_cpu());
   };
+  if (a.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(b.key_set())) return true;
   return is_dense(a) && is_dense(b) &&
          a.key_set().has(c10::DispatchKey::Python) == b.key_set().has(c10::DispatchKey::Python);
 }

@@ -3,6 +3,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
+#include <llvm/ADT/STLFunctionalExtras.h>
 
 #include "device/storage.h"
 #include "trace/operator.h"
@@ -33,6 +34,8 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
 
 // Makes PrivateUse1 the lazuli device, for good. Defined in registration.cpp.
 void register_device();
+// A place for kernels, whose registrations last as long as the process.
+torch::Library& library(const char* space, c10::DispatchKey key);
 
 // recorder.cpp: the one kernel behind every operator that computes.
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
@@ -43,6 +46,8 @@ void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool l
 // A CPU tensor on a device tensor's memory. It ends the step if the tensor has pending work.
 at::Tensor on_host(const at::Tensor& tensor, bool written = false);
 at::Tensor upload(const at::Tensor& cpu);
+// As on other devices, indices may be on the CPU. Otherwise only a 0-d tensor may.
+void gather_on_device(const trace::Operator& op, std::span<c10::IValue> arguments);
 
 // memory_ops.cpp
 void set_layout(const at::TensorBase& tensor, DimsRef sizes, DimsRef strides);
@@ -51,6 +56,26 @@ void add_memory_ops(torch::Library& library);
 
 // composites.cpp: operators written in terms of others.
 void add_composites(torch::Library& below_autograd, torch::Library& above_autograd);
+
+// cuda_types.cpp
+void add_cuda_types(torch::Library& below_autograd, torch::Library& above_autograd);
+// Runs a call whose types only CUDA takes. For any other it returns false, and does nothing.
+bool run_as_cuda_would(const trace::Operator& op, torch::jit::Stack& stack);
+
+// complex.cpp: records one of a few complex operators, or returns false and does nothing.
+bool record_in_real_parts(const trace::Operator& op, torch::jit::Stack& stack);
+
+// sync_batch_norm.cpp
+void add_sync_batch_norm(torch::Library& library);
+
+// sparse.cpp
+void add_sparse(torch::Library& dense);
+// The dense tensors that hold a tensor's data: its indices and then its values, or itself.
+using Parts = Small<at::Tensor, 3>;
+Parts parts_of(const at::Tensor& tensor);
+// The tensor that the changed parts make up, on their device.
+at::Tensor map_parts(const at::Tensor& tensor,
+                     llvm::function_ref<at::Tensor(const at::Tensor&)> change);
 
 // collectives.cpp
 void add_collectives(torch::Library& library);

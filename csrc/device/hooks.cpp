@@ -3,6 +3,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <torch/csrc/profiler/stubs/base.h>
 
 #include <chrono>
 #include <map>
@@ -29,6 +30,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
   [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  [[nodiscard]] c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    auto& types = capability.capability_data.supported_scalar_types;
+    types.has_QInt8 = types.has_QUInt8 = types.has_QInt32 = 0;
+    types.has_QUInt4x2 = types.has_QUInt2x4 = 0;
+    return capability;
+  }
 
   [[nodiscard]] c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
   [[nodiscard]] c10::Stream getDefaultStream(c10::Device /*device*/) const override {
@@ -49,7 +57,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     // Autograd records events too, without timing; those must not cut the step.
-    if (flag == c10::EventFlag::TIMING) step::end();
+    if (flag & c10::EventFlag::TIMING) step::end();
     if (*event == nullptr) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
@@ -130,6 +138,22 @@ class PinnedAllocator final : public c10::Allocator {
   std::map<const char*, size_t> blocks_;
 };
 
+// The device works on the CPU, inside ranges that the profiler times already. So an operator has no
+// device time to add.
+class Profiler final : public torch::profiler::impl::ProfilerStubs {
+ public:
+  using Event = torch::profiler::impl::ProfilerVoidEventStub;
+
+  void record(c10::DeviceIndex* /*device*/, Event* /*event*/, int64_t* /*ns*/) const override {}
+  float elapsed(const Event* /*start*/, const Event* /*end*/) const override { return 0; }
+  void mark(const char* /*name*/) const override {}
+  void rangePush(const char* /*name*/) const override {}
+  void rangePop() const override {}
+  [[nodiscard]] bool enabled() const override { return true; }
+  void onEachDevice(std::function<void(int)> work) const override { work(0); }
+  void synchronize() const override { step::end(); }
+};
+
 class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   [[nodiscard]] bool isBuilt() const override { return true; }
@@ -171,6 +195,7 @@ void register_hooks() {
   c10::SetAllocator(kType, allocator());
   c10::impl::registerDeviceGuard(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  torch::profiler::impl::registerPrivateUse1Methods(new Profiler);
 }
 
 }  // namespace lazuli::device

@@ -61,12 +61,14 @@ class Twins {
     for (int i = 0; i < length(arguments); ++i) {
       map_tensors(arguments[i], [&](const at::Tensor& tensor) {
         if (!is_ours(tensor)) return tensor;
-        const int at = position(tensor);
-        if (at == length(uses)) {
-          storages_.push_back({tensor.storage(), {}});
-          uses.push_back({&state_of(tensor.storage()), false});
+        for (const at::Tensor& part : parts_of(tensor)) {
+          const int at = position(part);
+          if (at == length(uses)) {
+            storages_.push_back({part.storage(), {}});
+            uses.push_back({&state_of(part.storage()), false});
+          }
+          uses[at].written |= op.parameters[i].written;
         }
-        uses[at].written |= op.parameters[i].written;
         return tensor;
       });
     }
@@ -79,7 +81,9 @@ class Twins {
       if (value.isDevice() && value.toDevice().type() == kType) value = c10::Device(at::kCPU);
       value = map_tensors(value, [&](const at::Tensor& tensor) {
         if (!is_ours(tensor)) return tensor;
-        at::Tensor twin = same_view(storages_[position(tensor)].cpu, tensor);
+        at::Tensor twin = map_parts(tensor, [&](const at::Tensor& part) {
+          return same_view(storages_[position(part)].cpu, part);
+        });
         if (op.parameters[i].written) written_.emplace_back(tensor, twin);
         return twin;
       });
@@ -87,33 +91,38 @@ class Twins {
   }
 
   // The kernel may have resized what it wrote.
-  void write_back() {
+  void write_back(const trace::Operator& op) {
     for (int i = 0; i < length(storages_); ++i) {
       const auto& [ours, cpu] = storages_[i];
       if (cpu.data() == buffers_[i]->block.get()) continue;
       ours.unsafeGetStorageImpl()->swap_data_ptr(*device_copy(cpu).unsafeGetStorageImpl());
     }
     for (const auto& [tensor, twin] : written_) {
-      if (trace::layout_of(tensor) == trace::layout_of(twin)) continue;
-      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(twin.sizes(), twin.strides(),
-                                                          twin.storage_offset());
+      c10::TensorImpl& ours = *tensor.unsafeGetTensorImpl();
+      if (tensor.layout() != at::kStrided) {
+        ours.shallow_copy_from(to_device(op, twin).getIntrusivePtr());
+      } else if (trace::layout_of(tensor) != trace::layout_of(twin)) {
+        ours.set_sizes_and_strides(twin.sizes(), twin.strides(), twin.storage_offset());
+      }
     }
   }
 
   at::Tensor to_device(const trace::Operator& op, const at::Tensor& result) {
     TORCH_CHECK_NOT_IMPLEMENTED(
-        result.layout() == at::kStrided && !result.is_quantized() && !result.is_nested(),
-        "the lazuli device holds only dense tensors, and ", op.name, " makes a ",
+        !result.is_mkldnn() && !result.is_quantized() && !result.is_nested(),
+        "the lazuli device holds only dense and sparse tensors, and ", op.name, " makes a ",
         result.is_quantized() ? "quantized"
         : result.is_nested()  ? "nested"
                               : c10::str(result.layout()),
         " one");
     if (!result.is_cpu()) return result;
-    for (const auto& [ours, cpu] : storages_) {
-      if (cpu.is_alias_of(result.storage())) return same_view(ours, result);
-    }
-    storages_.push_back({device_copy(result.storage()), result.storage()});
-    return same_view(storages_.back().ours, result);
+    return map_parts(result, [&](const at::Tensor& part) {
+      for (const auto& [ours, cpu] : storages_) {
+        if (cpu.is_alias_of(part.storage())) return same_view(ours, part);
+      }
+      storages_.push_back({device_copy(part.storage()), part.storage()});
+      return same_view(storages_.back().ours, part);
+    });
   }
 
  private:
@@ -139,7 +148,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
     const trace::PlainDispatch plain;
     op.handle->callBoxed(stack);
   }
-  twins.write_back();
+  twins.write_back(op);
   const std::span<c10::IValue> returns = std::span(stack).last(op.returned_parameters.size());
   for (int i = 0; i < length(returns); ++i) {
     const int parameter = op.returned_parameters[i];
@@ -156,6 +165,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
 
 // A call that raises has not fallen back, so in strict mode its own error comes first.
 void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool library) {
+  if (run_as_cuda_would(op, stack) || record_in_real_parts(op, stack)) return;
   const std::string call = library ? "" : describe(op, std::span(stack).last(op.parameters.size()));
   run_now(op, stack, library ? Ending::Library : Ending::Fallback);
   if (!library) runtime::refuse_if_strict(call);
@@ -177,6 +187,31 @@ at::Tensor on_host(const at::Tensor& tensor, bool written) {
 at::Tensor upload(const at::Tensor& cpu) {
   const trace::PlainDispatch plain;
   return cpu.to(the_device());
+}
+
+void gather_on_device(const trace::Operator& op, std::span<c10::IValue> arguments) {
+  for (int i = 0; i < length(arguments); ++i) {
+    c10::IValue& value = arguments[i];
+    if (value.isOptionalTensorList()) {
+      c10::List<std::optional<at::Tensor>> moved;
+      for (std::optional<at::Tensor> index : value.toOptionalTensorList()) {
+        if (index && index->defined() && index->is_cpu()) *index = upload(*index);
+        moved.push_back(index);
+      }
+      value = moved;
+      continue;
+    }
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (!item.isTensor() || !item.toTensor().defined() || is_ours(item.toTensor())) continue;
+      const at::Tensor& tensor = item.toTensor();
+      const bool is_size =
+          op.parameters[i].name.ends_with("lengths") || op.parameters[i].name == "batch_sizes";
+      TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_size),
+                  "Expected all tensors to be on the same device, but found at least two devices, "
+                  "lazuli:0 and ",
+                  tensor.device(), " (argument '", op.parameters[i].name, "' of ", op.name, ")");
+    }
+  }
 }
 
 }  // namespace lazuli::device

@@ -196,32 +196,6 @@ bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
   });
 }
 
-// As on other devices, indices may be on the CPU. Otherwise only a 0-d tensor may.
-void gather_on_device(const Operator& op, std::span<c10::IValue> arguments) {
-  for (int i = 0; i < length(arguments); ++i) {
-    c10::IValue& value = arguments[i];
-    if (value.isOptionalTensorList()) {
-      c10::List<std::optional<at::Tensor>> moved;
-      for (std::optional<at::Tensor> index : value.toOptionalTensorList()) {
-        if (index && index->defined() && index->is_cpu()) index = upload(*index);
-        moved.push_back(index);
-      }
-      value = moved;
-      continue;
-    }
-    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
-      if (!item.isTensor() || !item.toTensor().defined() || is_ours(item.toTensor())) continue;
-      const at::Tensor& tensor = item.toTensor();
-      const bool is_size =
-          op.parameters[i].name.ends_with("lengths") || op.parameters[i].name == "batch_sizes";
-      TORCH_CHECK(tensor.is_cpu() && (tensor.dim() == 0 || is_size),
-                  "Expected all tensors to be on the same device, but found at least two devices, "
-                  "lazuli:0 and ",
-                  tensor.device(), " (argument '", op.parameters[i].name, "' of ", op.name, ")");
-    }
-  }
-}
-
 // Draws are eager's own stream, so they are made now. Those that overwrite a tensor with pending
 // work go to a new one first, so that the step can go on.
 void draw(const Operator& op, torch::jit::Stack& stack) {

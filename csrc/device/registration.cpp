@@ -11,15 +11,8 @@ namespace {
 using c10::DispatchKey;
 using torch::CppFunction;
 
-// Registrations last as long as the process.
-torch::Library& library(const char* space, DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
-}
-
 void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* /*stack*/) {
-  const char* kind = keys.has(DispatchKey::Quantized)      ? "quantized"
-                     : keys.has(DispatchKey::NestedTensor) ? "nested"
-                                                           : "sparse";
+  const char* kind = keys.has(DispatchKey::Quantized) ? "quantized" : "nested";
   TORCH_CHECK_NOT_IMPLEMENTED(false, "the lazuli device does not support ", kind, " tensors (in ",
                               op.schema().name(), ")");
 }
@@ -47,11 +40,20 @@ bool outranks_composite(const c10::OperatorHandle& handle) {
 
 }  // namespace
 
+torch::Library& library(const char* space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
 void register_device() {
   register_hooks();
   torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
   add_memory_ops(aten);
-  add_composites(aten, library("aten", DispatchKey::AutogradPrivateUse1));
+  torch::Library& above_autograd = library("aten", DispatchKey::AutogradPrivateUse1);
+  add_composites(aten, above_autograd);
+  add_cuda_types(aten, above_autograd);
+  add_sync_batch_norm(aten);
+  add_sync_batch_norm(above_autograd);
+  add_sparse(aten);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
@@ -60,11 +62,11 @@ void register_device() {
   }
   library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<&record>());
   for (const DispatchKey key :
-       {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
-        DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
+       {DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
     library("_", key).fallback(CppFunction::makeFromBoxedFunction<&refuse>());
   }
   add_collectives(library("c10d", DispatchKey::PrivateUse1));
+  add_collectives(library("c10d", DispatchKey::SparsePrivateUse1));
   add_autocast(library("aten", DispatchKey::AutocastPrivateUse1));
   library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
 }

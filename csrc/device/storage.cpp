@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <fstream>
+
 namespace lazuli::device {
 namespace {
 
@@ -65,8 +67,13 @@ class Allocator final : public c10::DeviceAllocator {
     for (auto* stat : {&count_, &allocated_, &reserved_}) stat->reset_peak();
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
+    // Libraries place a model by this. Free pages alone would leave out the file cache.
+    std::ifstream info("/proc/meminfo");
+    size_t available_kb = 0;
+    for (std::string word; info >> word;) {
+      if (word == "MemAvailable:") info >> available_kb;
+    }
+    return {available_kb * 1024, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)};
   }
 
   std::mutex mutex;

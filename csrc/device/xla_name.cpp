@@ -1,5 +1,7 @@
 // For PyTorch/XLA scripts: a tensor that is asked for on "xla" is made on the lazuli device.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/detail/XLAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -15,15 +17,25 @@ void make_here(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), stack);
 }
 
+class Hooks final : public at::XLAHooksInterface {
+ public:
+  void init() const override {}
+  [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex device) const override {
+    return at::detail::getPrivateUse1Hooks().getNewGenerator(device);
+  }
+};
+
 }  // namespace
 
 void register_xla_name() {
   c10::impl::registerDeviceGuard(c10::kXLA, new c10::impl::NoOpDeviceGuardImpl<c10::kXLA>);
-  static auto* const library =
-      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::XLA, __FILE__, __LINE__);
+  // PyTorch asks for its XLA hooks by this name.
+  at::XLAHooksRegistry()->Register("torch_xla::detail::XLAHooks",
+                                   [] { return std::make_unique<Hooks>(); });
+  torch::Library& aten = library("aten", c10::DispatchKey::XLA);
   // Every other factory starts from these.
   for (const char* name : {"empty.memory_format", "empty_strided"}) {
-    library->impl(name, torch::CppFunction::makeFromBoxedFunction<&make_here>());
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&make_here>());
   }
 }
 

@@ -95,11 +95,11 @@ def test_mixing_devices_is_refused_by_name():
         torch.ones(2, device="lazuli:1")
 
 
-def test_sparse_tensors_are_refused_by_name():
-    with pytest.raises(NotImplementedError, match=r"(?i)sparse"):
-        torch.ones(2).to("lazuli").to_sparse()
-    with pytest.raises(NotImplementedError, match="sparse"):
-        torch.ones(2).to_sparse().to("lazuli")
+def test_quantized_and_nested_tensors_are_refused_by_name():
+    with pytest.raises(NotImplementedError, match="quantized"):
+        torch.quantize_per_tensor(torch.ones(2).to("lazuli"), 1.0, 0, torch.qint8)
+    with pytest.raises(NotImplementedError, match="nested"):
+        torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]).to("lazuli").relu()
 
 
 def test_running_out_of_memory_loses_nothing():

@@ -55,6 +55,26 @@ Value scatter_slices(Call& c, Value updates, Op combine) {
   return scatter_along(c, index, updates, combine);
 }
 
+// Bins are found with eager's arithmetic, so that a value on an edge falls to the same side.
+Value histogram(Call& c) {
+  const Value x = flatten(c.stored("self"));
+  const int64_t bins = c.integer("bins");
+  Value low = like(x, c.fixed("min"));
+  Value high = like(x, c.fixed("max"));
+  if (c.fixed("min") == c.fixed("max") && x.numel() > 0) {
+    low = reduce(x, Op::Min, {0});
+    high = reduce(x, Op::Max, {0});
+  }
+  check(~(low <= high) | isinf(low) | isinf(high));
+  const Value margin = eq(low, high).to(x.dtype());
+  low = low - margin;
+  high = high + margin;
+  const Value inside = (x >= low) & (x <= high);
+  const Value bin = where(inside, (x - low) * bins / (high - low), 0).to(DType::I64);
+  return put_along(c.filled(DType::I64, 0, {bins}), 0, minimum(bin, bins - 1),
+                   inside.to(DType::I64), Op::Add);
+}
+
 }  // namespace
 
 void add_scattering(Registry& r) {
@@ -75,6 +95,10 @@ void add_scattering(Registry& r) {
   add("index_add", [](Call& c) {
     return scatter_slices(c, c.is_one("alpha") ? c["source"] : c["source"] * c["alpha"], Op::Add);
   });
+
+  r.add({"histc"}, histogram)
+      .when([](const Signature& call) { return call["self"].layout.item_bytes() >= 4; })
+      .checked();
 
   r.add({"put"}, [](Call& c) {
      const Value base = flatten(c["self"]);

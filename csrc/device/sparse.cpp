@@ -1,0 +1,111 @@
+// Sparse tensors, whose indices and values are dense device tensors. ATen's kernels compute on
+// those parts where they lie, so an update of a few rows touches no others.
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
+#include <torch/library.h>
+
+#include "device/device.h"
+#include "trace/invoke.h"
+
+namespace lazuli::device {
+namespace {
+
+using c10::DispatchKey;
+using torch::CppFunction;
+
+// Their CPU kernels only hand out, make or copy parts, and so serve any device.
+bool only_handles_parts(std::string_view name) {
+  // clang-format off
+  static const std::vector<std::string_view> names{
+      "_indices", "_values", "indices", "values", "crow_indices", "col_indices", "ccol_indices",
+      "row_indices", "_nnz", "sparse_dim", "dense_dim", "_dimI", "_dimV", "is_coalesced",
+      "_coalesced_", "is_pinned", "_pin_memory", "empty", "empty_like", "clone", "zero_", "copy_",
+      "copy_sparse_to_sparse_", "resize_", "resize_as_sparse_", "sparse_resize_",
+      "sparse_resize_and_clear_", "_sparse_coo_tensor_with_dims",
+      "_sparse_coo_tensor_with_dims_and_tensors"};
+  // clang-format on
+  return contains(names, name);
+}
+
+// Operators on dense tensors that make, or check, sparse ones.
+bool serves_sparse_tensors(std::string_view name) {
+  return name.find("sparse") != std::string_view::npos ||
+         name.starts_with("_convert_indices_from") || name == "_spdiags";
+}
+
+template <DispatchKey key>
+void run_on_parts(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  handle.redispatchBoxed(c10::DispatchKeySet(key), stack);
+}
+
+void compute(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const trace::Operator& op = trace::Operator::of(handle);
+  op.calls->fetch_add(1, std::memory_order_relaxed);
+  gather_on_device(op, std::span(*stack).last(op.parameters.size()));
+  run_now_counted(op, *stack, op.name.starts_with("aten::"));
+}
+
+void embedding_bag_backward(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
+  const int sparse = schema.argumentIndexWithName("sparse").value();
+  (arguments[sparse].toBool() ? compute : record)(handle, stack);
+}
+
+}  // namespace
+
+Parts parts_of(const at::Tensor& tensor) {
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(impl)) {
+    return {coo->indices(), coo->values()};
+  }
+  if (const auto* csr = dynamic_cast<const at::SparseCsrTensorImpl*>(impl)) {
+    return {csr->compressed_indices(), csr->plain_indices(), csr->values()};
+  }
+  return {tensor};
+}
+
+at::Tensor map_parts(const at::Tensor& tensor,
+                     llvm::function_ref<at::Tensor(const at::Tensor&)> change) {
+  Parts parts = parts_of(tensor);
+  for (at::Tensor& part : parts) part = change(part);
+  if (parts.size() == 1) return parts[0];
+  const trace::PlainDispatch plain;
+  const at::TensorOptions options = parts.back().options().layout(tensor.layout());
+  if (!tensor.is_sparse()) {
+    return at::_sparse_compressed_tensor_unsafe(parts[0], parts[1], parts[2], tensor.sizes(),
+                                                options);
+  }
+  return at::_sparse_coo_tensor_with_dims_and_tensors(tensor.sparse_dim(), tensor.dense_dim(),
+                                                      tensor.sizes(), parts[0], parts[1], options,
+                                                      tensor.is_coalesced());
+}
+
+void add_sparse(torch::Library& dense) {
+  torch::Library& coo = library("aten", DispatchKey::SparsePrivateUse1);
+  torch::Library& csr = library("aten", DispatchKey::SparseCsrPrivateUse1);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& full_name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(full_name);
+    if (!full_name.name.starts_with("aten::") || !handle) continue;
+    const std::string name = full_name.name.substr(6);
+    const auto add = [&]<DispatchKey cpu>(torch::Library& ours) {
+      if (!handle->hasKernelForDispatchKey(cpu)) return;
+      ours.impl(c10::toString(full_name).c_str(),
+                only_handles_parts(name) ? CppFunction::makeFromBoxedFunction<&run_on_parts<cpu>>()
+                                         : CppFunction::makeFromBoxedFunction<&compute>());
+    };
+    add.operator()<DispatchKey::SparseCPU>(coo);
+    add.operator()<DispatchKey::SparseCsrCPU>(csr);
+    if (serves_sparse_tensors(name)) add.operator()<DispatchKey::CPU>(dense);
+  }
+  dense.impl("_embedding_bag_backward",
+             CppFunction::makeFromBoxedFunction<&embedding_bag_backward>());
+  for (const DispatchKey key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1})
+    library("_", key).fallback(CppFunction::makeFromBoxedFunction<&compute>());
+}
+
+}  // namespace lazuli::device
