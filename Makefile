@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-gpu lint format bench conformance fuzz soak sanitize wheel \
+.PHONY: demo test test-gpu lint format bench conformance architectures fuzz soak sanitize wheel \
   check-packages build clean
 
 demo: build
@@ -35,6 +35,9 @@ bench: build
 
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m support.conformance --docs docs/operators.md
+
+architectures: build
+	PYTHONPATH=tests $(BIN)/python -m support.architectures $(ARGS)
 
 fuzz: build
 	PYTHONPATH=tests $(BIN)/python -m support.fuzzer $(ARGS)

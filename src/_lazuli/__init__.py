@@ -19,6 +19,7 @@ _C.set_library_folders(
         os.path.dirname(torch.__file__) + os.sep,
         os.path.dirname(__file__) + os.sep,
         os.path.join(os.path.dirname(os.path.dirname(__file__)), "lazuli", ""),
+        os.path.join(os.path.dirname(os.path.dirname(__file__)), "lazuli_compile", ""),
         "<eval_with_key>",
         contextlib.__file__,
         "<frozen ",

@@ -12,6 +12,7 @@ from _lazuli.fx.decompositions import decompositions
 from _lazuli.fx.draws import keeping_unused_draws, partition
 from _lazuli.fx.layouts import pin_layouts
 from _lazuli.fx.resizing import native_resizing
+from _lazuli.fx.savable import SavableGraph
 from _lazuli.settings import read_flag
 
 _OPTIONS = ("freeze",)
@@ -34,6 +35,8 @@ def _compile(
     freeze: bool = False,
 ) -> Callable[[list[Any]], Any]:
     weights = _weight_positions() if is_forward else set()
+    if torch._functorch.config.bundled_autograd_cache:
+        return SavableGraph(module, training=training, weights=weights, freeze=freeze)
     run = assemble(module, training=training, weights=weights, freeze=freeze)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -45,12 +48,13 @@ def compile_graph(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """Compiles a graph from Dynamo. `mode` is accepted for Inductor's sake, and changes nothing."""
+    """Compiles a graph from Dynamo. `mode` and `name` are Inductor's, and change nothing here."""
     options = options or {}
-    for name in options:
-        if name not in _OPTIONS:
-            raise ValueError(f"the lazuli backend has no option {name!r}; it has {_OPTIONS}")
+    for option in options:
+        if option not in _OPTIONS:
+            raise ValueError(f"the lazuli backend has no option {option!r}; it has {_OPTIONS}")
     freeze = read_flag("freeze", options.get("freeze") or False)
     pin_layouts(module)
     with keeping_unused_draws(), native_resizing():

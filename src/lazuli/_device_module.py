@@ -1,7 +1,8 @@
 """`torch.lazuli`: the functions that PyTorch looks for in a device's module."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +18,23 @@ memory_reserved = torch.accelerator.memory_reserved
 max_memory_reserved = torch.accelerator.max_memory_reserved
 memory_stats = torch.accelerator.memory_stats
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
-current_stream = torch.accelerator.current_stream
+reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
+mem_get_info = torch.accelerator.get_memory_info
+default_stream = current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream
+# PyTorch hands it out only once this module is registered.
+default_generators: tuple[torch.Generator, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProperties:
+    """Those of CUDA's that have a meaning here. The device shares the host's memory."""
+
+    name: str
+    total_memory: int
+    multi_processor_count: int
+    L2_cache_size: int
+    is_integrated: bool = True
 
 
 def is_available() -> bool:
@@ -47,6 +63,18 @@ def set_device(device: Any) -> None:
         raise RuntimeError(f"there is only one lazuli device, lazuli:0; got {device}")
 
 
+def get_device_properties(device: Any = None) -> DeviceProperties:
+    set_device(device)
+    processor, _, cache_bytes = _C.host_processor()
+    total_bytes = mem_get_info()[1]
+    name = f"Lazuli on {processor}"
+    return DeviceProperties(name, total_bytes, torch.get_num_threads(), cache_bytes)
+
+
+def get_device_name(device: Any = None) -> str:
+    return get_device_properties(device).name
+
+
 @contextlib.contextmanager
 def device(device: Any) -> Iterator[None]:
     set_device(device)
@@ -71,7 +99,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
@@ -80,7 +108,12 @@ def manual_seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed() -> None:
+    torch.default_generator.seed()
+
+
 manual_seed_all = manual_seed
+seed_all = seed
 
 
 def initial_seed() -> int:
@@ -93,3 +126,12 @@ def get_rng_state(device: Any = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     torch.set_rng_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    (state,) = new_states
+    set_rng_state(state)

@@ -1,5 +1,6 @@
 """Ties the device into PyTorch's Python side."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -8,8 +9,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from _lazuli import _C
-from lazuli import _device_module, _hub_kernels
+from _lazuli import _C, adapters, process_group
+from lazuli import _device_module
+
+_CUDA_CANNOT_TRAIN = (
+    "PyTorch cannot run a backward pass on CUDA tensors once `import lazuli` has made Lazuli its "
+    "accelerator. To train on CUDA, import `lazuli_compile` in its place: it registers no device, "
+    'and torch.compile(backend="lazuli") needs none.'
+)
 
 
 class _CallingThreadEngine:
@@ -25,7 +32,13 @@ class _CallingThreadEngine:
         # After an error in the forward pass, eager would not have made any gradient.
         _C.resolve_checks()
         with torch.autograd.set_multithreading_enabled(False):
-            return self._engine.run_backward(*args, **kwargs)
+            try:
+                return self._engine.run_backward(*args, **kwargs)
+            except RuntimeError as error:
+                # The engine looks for a node's stream on the accelerator alone, and asserts.
+                if "opt_ready_stream && opt_parent_stream" in str(error):
+                    raise RuntimeError(_CUDA_CANNOT_TRAIN) from error
+                raise
 
 
 def _before_optimizer_step(*_: Any) -> None:
@@ -45,31 +58,24 @@ def _start_autograd() -> None:
         torch.zeros((), device="cpu", requires_grad=True).neg().backward()
 
 
-def _register_process_group() -> None:
-    """The collectives are Gloo's: csrc/device/collectives.cpp hands it the tensors' memory."""
-    distributed: Any = torch.distributed
-    if distributed.is_available() and distributed.is_gloo_available():
-        devices = ["cpu", "lazuli"]
-        distributed.Backend.register_backend(
-            "lazuli", distributed.ProcessGroupGloo, devices=devices
-        )
-
-
 def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise ImportError(
             f"PyTorch has room for one custom device, and {taken!r} has it. "
-            'torch.compile(backend="lazuli") works without importing lazuli.'
+            'torch.compile(backend="lazuli") and `import lazuli_compile` work without it.'
         )
     _start_autograd()
     torch.utils.rename_privateuse1_backend("lazuli")
     _C.register_device()
     torch._register_device_module("lazuli", _device_module)
+    _device_module.default_generators = (torch._C._accelerator_getDefaultGenerator(0),)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _CallingThreadEngine(variable._execution_engine)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
-    _register_process_group()
-    _hub_kernels.register()
+    process_group.register_default()
+    adapters.install()
+    if torch.cuda.is_available():
+        warnings.warn(_CUDA_CANNOT_TRAIN, stacklevel=3)

@@ -15,6 +15,13 @@ def test_collectives_and_training_match_the_cpus(backend):
     assert result.returncode == 0, result.stderr
 
 
+def test_ways_of_training_together_match_one_process(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    script = ROOT / "tests/support/sharded_ranks.py"
+    result = run_command(*torchrun, f"--master-port={free_port()}", script, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_death_of_a_rank_is_an_error_in_the_other():
     source = f"""
         import runpy, sys

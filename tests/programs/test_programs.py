@@ -26,7 +26,17 @@ def test_fine_tuning_learns():
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/xla.md"])
+def test_a_saved_adapter_remembers_what_it_was_taught():
+    assert printed("examples/fine_tune_lora.py").splitlines()[-3:] == [
+        "trained on lazuli:0",
+        "My name is Lapis.",
+        "fallbacks: {}",
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/libraries.md", "docs/xla.md"]
+)
 def test_the_code_on_a_page_runs_and_prints_what_it_says(page, tmp_path):
     source = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", source, re.MULTILINE)

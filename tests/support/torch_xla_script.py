@@ -1,6 +1,9 @@
 """PyTorch/XLA's names, as scripts use them: python -m lazuli run --torch-xla THIS NAME FOLDER"""
 
 import collections
+import contextlib
+import dataclasses
+import io
 import os
 import sys
 
@@ -13,8 +16,11 @@ import torch_xla.debug.metrics as met
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.xla_backend
 import torch_xla.runtime as xr
+import torch_xla.utils.utils as xu
 from torch import nn
+from torch_xla.amp import GradScaler, autocast, syncfree
 from torch_xla.stablehlo import exported_program_to_stablehlo
+from torch_xla.test import test_utils
 
 
 def check_the_device_name():
@@ -88,6 +94,43 @@ def check_state_and_data(folder):
     assert xm.is_xla_tensor(batch["pair"].x) and batch["pair"].name == "a"
 
 
+def check_mixed_precision():
+    device, large = torch_xla.device(), torch.full((2, 2), 300.0, device="xla")
+    for context in (torch.autocast("xla"), torch.autocast(device.type), autocast(device)):
+        with context:
+            assert (large @ large).equal(large.bfloat16() @ large.bfloat16())
+    for scaler in (GradScaler(), torch.GradScaler("xla")):
+        weight = nn.Parameter(torch.zeros(1, device="xla"))
+        optimizer = syncfree.SGD([weight], lr=1)
+        for slope in (torch.inf, 2):
+            optimizer.zero_grad()
+            scaler.scale((weight * slope).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.step(found_inf=torch.ones((), device="xla"))
+        assert (weight.item(), scaler.get_scale()) == (-2, 2**15)
+
+
+def check_the_helpers_of_its_examples():
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        x: torch.Tensor
+
+    device, tracker = torch_xla.device(), xm.RateTracker()
+    samples = xu.SampleGenerator(data=Batch(torch.ones(2)), sample_count=3)
+    loader = pl.ParallelLoader(samples, [device]).per_device_loader(device)
+    assert xm.is_xla_tensor(next(loader).x) and next(samples).x.is_cpu
+    assert (len(loader), len(list(loader)), len(list(loader))) == (3, 2, 3)
+    tracker.add(10)
+    first = tracker.rate()
+    assert tracker.rate() == pytest.approx(0.4 * first) and 0 < tracker.global_rate() < first
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        test_utils.print_training_update(device, 1, 0.5, 2, 3)
+    assert "Step=1 Loss=0.50000 Rate=2.00 GlobalRate=3.00" in output.getvalue()
+    drawn = torch.rand(2, device="xla", generator=torch.Generator(device="xla").manual_seed(4))
+    assert drawn.tolist() == torch.rand(2, generator=torch.Generator().manual_seed(4)).tolist()
+
+
 def check_refusals():
     with pytest.raises(ImportError, match=r"torch_xla\.distributed\.spmd is not supported"):
         import torch_xla.distributed.spmd
@@ -103,6 +146,8 @@ def one_device(folder):
     check_steps_and_metrics()
     check_compile_and_export()
     check_state_and_data(folder)
+    check_mixed_precision()
+    check_the_helpers_of_its_examples()
     check_refusals()
     assert os.listdir(os.path.join(folder, "cache"))
 

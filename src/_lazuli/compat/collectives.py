@@ -102,13 +102,16 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> A
     return reduce_fn(list(map(pickle.loads, rendezvous(tag, payload))))
 
 
+def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return [p.grad for p in parameters if p.grad is not None]
+
+
 def reduce_gradients(
     optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
 ) -> None:
     if ranks.world_size() > 1:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        all_reduce("sum", gradients, 1 / ranks.world_size(), groups)
+        all_reduce("sum", _fetch_gradients(optimizer), 1 / ranks.world_size(), groups)
 
 
 @torch.no_grad()

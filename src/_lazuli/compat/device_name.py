@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from _lazuli import _C
+from _lazuli.adapters.patching import wrap
 
 _saved_location = contextvars.ContextVar[str | None]("location", default=None)
 
@@ -25,6 +26,17 @@ def _renaming(function: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return renamed
+
+
+def _start_autocast(
+    start: Any, self: Any, device_type: Any, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """XLA's default is bfloat16. A script may also have the name from `tensor.device.type`."""
+    if _is_xla(device_type) or device_type == "lazuli":
+        device_type = "lazuli"
+        if dtype is None and not torch.is_autocast_enabled(device_type):
+            dtype = torch.bfloat16
+    start(self, device_type, dtype, *args, **kwargs)
 
 
 def _restore(storage: Any, location: str) -> Any:
@@ -50,5 +62,6 @@ def register() -> None:
     _C.register_xla_name()
     # Without this, moving a tensor to where it already is would copy it.
     torch.Tensor.to = _renaming(torch.Tensor.to)  # type: ignore[method-assign]
-    torch.autocast.__init__ = _renaming(torch.autocast.__init__)  # type: ignore[method-assign]
+    wrap(torch.autocast, "__init__", _start_autocast)
+    torch.GradScaler.__init__ = _renaming(torch.GradScaler.__init__)  # type: ignore[method-assign]
     torch.serialization.register_package(0, lambda _: _saved_location.get(), _restore)

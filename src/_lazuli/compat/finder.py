@@ -10,6 +10,8 @@ from types import ModuleType
 _MODULES = {
     "torch_xla": "top_level",
     "torch_xla._XLAC": "native",
+    "torch_xla.amp": "amp",
+    "torch_xla.amp.syncfree": "syncfree",
     "torch_xla.core": None,
     "torch_xla.core.xla_model": "xla_model",
     "torch_xla.debug": None,
@@ -20,6 +22,10 @@ _MODULES = {
     "torch_xla.distributed.xla_multiprocessing": "launcher",
     "torch_xla.runtime": "runtime",
     "torch_xla.stablehlo": "stablehlo",
+    "torch_xla.test": None,
+    "torch_xla.test.test_utils": "progress",
+    "torch_xla.utils": None,
+    "torch_xla.utils.utils": "utils",
 }
 
 

@@ -1,5 +1,7 @@
 """`torch_xla.distributed.parallel_loader`."""
 
+import copy
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +21,11 @@ def _moved(batch: Any, device: Any) -> Any:
     if isinstance(batch, list | tuple):
         items = [_moved(item, device) for item in batch]
         return getattr(batch, "_make", type(batch))(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            # The class may be frozen.
+            object.__setattr__(batch, field.name, _moved(getattr(batch, field.name), device))
     return batch
 
 
@@ -43,9 +50,36 @@ class MpDeviceLoader:
         mark_step()
 
 
+class _PerDeviceLoader:
+    """An iterator. A loop over one that has run out starts the loader again."""
+
+    def __init__(self, loader: MpDeviceLoader) -> None:
+        self._loader, self._batches, self._ended = loader, iter(loader), False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._ended:
+            self._batches, self._ended = iter(self._loader), False
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._ended = True
+            raise
+
+    next = __next__
+
+
 class ParallelLoader:
     def __init__(self, loader: Any, devices: Sequence[Any], **options: Any) -> None:
         self._loader, self._options = loader, options
 
-    def per_device_loader(self, device: Any) -> MpDeviceLoader:
-        return MpDeviceLoader(self._loader, device, **self._options)
+    def per_device_loader(self, device: Any) -> _PerDeviceLoader:
+        return _PerDeviceLoader(MpDeviceLoader(self._loader, device, **self._options))
+
+    def close(self) -> None:
+        """There is no thread to stop."""

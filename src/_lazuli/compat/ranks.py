@@ -7,6 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from _lazuli import process_group
+
 Groups = Sequence[Sequence[int]] | None
 
 # The file through which processes started by `launch` meet. With torchrun there is none.
@@ -58,5 +60,5 @@ def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
 
 def register_process_group() -> None:
     """For `init_process_group("xla", init_method="xla://")`."""
-    dist.Backend.register_backend("xla", dist.ProcessGroupGloo, devices=["cpu", "lazuli"])
+    process_group.register("xla")
     dist.register_rendezvous_handler("xla", _rendezvous)

@@ -7,6 +7,7 @@ import torch
 
 from _lazuli.compat import device_name, ranks
 from _lazuli.compat.collectives import (
+    _fetch_gradients,
     all_gather,
     all_reduce,
     broadcast_master_param,
@@ -14,17 +15,20 @@ from _lazuli.compat.collectives import (
     reduce_gradients,
     rendezvous,
 )
+from _lazuli.compat.progress import RateTracker
 from _lazuli.compat.ranks import global_ordinal as get_ordinal
 from _lazuli.compat.ranks import local_ordinal as get_local_ordinal
 from _lazuli.compat.ranks import world_size as xrt_world_size
+from _lazuli.compat.runtime import device_type
 from _lazuli.compat.steps import add_step_closure, mark_step, wait_device_ops
 
 __all__ = [
     "REDUCE_AND", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_MUL", "REDUCE_OR", "REDUCE_SUM",
-    "add_step_closure", "all_gather", "all_reduce", "broadcast_master_param", "get_local_ordinal",
-    "get_ordinal", "get_rng_state", "is_master_ordinal", "is_xla_tensor", "mark_step",
-    "master_print", "mesh_reduce", "optimizer_step", "reduce_gradients", "rendezvous", "save",
-    "set_rng_state", "wait_device_ops", "xla_device", "xrt_world_size",
+    "RateTracker", "_fetch_gradients", "add_step_closure", "all_gather", "all_reduce",
+    "broadcast_master_param", "get_local_ordinal", "get_ordinal", "get_rng_state",
+    "is_master_ordinal", "is_xla_tensor", "mark_step", "master_print", "mesh_reduce",
+    "optimizer_step", "reduce_gradients", "rendezvous", "save", "set_rng_state", "wait_device_ops",
+    "xla_device", "xla_device_hw", "xrt_world_size",
 ]  # fmt: skip
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR = "sum", "mul", "and", "or"
@@ -35,6 +39,10 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
     if n:
         raise IndexError(f"a process has one lazuli device, so there is no device {n}")
     return torch.device("lazuli", 0)
+
+
+def xla_device_hw(device: Any) -> str:
+    return device_type()
 
 
 def is_xla_tensor(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,10 @@
+"""A sample of `make architectures`: dense, mixture-of-experts, latent-attention and recurrent."""
+
+import pytest
+
+from support import architectures
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "deepseek_v3", "gpt_oss", "mamba"])
+def test_a_toy_gives_eagers_loss_gradients_and_text(kind):
+    architectures.check(kind)

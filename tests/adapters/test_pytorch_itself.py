@@ -1,0 +1,118 @@
+"""The parts of PyTorch that ask for the accelerator, or that know devices from a list."""
+
+import copy
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lazuli
+from support.compare import assert_same, check_on_device, compile_with_lazuli, count
+
+
+@pytest.mark.parametrize("inputs", ["cpu", "lazuli"])
+@pytest.mark.parametrize("weights", ["cpu", "lazuli"])
+def test_data_parallel_runs_on_the_device_if_anything_is_there(weights, inputs):
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    wanted = layer(x)
+    output = nn.DataParallel(layer).to(weights)(x.to(inputs))
+    assert output.is_cpu == (weights == inputs == "cpu")
+    assert_same(output, wanted)
+    assert_same(nn.parallel.data_parallel(layer.to("lazuli"), x.to(inputs)), wanted)
+
+
+@pytest.mark.parametrize("backend", [None, "gloo", "lazuli", "cpu:gloo,lazuli:lazuli"])
+def test_a_process_group_serves_both_devices(backend):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for group in (None, dist.new_group([0])):
+            for device in ("cpu", "lazuli"):
+                gathered = torch.zeros(2, device=device)
+                dist.all_gather([gathered], torch.ones(2, device=device) * 3, group)
+                assert gathered.tolist() == [3, 3]
+            objects = [None]
+            dist.all_gather_object(objects, "word", group)
+            dist.barrier(group)
+            assert objects == ["word"]
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_generator_can_be_copied_and_pickled():
+    def program(device):
+        generator = torch.Generator(device).manual_seed(3)
+        torch.randn(1, generator=generator, device=device)
+        twins = copy.deepcopy(generator), pickle.loads(pickle.dumps(generator)), generator
+        assert {twin.device.type for twin in twins} == {device}
+        return [torch.randn(3, generator=twin, device=device) for twin in twins]
+
+    check_on_device(program, 0)
+
+
+def test_tensors_go_to_another_process_as_copies_that_keep_their_sharing():
+    base = torch.arange(6.0, device="lazuli") * 2
+    sent = base, base[2:], nn.Parameter(base + 1), base[:0].clone(), base.to_sparse()
+    received = ForkingPickler.loads(ForkingPickler.dumps(sent))
+    assert [(type(t), t.device) for t in received] == [(type(t), t.device) for t in sent]
+    assert_same([t.to_dense() for t in received], [t.cpu().to_dense() for t in sent])
+    received[1].zero_()
+    assert (received[0].tolist(), base[2].item()) == ([0, 2, 0, 0, 0, 0], 4)
+
+
+def test_dlpack():
+    def program(device):
+        base = torch.arange(6.0, device=device) * 2
+        alias, copied = torch.from_dlpack(base[2:]), torch.from_dlpack(base, copy=True)
+        alias.neg_()
+        with pytest.raises(BufferError, match="require gradient"):
+            torch.from_dlpack(base.clone().requires_grad_())
+        in_numpy = torch.from_numpy(np.from_dlpack(base, device="cpu").copy())
+        return base, alias, copied, torch.from_dlpack(base, device="cpu"), in_numpy
+
+    check_on_device(program, 0)
+
+
+@pytest.mark.parametrize("backend", ["lazuli", "aot_eager"])
+def test_a_compiled_checkpoint_draws_its_dropout_again(backend):
+    def block(x):
+        return checkpoint(lambda t: nn.functional.dropout(t).cos(), x, use_reentrant=False)
+
+    def program(device):
+        x = torch.arange(1.0, 41).to(device).requires_grad_()
+        run = block if device == "cpu" else torch.compile(block, backend=backend, name="block")
+        return [torch.autograd.grad(run(x).sum(), x) for _ in range(2)], torch.rand(2)
+
+    check_on_device(program)
+
+
+def test_a_plain_compile_of_device_tensors_uses_lazuli():
+    x = torch.randn(5)
+    assert_same(torch.compile(lambda t: t.sin() * 2)(x.to("lazuli")), x.sin() * 2)
+    assert lazuli.metrics.timer("graph_inputs")["count"] == 1
+
+
+def layer(x, weight):
+    return (x @ weight).relu().sum(0) * x.shape[0]
+
+
+@pytest.mark.parametrize(("device", "dynamic"), [("cpu", True), ("lazuli", False)])
+def test_a_function_compiled_ahead_of_time_is_saved_and_loaded(device, dynamic, tmp_path):
+    x, weight = torch.randn(5, 3), torch.randn(3, 4, requires_grad=True)
+    arguments = x.to(device), weight.detach().to(device).requires_grad_()
+    compiled = compile_with_lazuli(layer, fullgraph=True, dynamic=dynamic)
+    compiled = compiled.aot_compile((arguments, {}))
+    compiled.save_compiled_function(tmp_path / "layer")
+    with open(tmp_path / "layer", "rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    wanted = layer(x, weight)
+    gradient = torch.autograd.grad(wanted.sum(), weight)
+    for function in (compiled, loaded):
+        before = count("executions")
+        got = function(*arguments)
+        assert_same((got, torch.autograd.grad(got.sum(), arguments[1])), (wanted, gradient))
+        assert count("executions") > before

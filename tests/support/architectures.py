@@ -1,0 +1,182 @@
+"""Shrinks each of Transformers' causal language models to a toy, and compares it with eager.
+
+PYTHONPATH=tests python -m support.architectures [MODEL_TYPE ...]
+"""
+
+import collections
+import copy
+import sys
+import warnings
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import lazuli
+
+# The names under which configurations hold each size. Widths keep rows aligned to 16 bytes, as the
+# experts' grouped product demands.
+_SIZES = {
+    32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim d_embed "
+    "word_embed_proj_dim attention_hidden_size lru_width input_embedding_size "
+    "output_embedding_size",
+    48: "intermediate_size ffn_dim d_ff n_inner d_inner dff decoder_ffn_dim encoder_ffn_dim "
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size feed_forward_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "moe_shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank "
+    "hidden_size_per_layer_input",
+    8: "head_dim d_head kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim rotary_dim "
+    "attention_head_size linear_key_head_dim linear_value_head_dim mamba_d_state state_size "
+    "ssm_state_size mamba_chunk_size chunk_size mamba_d_head mamba_head_dim mamba_n_heads "
+    "mamba_num_heads global_head_dim index_head_dim linear_head_dim swa_head_dim",
+    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
+    "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts "
+    "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
+    "linear_num_value_heads index_n_heads linear_num_heads swa_num_attention_heads "
+    "swa_num_key_value_heads",
+    2: "n_shared_experts num_experts_per_tok moe_k moe_topk",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id "
+    "decoder_start_token_id",
+    0: "pad_token_id num_kv_shared_layers",
+    128: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+}
+_TOY = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Some configurations leave these unset, and their models then fail.
+_NEEDED = "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts"
+_DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"
+# What a model's own rules ask for beyond that.
+_MORE = {
+    "mamba2": {"num_heads": 8},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "bailing_hybrid": {"partial_rotary_factor": 1.0, "num_key_value_heads": 4},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "kimi_linear": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local", "lsh"],
+        "hash_seed": 0,
+    },
+    "xlstm": {"hidden_size": 512, "embedding_dim": 512, "num_blocks": 2},
+    "zamba": {
+        "num_hidden_layers": 2,
+        "layers_block_type": ["hybrid", "hybrid"],
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16, "kv_channels": 8},
+    "zaya": {"num_experts_per_tok": 1},
+    "xmod": {"default_language": "en_XX"},
+}
+# A model with more has sizes under names that are not listed above, and would take minutes.
+_MOST_PARAMETERS = 20_000_000
+_TOLERANCE = 1e-4
+
+
+class NoToy(Exception):
+    """The model cannot be shrunk, or its toy fails in eager."""
+
+
+def _settings(config):
+    """Toy sizes for a configuration and for those inside it, with one layer of each kind."""
+    held = vars(config)
+    settings = {name: size for name, size in _TOY.items() if isinstance(held.get(name), int)}
+    settings |= {name: _TOY[name] for name in _NEEDED.split() if held.get(name, 0) is None}
+    kinds = held.get("layer_types") or held.get("layers_block_type") or []
+    kept = sorted({0, 1, *(kinds.index(kind) for kind in kinds)})
+    for depth in (name for name in _DEPTHS.split() if isinstance(held.get(name), int)):
+        settings[depth] = len(kept)
+        for name, value in held.items():
+            if isinstance(value, list) and len(value) == held[depth] > kept[-1]:
+                settings[name] = [value[layer] for layer in kept]
+    for name, value in held.items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = type(value)(**_settings(value))
+    if "is_decoder" in held:
+        settings["is_decoder"] = True
+    return settings | _MORE.get(config.model_type, {})
+
+
+def _toy(kind):
+    build = transformers.AutoModelForCausalLM.from_config
+    settings = _settings(transformers.AutoConfig.for_model(kind))
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    with torch.device("meta"):
+        parameters = build(copy.deepcopy(config)).num_parameters()
+    if parameters > _MOST_PARAMETERS:
+        raise ValueError(f"{parameters:,} parameters are left")
+    torch.manual_seed(0)
+    return build(config, dtype=torch.float32)
+
+
+def _results(model, device):
+    model = copy.deepcopy(model).to(device).train()
+    ids = (torch.arange(16) * 37 % 96 + 3).view(2, 8).to(device)
+    torch.manual_seed(0)
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    gradients = [p.grad.cpu().flatten() for p in model.parameters() if p.grad is not None]
+    generated = model.eval().generate(
+        ids, do_sample=False, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+    )
+    return {
+        "loss": loss.detach().cpu(),
+        "gradients": torch.cat(gradients),
+        "logits": torch.stack(generated.logits).cpu(),
+        "tokens": generated.sequences.cpu(),
+    }
+
+
+def check(kind):
+    """Raises if the loss, the gradients or the generation differ, or if anything falls back."""
+    try:
+        model = _toy(kind)
+        wanted = _results(model, "cpu")
+    except Exception as error:
+        raise NoToy(f"{type(error).__name__}: {error}") from error
+    lazuli.metrics.reset()
+    for name, got in _results(model, "lazuli").items():
+        scale = wanted[name].nan_to_num(0, 0, 0).abs().max().item() * got.is_floating_point()
+        torch.testing.assert_close(
+            {name: got}, {name: wanted[name]}, rtol=0, atol=_TOLERANCE * scale
+        )
+    assert lazuli.metrics.fallbacks() == {}, f"fell back: {lazuli.metrics.fallbacks()}"
+
+
+def main(kinds):
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    tally = collections.Counter()
+    for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        verdict, reason = "same", ""
+        try:
+            check(kind)
+        except NoToy as error:
+            verdict, reason = "no toy", str(error)
+        except Exception as error:
+            verdict, reason = "FAILED", f"{type(error).__name__}: {error}"
+        tally[verdict] += 1
+        print(f"{kind:<32}{verdict:<8}{' '.join(reason.split())[:200]}", flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
+    return int(tally["FAILED"] > 0 or tally["same"] == 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
