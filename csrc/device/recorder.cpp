@@ -169,16 +169,34 @@ bool may_overlap_itself(const trace::Layout& layout) {
   return false;
 }
 
+// A filter of 64 bits, which spares most calls the search for overlaps.
+bool may_share_a_storage(const step::Tensors& tensors) {
+  uint64_t seen = 0;
+  for (const at::TensorBase* tensor : tensors) {
+    const auto address = reinterpret_cast<uintptr_t>(tensor->storage().unsafeGetStorageImpl());
+    const uint64_t bit = uint64_t{1} << hash_mix(0, address) % 64;
+    if ((seen & bit) != 0) return true;
+    seen |= bit;
+  }
+  return false;
+}
+
 // Where an operator writes memory that it also reads, eager may raise, or give a result that
 // depends on its order of work. Only eager itself can say which.
 bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
-  if (std::ranges::none_of(signature.tensors, &Argument::written)) return false;
+  bool writes = false;
+  for (const Argument* argument : signature.tensors) {
+    if (!argument->written) continue;
+    writes = true;
+    const bool is_dense = tensors[argument->tensor]->is_non_overlapping_and_dense();
+    if (!is_dense && may_overlap_itself(argument->layout)) return true;
+  }
+  if (!writes || !may_share_a_storage(tensors)) return false;
   Small<trace::Extent, 8> extents;
   for (const Argument* argument : signature.tensors) {
-    if (argument->written && may_overlap_itself(argument->layout)) return true;
     const at::TensorBase& tensor = *tensors[argument->tensor];
-    const uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.storage().data()) +
-                            tensor.storage_offset() * argument->layout.item_bytes();
+    const auto begin = reinterpret_cast<uintptr_t>(tensor.storage().data()) +
+                       tensor.storage_offset() * tensor.itemsize();
     extents.push_back(
         {begin, begin + argument->layout.span_bytes(), argument->tensor, argument->written});
   }
