@@ -174,3 +174,12 @@ def test_a_loop_that_keeps_compiling_warns_once(caplog):
             data(rows).sum().item()
     (record,) = caplog.records
     assert "a changed shape: input 0 was f32[7], now f32[8]" in record.getMessage()
+
+
+def test_a_loop_that_the_bound_keeps_cutting_is_told_to_sync(configure, caplog):
+    configure(max_pending_ops=23)
+    x = torch.ones(3).to("lazuli")
+    for _ in range(20):
+        for step in (torch.sin, torch.neg, torch.cos, torch.abs, torch.tanh) * 2 + (torch.exp,):
+            x = step(x)
+    assert "the bound cuts the work at another place each time. End every step" in caplog.text

@@ -4,12 +4,23 @@ import logging
 
 from _lazuli import _C
 from _lazuli.observe.causes import CAUSES
-from _lazuli.observe.difference import EVICTION, first_difference, share
+from _lazuli.observe.difference import EVICTION, Difference, first_difference, share
 from _lazuli.observe.outline import Outline
 
 # A healthy loop compiles its first step, its second, and perhaps a short batch and an evaluation.
 _COMPILES = 8
 _LINES_KEPT = 16
+# Such traces are as long as any can be, and comparing two would take longer than compiling them.
+_CUT_BY_THE_BOUND = Difference("cut", "", "the bound cuts the work at another place each time")
+
+
+def _cause(event: _C.Event, old: Outline, new: Outline) -> Difference | None:
+    """None if the two are different work."""
+    if event.was_evicted:
+        return EVICTION
+    if new.ending.cause == "bound":
+        return _CUT_BY_THE_BOUND
+    return first_difference(old, new) if share(old.places, new.places) >= 0.5 else None
 
 
 class LoopWatch:
@@ -30,10 +41,9 @@ class LoopWatch:
             self._last[event.line] = count + 1, new
             for line in list(self._last)[:-_LINES_KEPT]:
                 self._last.pop(line, None)
-        elif event.was_evicted or share(old.places, new.places) >= 0.5:
+        elif found := _cause(event, old, new):
             self._has_warned = True
             self._last.clear()
-            found = EVICTION if event.was_evicted else first_difference(old, new)
             cause = CAUSES[found.cause]
             logging.getLogger("lazuli").warning(
                 f"lazuli: the step ended by %s has compiled {_COMPILES} times, "
