@@ -39,7 +39,8 @@ def _describe_repeated_draws(backward: GraphModule) -> None:
     """The cut leaves them without an example value, and their users could then not be compiled."""
     for node in backward.graph.find_nodes(op="call_function", target=rng_prims.run_with_rng_state):
         (_state, draw, *args), kwargs = map_arg((node.args, node.kwargs), value_of)
-        with torch._guards.TracingContext.get().fake_mode, enable_python_dispatcher():
+        fake_mode: Any = torch._guards.TracingContext.get().fake_mode
+        with fake_mode, enable_python_dispatcher():
             node.meta["val"] = draw(*args, **kwargs)
 
 
