@@ -21,20 +21,30 @@ count = lazuli.metrics.counter
 compile_with_lazuli = functools.partial(torch.compile, backend="lazuli")
 
 
+def error_scales(wanted):
+    """What each element's error is measured in: its own size, but at least the usual one.
+
+    A small element may be a difference of usual ones. The usual size is the upper quartile of those
+    that are not zero, which outliers cannot raise and a ReLU's dead half cannot lower.
+    """
+    sizes = wanted.detach().double().nan_to_num(0, 0, 0).abs()
+    nonzero = sizes[sizes > 0]
+    if len(nonzero) == 0:
+        return sizes
+    return sizes.clamp(min=nonzero.kthvalue(1 + 3 * (len(nonzero) - 1) // 4).values)
+
+
 def assert_same(actual, expected, tolerance=1e-4):
-    """Floats may differ by `tolerance` of the largest expected value; all else must be equal."""
+    """A float may be off by `tolerance` of its error scale; all else must be equal."""
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(wanted, torch.Tensor):
             assert got == wanted
             continue
-        scale = (
-            wanted.detach().nan_to_num(0, 0, 0).abs().max().item()
-            if wanted.is_floating_point() and wanted.numel()
-            else 0
-        )
-        torch.testing.assert_close(
-            got.cpu(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True
-        )
+        got, wanted = got.detach().cpu(), wanted.detach()
+        if wanted.is_floating_point() and (got.shape, got.dtype) == (wanted.shape, wanted.dtype):
+            near = (got.double() - wanted.double()).abs() <= tolerance * error_scales(wanted)
+            got = torch.where(near, wanted, got)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def check_on_device(program, tolerance=1e-4):

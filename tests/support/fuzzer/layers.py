@@ -81,11 +81,11 @@ def normalize(n, shape):
     channels, tail = shape[1], shape[-n.pick(1, 1, 2) :]
     affine = f"{n.weights(channels, scale=1)}, {n.maybe(channels)}"
     statistics = f"{n.statistic(channels)}, {n.statistic(channels)}"
-    # At batch 1, eager's gradient of instance_norm is wrong unless the incoming one is contiguous.
+    # At batch 1, eager's batch and instance norm can misread a channels-last gradient.
     straightened = ".flatten().view_as(x)" if shape[0] == 1 else ""
     return n.pick(
-        f"F.batch_norm(x, {statistics}, {affine}, False)",
-        f"F.batch_norm(x, None, None, {affine}, True, eps=0.01)",
+        f"F.batch_norm(x, {statistics}, {affine}, False){straightened}",
+        f"F.batch_norm(x, None, None, {affine}, True, eps=0.01){straightened}",
         f"F.group_norm(x, {n.divisor(channels)}, {affine}, 0.01)",
         f"F.instance_norm(x, None, None, {affine}, eps=0.01){straightened}",
         f"F.layer_norm(x, {tail}, {n.maybe(*tail)}, {n.maybe(*tail)}, 0.01)",

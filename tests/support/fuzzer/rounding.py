@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from support.compare import error_scales
+
 # Relative errors that need no explanation. Winograd's, of about 1e-5, is among them.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2}
 # Rounding can move a value across a kink, and so change single gradients altogether.
@@ -38,22 +40,13 @@ class _Jitter(TorchDispatchMode):
         return tree_map_only(torch.Tensor, self.disturb, result)
 
 
-def _scales(exact, dtype):
-    """What each element's error is measured in. A few huge elements do not excuse the others."""
-    sizes = exact.abs()
-    nonzero = sizes[sizes > 0]
-    usual = nonzero.kthvalue(math.ceil(0.9 * len(nonzero))).values if len(nonzero) else 0
-    # Below this, numbers lose digits to underflow.
-    return sizes + usual + torch.finfo(dtype).tiny / torch.finfo(dtype).eps
-
-
 class Reference:
     def __init__(self, program, eager):
         self.program, self.eager = program, eager
         self.exact = eager if program.dtype == torch.float64 else self._run_in_double()
-        self.scales = {
-            name: _scales(exact.detach(), program.dtype) for name, exact in self.exact.items()
-        }
+        # Below this, numbers lose digits to underflow.
+        least = torch.finfo(program.dtype).tiny / torch.finfo(program.dtype).eps
+        self.scales = {name: error_scales(exact) + least for name, exact in self.exact.items()}
 
     def _run_in_double(self):
         return next(self.program.runs(self.program.function(), dtype=torch.float64))
