@@ -23,6 +23,7 @@ class Update {
   Value scalar(Name name) { return reshape(c.wide(name), {}); }
   Value precise(Name name) { return reshape(c.stored(name).to(DType::F64), {}); }
   [[nodiscard]] Value narrowed(Value x) const { return x.to(widened(c.common())); }
+  Value step() { return reshape(c.read(item("state_steps")).to(DType::F64), {}); }
   bool is_zero(Name name) { return c.steady(name) == 0; }
 
   Value gradient() {
@@ -56,9 +57,17 @@ void adam(Update u, bool decoupled_decay) {
   Value second = u.set("exp_avg_sqs",
                        u["exp_avg_sqs"] * u.narrowed(beta2) + u.narrowed(1 - beta2) * grad * grad);
   if (u.c.flag("amsgrad")) second = u.set("max_exp_avg_sqs", maximum(u["max_exp_avg_sqs"], second));
-  const Value step = reshape(u.c.read(u.item("state_steps")).to(DType::F64), {});
+  const Value step = u.step();
   const Value spread = sqrt(second) / u.narrowed(sqrt(1 - pow(beta2, step))) + u.scalar("eps");
   u.set("self", weight - u.narrowed(rate / (1 - pow(beta1, step))) * first / spread);
+}
+
+void adagrad(Update u) {
+  Value grad = u.gradient();
+  if (!u.is_zero("weight_decay")) grad = grad + u["self"] * u.scalar("weight_decay");
+  const Value total = u.set("state_sums", u["state_sums"] + grad * grad);
+  const Value rate = u.precise("lr") / (1 + (u.step() - 1) * u.precise("lr_decay"));
+  u.set("self", u["self"] - u.narrowed(rate) * grad / (sqrt(total) + u.scalar("eps")));
 }
 
 void sgd(Update u) {
@@ -87,6 +96,7 @@ void add_optimizer(Registry& r) {
   };
   for_each_parameter("_fused_adam", [](const Update& u) { adam(u, false); });
   for_each_parameter("_fused_adamw", [](const Update& u) { adam(u, true); });
+  for_each_parameter("_fused_adagrad", adagrad);
   for_each_parameter("_fused_sgd", sgd);
   for_each_parameter("_amp_foreach_non_finite_check_and_unscale", [](Update u) {
     const Value grad = u["self"];
