@@ -1,4 +1,4 @@
-"""Runs PyTorch's OpInfo database on the device, and writes docs/operators.md from the results.
+"""Runs PyTorch's operator, module and optimizer samples on the device; writes docs/operators.md.
 
 python -m support.conformance [--filter REGEX] [--checks float32,...] [--samples N] [--docs FILE]
 """
@@ -6,9 +6,6 @@ python -m support.conformance [--filter REGEX] [--checks float32,...] [--samples
 import argparse
 import collections
 import logging
-import multiprocessing
-import multiprocessing.connection
-import os
 import pathlib
 import re
 import sys
@@ -16,72 +13,65 @@ import tomllib
 
 import torch
 
-from support import opinfo
+from support import moduleinfo, opinfo, optiminfo, samples, workers
 
 FOLDER = pathlib.Path(__file__).parent
 KNOWN_FAILURES = tomllib.loads((FOLDER / "known_failures.toml").read_text())
+DATABASES = (opinfo, moduleinfo, optiminfo)
+DATABASE_OF = {name: database for database in DATABASES for name in database.ENTRIES}
 STATUSES = ("generated", "library", "fallback", "failed")
 
 
-def known_cause(name, kind):
-    causes = (
-        row["cause"] for row in KNOWN_FAILURES["failure"] if kind in row["checks"].get(name, ())
-    )
-    return next(causes, None)
+def _listed_as(name, kind):
+    """The table of known_failures.toml that has this check, or None."""
+    for table, rows in KNOWN_FAILURES.items():
+        if any({kind, "all"} & {*row["checks"].get(name, ())} for row in rows):
+            return table
+    return None
+
+
+def surprise(name, kind, outcome, most=None):
+    """How an outcome departs from what is listed for it, or None."""
+    listed = _listed_as(name, kind)
+    if outcome.failure is None:
+        return f"passes, but is listed as {listed}" if listed and most is None else None
+    return None if outcome.status == listed else outcome.failure
+
+
+def checks_of(name):
+    database = DATABASE_OF[name]
+    return database.checks_of(database.ENTRIES[name])
+
+
+def check(name, kind, most=None):
+    outcome = DATABASE_OF[name].check(name, kind, most)
+    # Eager may refuse just the few samples that were picked.
+    return check(name, kind) if outcome.status == "unchecked" and most else outcome
+
+
+def entries_of(database):
+    """Without those for complex numbers or GPUs alone, to which no check applies."""
+    return [name for name in database.ENTRIES if checks_of(name)]
 
 
 def check_sample(position, name, most, also=()):
     """The entry's first check, another that depends on its position, and any in `also`."""
-    kinds = opinfo.checks_of(opinfo.ENTRIES[name])
-    for kind in {kinds[0], kinds[position % len(kinds)], *also} & set(kinds) if kinds else ():
-        failure = opinfo.check(name, kind, most).failure
-        assert failure is None or known_cause(name, kind), f"{kind}: {failure}"
-
-
-def _serve(connection, most):
-    torch.set_num_threads(1)
-    while True:
-        connection.send(opinfo.check(*connection.recv(), most))
-
-
-def run_all(tasks, most):
-    """Yields each task with its outcome. A crash costs one outcome, not the run."""
-    tasks, busy = iter(tasks), {}
-
-    def hand_out(worker=None):
-        if (task := next(tasks, None)) is None:
-            return
-        if worker is None:
-            worker, theirs = multiprocessing.Pipe()
-            multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, most), daemon=True
-            ).start()
-            theirs.close()
-        worker.send(task)
-        busy[worker] = task
-
-    for _ in os.sched_getaffinity(0):
-        hand_out()
-    while busy:
-        for worker in multiprocessing.connection.wait(busy):
-            task = busy.pop(worker)
-            try:
-                outcome = worker.recv()
-            except EOFError:
-                outcome, worker = opinfo.Outcome(samples=1, failure="the process crashed"), None
-            hand_out(worker)
-            yield task, outcome
+    kinds = checks_of(name)
+    for kind in {kinds[0], kinds[position % len(kinds)], *also} & set(kinds):
+        message = surprise(name, kind, check(name, kind, most), most)
+        assert message is None, f"{kind}: {message}"
 
 
 def summary(results):
     counts = collections.defaultdict(collections.Counter)
     for (_, kind), outcome in results.items():
-        counts[kind][outcome.status] += 1
+        if outcome.status != "unchecked":
+            counts[kind][outcome.status] += 1
     lines = [
         "| Check | Entries | Generated | Library | Fallback | Failed | Match | Generated alone |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
-    for kind in [*opinfo.DTYPES, "gradients", "errors"]:
+    for kind in [kind for database in DATABASES for kind in database.CHECKS]:
         if total := (row := counts[kind]).total():
             routes = [row[status] for status in STATUSES]
             alone = f"{row['generated'] / total:.1%}"
@@ -92,6 +82,16 @@ def summary(results):
     return "\n".join(lines)
 
 
+def known_causes(table):
+    def entry(name, kinds):
+        return f"`{name}`" if kinds == ["all"] else f"`{name}` ({', '.join(kinds)})"
+
+    return "\n".join(
+        f"- {', '.join(entry(*item) for item in row['checks'].items())}: {row['cause']}"
+        for row in KNOWN_FAILURES[table]
+    )
+
+
 def document(results):
     def listed(names):
         return ", ".join(f"`{name}`" for name in sorted(names))
@@ -100,15 +100,12 @@ def document(results):
     fallbacks = {
         name.removeprefix("aten::") for outcome in results.values() for name in outcome.fallbacks
     }
-    failures = []
-    for row in KNOWN_FAILURES["failure"]:
-        entries = (f"`{name}` ({', '.join(kinds)})" for name, kinds in row["checks"].items())
-        failures.append(f"| {row['cause']} | {'; '.join(entries)} |")
     template = (FOLDER / "operators_template.md").read_text()
     return template.format(
         version=torch.__version__.partition("+")[0],
         summary=summary(results),
-        failures="\n".join(failures),
+        failed=known_causes("failed"),
+        unchecked=known_causes("unchecked"),
         fallbacks=listed(fallbacks),
         **{
             status: listed(n for n, outcome in single.items() if outcome.status == status)
@@ -120,37 +117,30 @@ def document(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression for entry names")
-    parser.add_argument(
-        "--checks", type=lambda text: text.split(","), help="dtypes, gradients, errors"
-    )
+    parser.add_argument("--checks", type=lambda text: text.split(","), help="as in the summary")
     parser.add_argument("--samples", type=int, help="at most this many for each check")
+    parser.add_argument("--jobs", type=int, help="one for each core by default")
     parser.add_argument("--docs", type=pathlib.Path)
     args = parser.parse_args()
     logging.getLogger("lazuli").setLevel(logging.ERROR)
     tasks = [
-        (name, kind)
-        for name, op in opinfo.ENTRIES.items()
-        for kind in opinfo.checks_of(op)
+        (name, kind, args.samples)
+        for name in DATABASE_OF
+        for kind in checks_of(name)
         if re.search(args.filter, name) and (args.checks is None or kind in args.checks)
     ]
     results, surprises = {}, 0
-    for (name, kind), outcome in run_all(tasks, args.samples):
-        if outcome.samples or outcome.failure:
-            results[name, kind] = outcome
-        listed = known_cause(name, kind) is not None
-        if (outcome.failure and not listed) or (
-            listed and not outcome.failure and not args.samples
-        ):
+    for (name, kind, _), outcome in workers.run(check, tasks, args.jobs):
+        results[name, kind] = outcome = outcome or samples.Outcome(failure="the process crashed")
+        if message := surprise(name, kind, outcome, args.samples):
             surprises += 1
-            print(
-                f"{name} [{kind}]: {outcome.failure or 'passes, but is listed as failing'}",
-                flush=True,
-            )
+            print(f"{name} [{kind}]: {message}", flush=True)
     print(summary(results))
     if args.docs:
         args.docs.write_text(document(results))
-    print(f"{len(results) - surprises} passed, {surprises} failed")
-    return int(surprises > 0)
+    compared = sum(outcome.status != "unchecked" for outcome in results.values())
+    print(f"{compared - surprises} passed, {surprises} failed")
+    return int(surprises > 0 or compared == 0)
 
 
 if __name__ == "__main__":
