@@ -10,8 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from _lazuli.fx.assemble import assemble
 from _lazuli.fx.decompositions import decompositions
 from _lazuli.fx.draws import keeping_unused_draws, partition
+from _lazuli.fx.formulas import without_formulas
 from _lazuli.fx.layouts import pin_layouts
-from _lazuli.fx.resizing import native_resizing
 from _lazuli.fx.savable import SavableGraph
 from _lazuli.settings import read_flag
 
@@ -57,7 +57,7 @@ def compile_graph(
             raise ValueError(f"the lazuli backend has no option {option!r}; it has {_OPTIONS}")
     freeze = read_flag("freeze", options.get("freeze") or False)
     pin_layouts(module)
-    with keeping_unused_draws(), native_resizing():
+    with keeping_unused_draws(), without_formulas():
         return aot_autograd(
             inference_compiler=functools.partial(_compile, training=False, freeze=freeze),
             fw_compiler=functools.partial(_compile, training=True),

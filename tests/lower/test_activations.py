@@ -83,16 +83,13 @@ def test_special_values_and_their_gradients(name, dtype):
 
 
 def test_special_values_when_compiled():
-    # PyTorch traces hardshrink as a `where`, whose gradient passes at NaN.
-    functions = [f for name, f in FUNCTIONS.items() if "hardshrink" not in name]
-
     def run(function):
         x, grad = operands(torch.float32)
-        inputs = [x.clone().requires_grad_() for _ in functions]
+        inputs = [x.clone().requires_grad_() for _ in FUNCTIONS]
         outputs = function(inputs)
         return [*outputs, *torch.autograd.grad(outputs, inputs, [grad] * len(inputs))]
 
     def apply_all(inputs):
-        return [f(x) for f, x in zip(functions, inputs, strict=True)]
+        return [f(x) for f, x in zip(FUNCTIONS.values(), inputs, strict=True)]
 
     assert_like_eager(run(compile_with_lazuli(apply_all)), run(apply_all))

@@ -1,6 +1,7 @@
-"""Keeps `interpolate` one operator while a graph is traced.
+"""Keeps `interpolate` and `hardshrink` whole while a graph is traced.
 
-Tracing would put Python formulas in its place, which for some scales pick other pixels than eager.
+Tracing would put Python formulas in their place, which for some scales pick other pixels than
+eager, and pass a gradient at NaN.
 """
 
 import contextlib
@@ -51,8 +52,9 @@ def _with_kernels(op: OpOverload, kernels: _Kernels) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def native_resizing() -> Iterator[None]:
+def without_formulas() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_with_kernels(aten.hardshrink.default, {}))
         for name in _FAMILIES:
             packet, gradient = getattr(aten, name), getattr(aten, f"{name}_backward")
             by_scales = dict.fromkeys(_FORMULA_KEYS, functools.partial(_resize, packet.default))
