@@ -52,14 +52,12 @@ _MORE = {
     "bamba": {"attn_layer_indices": [1]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "recurrent_gemma": {"num_hidden_layers": 3},
-    "bailing_hybrid": {"partial_rotary_factor": 1.0, "num_key_value_heads": 4},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "kimi_linear": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
     "qwen4_exp_text": {
@@ -73,8 +71,10 @@ _MORE = {
         "axial_pos_embds": False,
         "attn_layers": ["local", "lsh"],
         "hash_seed": 0,
+        # It seeds its dropout from the system, so that no two runs agree.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
     },
-    "xlstm": {"hidden_size": 512, "embedding_dim": 512, "num_blocks": 2},
     "zamba": {
         "num_hidden_layers": 2,
         "layers_block_type": ["hybrid", "hybrid"],
