@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(lazuli LANGUAGES C CXX)
 
 option(LAZULI_TESTS "Build the C++ tests" OFF)
+option(LAZULI_QUICK "Do not optimize the files that use PyTorch: they compile much faster" OFF)
 set(LAZULI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -41,17 +42,30 @@ function(sources variable)
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 
-# The compiler does not know PyTorch: its headers are not even on the include path.
-sources(compiler_sources base observe ir passes cpu stablehlo xla)
+add_custom_target(layers ${CMAKE_COMMAND} -DROOT=${CMAKE_SOURCE_DIR}/csrc -P
+                         ${CMAKE_SOURCE_DIR}/cmake/layers.cmake COMMENT "Checking includes")
+
+# The runtime knows neither LLVM nor PyTorch: their headers are not even on the include path.
+sources(runtime_sources plan rt)
+list(APPEND runtime_sources csrc/base/memory.cpp csrc/observe/metrics.cpp)
+list(TRANSFORM runtime_sources REPLACE "^csrc" ${CMAKE_SOURCE_DIR}/csrc)
+add_library(lazuli_rt STATIC ${runtime_sources})
+add_dependencies(lazuli_rt layers)
+target_include_directories(lazuli_rt PUBLIC csrc)
+target_compile_options(lazuli_rt PUBLIC -Wall -Wextra -Wno-missing-field-initializers
+                                        -Wno-sign-compare -ffp-contract=off)
+target_link_libraries(lazuli_rt PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+# The compiler adds LLVM.
+sources(compiler_sources base observe ir passes loops cpu stablehlo xla)
+list(REMOVE_ITEM compiler_sources ${runtime_sources})
 add_library(lazuli_compiler STATIC ${compiler_sources})
-target_include_directories(lazuli_compiler PUBLIC csrc)
-target_compile_options(lazuli_compiler PUBLIC -Wall -Wextra -Wno-missing-field-initializers
-                                              -Wno-sign-compare -ffp-contract=off)
-target_link_libraries(lazuli_compiler PUBLIC lazuli_llvm OpenMP::OpenMP_CXX)
+target_link_libraries(lazuli_compiler PUBLIC lazuli_rt lazuli_llvm)
 
 sources(extension_sources trace lower runtime device fx python)
 Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
 target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
+target_compile_options(_C PRIVATE $<$<BOOL:${LAZULI_QUICK}>:-O0>)
 # Parsing these takes longer than compiling most of the files that include them.
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <torch/library.h>)
@@ -68,4 +82,8 @@ if(LAZULI_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(lazuli_tests ${test_sources})
   target_link_libraries(lazuli_tests PRIVATE lazuli_compiler GTest::gtest_main)
+  add_executable(run_bundle tests/cpp/programs/run_bundle.cpp)
+  target_link_libraries(run_bundle PRIVATE lazuli_rt)
+  target_compile_definitions(lazuli_tests PRIVATE RUN_BUNDLE="$<TARGET_FILE:run_bundle>")
+  add_dependencies(lazuli_tests run_bundle)
 endif()

@@ -16,7 +16,7 @@ endfunction()
 
 ask_llvm(llvm_include --includedir)
 ask_llvm(llvm_bin --bindir)
-ask_llvm(llvm_libraries --libfiles orcjit nativecodegen)
+ask_llvm(llvm_libraries --libfiles jitlink nativecodegen)
 
 add_library(lazuli_llvm INTERFACE)
 target_include_directories(lazuli_llvm SYSTEM INTERFACE ${llvm_include})

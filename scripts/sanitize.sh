@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the C++ tests and the fuzzer under the address and undefined-behaviour sanitizers, and
-# threads that share the caches under the thread sanitizer.
+# threads that share the caches, and run kernels in teams, under the thread sanitizer.
 set -eu
 python=$PWD/.venv/bin/python
 
@@ -31,8 +31,8 @@ setarch -R "$folder/lazuli_tests" --gtest_brief=1
 export ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0
 run_python -m support.fuzzer --count 1000
 
-# Nor is OpenMP, whose synchronisation the sanitizer cannot see.
-export TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 OMP_NUM_THREADS=1
+# Nor is OpenMP: rt/team.cpp shows the sanitizer how its threads start and end.
+export TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 OMP_NUM_THREADS=3
 build tsan thread
 setarch -R "$folder/lazuli_tests" --gtest_brief=1 --gtest_filter='Threads.*'
 run_python -m support.contention

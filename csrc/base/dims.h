@@ -1,47 +1,17 @@
+// Shapes, strides and orders of dimensions, as short vectors.
 #pragma once
 
 #include <llvm/ADT/SmallVector.h>
 
-#include <algorithm>
-#include <cstdint>
-#include <numeric>
-#include <span>
+#include "base/numbers.h"
 
 namespace lazuli {
 
 template <class T, unsigned N = 4>
 using Small = llvm::SmallVector<T, N>;
 using Dims = Small<int64_t, 6>;
-using DimsRef = std::span<const int64_t>;
-
-template <class Container>
-int length(const Container& items) {
-  return static_cast<int>(items.size());
-}
-
-template <class Container, class T>
-bool contains(const Container& items, const T& item) {
-  return std::find(items.begin(), items.end(), item) != items.end();
-}
-
-template <class Container>
-auto reversed(Container& items) {
-  struct Range {
-    Container& items;
-    [[nodiscard]] auto begin() const { return items.rbegin(); }
-    [[nodiscard]] auto end() const { return items.rend(); }
-  };
-  return Range{items};
-}
 
 inline Dims to_dims(DimsRef values) { return {values.begin(), values.end()}; }
-
-inline int64_t product(DimsRef values) {
-  return std::accumulate(values.begin(), values.end(), int64_t{1}, std::multiplies<>());
-}
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline Dims range(int64_t begin, int64_t end) {
   Dims result(std::max<int64_t>(end - begin, 0));
@@ -99,24 +69,5 @@ inline int64_t span_of(DimsRef sizes, DimsRef strides) {
   }
   return span;
 }
-
-inline uint64_t hash_mix(uint64_t hash, uint64_t word) {
-  hash = (hash ^ word) * 0x9E3779B97F4A7C15ULL;
-  return hash ^ (hash >> 29);
-}
-
-struct HashWords {
-  using is_transparent = void;
-  size_t operator()(DimsRef words) const {
-    return std::accumulate(words.begin(), words.end(), uint64_t{words.size()}, hash_mix);
-  }
-};
-
-struct EqualWords {
-  using is_transparent = void;
-  bool operator()(DimsRef a, DimsRef b) const {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end());
-  }
-};
 
 }  // namespace lazuli

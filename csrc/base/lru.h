@@ -4,11 +4,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/dims.h"
+#include "base/numbers.h"
 
 namespace lazuli {
-
-using Words = std::vector<int64_t>;
 
 // A map from words, compared in full, that forgets what was used longest ago. Not thread-safe.
 template <class Value>

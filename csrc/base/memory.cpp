@@ -10,8 +10,8 @@
 #include <mutex>
 #include <utility>
 
-#include "base/dims.h"
 #include "base/error.h"
+#include "base/numbers.h"
 #include "observe/metrics.h"
 
 namespace lazuli::memory {

@@ -91,14 +91,14 @@ Setting vector_bits("vector_bits", Kind::Choice, "host", "The widest vectors tha
 Setting winograd("winograd", Kind::Flag, "1", "3x3 convolutions may use Winograd's algorithm.");
 Setting dropout("dropout", Kind::Choice, "eager", "Masks are eager's own, or hashed in the kernel.",
                 {"eager", "counter"});
-Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 also kernel plans.");
+Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 plans, 4 loops.");
 Setting time_operators("time_operators", Kind::Flag, "0", "Time the recording of each operator.");
 Setting dump_file("dump_file", Kind::Path, "", "Each graph that runs is appended to this file.");
 Setting dump_format("dump_format", Kind::Choice, "text", "The notation of dumped graphs.",
                     {"text", "dot", "stablehlo"});
 Setting dump_distinct("dump_distinct", Kind::Flag, "0", "Dump a graph only the first time.");
 Setting dump_detail("dump_detail", Kind::Choice, "graph", "What is dumped besides the graph.",
-                    {"graph", "passes", "llvm", "assembly", "all"});
+                    {"graph", "passes", "loops", "plan", "llvm", "assembly", "all"});
 
 const std::vector<Setting*>& all() { return table(); }
 

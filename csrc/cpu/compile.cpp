@@ -1,185 +1,127 @@
 #include "cpu/compile.h"
 
-#include <cstring>
 #include <iostream>
-#include <utility>
 
+#include "base/error.h"
 #include "base/settings.h"
-#include "cpu/codegen/jit.h"
-#include "cpu/exec/frame.h"
+#include "cpu/jit/host.h"
+#include "cpu/jit/kernel_cache.h"
+#include "cpu/jit/machine.h"
+#include "cpu/select/select.h"
 #include "observe/metrics.h"
 
 namespace lazuli::cpu {
 namespace {
 
-class CopyLaunch final : public Launch {
- public:
-  CopyLaunch(Place from, Place to, int64_t bytes)
-      : from_(std::move(from)), to_(std::move(to)), bytes_(bytes) {
-    parallel = bytes > kPiece;
-    traffic = 2 * static_cast<double>(bytes);
-  }
-
-  bool run(const Frame& frame, Team& team) const override {
-    static auto& copied = metrics::counter("bytes_copied");
-    copied += bytes_;
-    team.run(ceil_div(bytes_, kPiece), [&](int64_t piece, int /*thread*/) {
-      const int64_t at = piece * kPiece;
-      std::memcpy(to_.pointer(frame) + at, from_.pointer(frame) + at,
-                  std::min(kPiece, bytes_ - at));
-    });
-    return true;
-  }
-
- private:
-  static constexpr int64_t kPiece = 128 << 10;
-  Place from_, to_;
-  int64_t bytes_;
-};
-
-class CheckLaunch final : public Launch {
- public:
-  explicit CheckLaunch(Place failed) : failed_(std::move(failed)) {}
-  bool run(const Frame& frame, Team& /*team*/) const override {
-    return *failed_.pointer(frame) == 0;
-  }
-
- private:
-  Place failed_;
-};
-
-class CallLaunch final : public Launch {
- public:
-  CallLaunch(const Step& step, const Program& program) : call_(step.call), results_(step.results) {
-    for (const Access& access : step.nest.accesses) {
-      places_.emplace_back(access, program);
-      if (!access.written) ++operands_;
-    }
-  }
-
-  bool run(const Frame& frame, Team& /*team*/) const override {
-    Small<char*> operands;
-    Small<char*> results;
-    for (int i = 0; i < operands_; ++i) operands.push_back(places_[i].pointer(frame));
-    for (const int at : results_) results.push_back(at < 0 ? nullptr : places_[at].pointer(frame));
-    return call_->run(operands, results, frame.invocation.params);
-  }
-
- private:
-  std::shared_ptr<const ir::ExternCall> call_;
-  std::vector<Place> places_;
-  Small<int> results_;
-  int operands_ = 0;
-};
-
-// Null for a copy that the memory plan has made unnecessary.
-std::unique_ptr<Launch> make_launch(const Step& step, const Program& program, KernelSet& kernels) {
-  const auto place = [&](int i) { return Place(step.nest.accesses[i], program); };
-  switch (step.kind) {
-    case Step::Loop: return make_loop_launch(step, program, kernels);
-    case Step::Multiply: return make_product_launch(step, program, kernels);
-    case Step::Call: return std::make_unique<CallLaunch>(step, program);
-    case Step::Check: return std::make_unique<CheckLaunch>(place(0));
-    default:
-      if (place(0) == place(1)) return nullptr;
-      return std::make_unique<CopyLaunch>(place(0), place(1),
-                                          program.buffers[step.nest.accesses[0].buffer].bytes);
-  }
-}
-
+// A plan and its kernels, as the rest of Lazuli sees an executable.
 class CpuExecutable final : public ir::Executable {
  public:
-  CpuExecutable(const Program& program, const Target& target, int threads)
-      : kernels_(target), arena_bytes_(program.arena_bytes) {
-    described_.reserve(program.steps.size());
-    bool alone = true;
-    for (const Step& step : program.steps) {
-      std::unique_ptr<Launch> launch = make_launch(step, program, kernels_);
-      if (!launch) continue;
-      // A call uses the threads in its own way, so it runs outside the team.
-      if (std::exchange(alone, step.kind == Step::Call) || alone) runs_.push_back({});
-      runs_.back().parallel |= launch->parallel;
-      runs_.back().end = length(launches_) + 1;
-      scratch_bytes_ = std::max(scratch_bytes_, round_up(launch->scratch_bytes, 128));
-      described_.push_back({describe(step), step.nest.origins, launch->flops, launch->traffic});
-      if (settings::debug.number() >= 3) std::cerr << described_.back().name << "\n";
-      launches_.push_back(std::move(launch));
+  CpuExecutable(const ir::Graph& graph, Selection selection, const Target& target)
+      : plan_(std::move(selection.plan)),
+        kernels_(load_kernels(selection.kernels, target)),
+        externs_(graph.externs),
+        is_weight_(graph.num_inputs) {
+    described_.reserve(plan_.launches.size());
+    for (int i = 0; i < length(plan_.launches); ++i) {
+      Selection::Note& note = selection.notes[i];
+      described_.push_back(
+          {std::move(plan_.launches[i].name), std::move(note.origins), note.flops, note.bytes});
     }
-    kernels_.load(threads);
+    for (const plan::Weight& weight : plan_.weights) is_weight_[weight.place.index] = true;
   }
 
   [[nodiscard]] bool run(const ir::Invocation& invocation) const override {
-    static auto& launched = metrics::counter("kernels_launched");
-    launched += length(launches_);
-    const memory::Block memory = memory::block(arena_bytes_ + scratch_bytes_ * invocation.threads);
-    const Frame frame{invocation, kernels_, memory.get(), memory.get() + arena_bytes_,
-                      scratch_bytes_};
-    bool good = true;
-    int next = 0;
-    for (const Run& run : runs_) {
-      Team::gather(run.parallel ? invocation.threads : 1, [&](Team& team) {
-        for (; good && next < run.end; ++next) {
-          const auto launch = [&] { good = launches_[next]->run(frame, team); };
-          invocation.around_kernel ? invocation.around_kernel(next, launch) : launch();
-        }
-      });
+    std::vector<rt::Input> inputs(invocation.inputs.size());
+    std::ranges::transform(invocation.inputs, inputs.begin(), [](const ir::InputBuffer& input) {
+      return rt::Input{input.data, input.derived, input.offset};
+    });
+    rt::Arguments arguments{inputs, invocation.outputs, invocation.params, invocation.threads};
+    arguments.call = [&](int number, std::span<char* const> operands,
+                         std::span<char* const> results) {
+      return externs_[number]->run(operands, results, invocation.params);
+    };
+    if (invocation.around_kernel) {
+      arguments.around = [&](int launch, const std::function<void()>& run) {
+        invocation.around_kernel(launch, run);
+      };
     }
-    return good;
+    return rt::run(plan_, kernels_.code, arguments);
   }
 
   [[nodiscard]] bool derives_from(int input) const override {
-    return std::ranges::any_of(launches_,
-                               [&](const auto& launch) { return launch->derives_from == input; });
+    return input < length(is_weight_) && is_weight_[input];
   }
 
   [[nodiscard]] std::span<const ir::Kernel> kernels() const override { return described_; }
 
   [[nodiscard]] size_t bytes() const override {
-    constexpr size_t kTypicalLaunch = 950;
-    return kernels_.bytes() + launches_.size() * kTypicalLaunch;
+    // A launch's lists take about half as much again as its struct.
+    return kernels_.bytes + plan_.launches.size() * sizeof(plan::Launch) * 3 / 2;
   }
 
  private:
-  // Launches that share one gathering of the threads.
-  struct Run {
-    int end = 0;
-    bool parallel = false;
-  };
-  KernelSet kernels_;
-  std::vector<std::unique_ptr<Launch>> launches_;
-  std::vector<Run> runs_;
+  plan::Plan plan_;
+  LoadedKernels kernels_;
+  std::vector<std::shared_ptr<const ir::ExternCall>> externs_;
+  std::vector<bool> is_weight_;
   std::vector<ir::Kernel> described_;
-  int64_t arena_bytes_;
-  int64_t scratch_bytes_ = 0;
 };
 
-Program plan(const ir::Graph& graph, const CompileOptions& options) {
-  Program program = plan_steps(graph, {Target::host(options.vector_bits), options.winograd});
-  schedule(program);
-  plan_memory(program);
-  return program;
+Target target_for(const CompileOptions& options) {
+  Target target = host(options.vector_bits);
+  target.threads = options.threads;
+  return target;
+}
+
+struct Planned {
+  loops::Program program;
+  Selection selection;
+};
+
+Planned make_plan(const ir::Graph& graph, const Target& target, bool winograd) {
+  Planned planned{make_program(graph, target, CheapestAlgorithms(target, winograd)), {}};
+  if (verifies) verify(planned.program);
+  planned.selection = select(graph, planned.program, target);
+  if (verifies) verify(planned.selection.plan);
+  return planned;
 }
 
 }  // namespace
 
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options) {
   static auto& fused_inplace = metrics::counter("fused_inplace");
-  const Program program = plan(graph, options);
-  fused_inplace += program.fused_in_place;
-  return std::make_unique<CpuExecutable>(program, Target::host(options.vector_bits),
-                                         options.threads);
+  const Target target = target_for(options);
+  Planned planned = make_plan(graph, target, options.winograd);
+  fused_inplace += planned.program.fused_in_place;
+  if (settings::debug.number() >= 4) std::cerr << to_text(planned.program);
+  if (settings::debug.number() >= 3) std::cerr << to_text(planned.selection.plan);
+  return std::make_unique<CpuExecutable>(graph, std::move(planned.selection), target);
 }
 
-std::string listing(const ir::Graph& graph, const CompileOptions& options, bool assembly) {
-  const Program program = plan(graph, options);
-  KernelSet kernels(Target::host(options.vector_bits));
+plan::Bundle bundle(const ir::Graph& graph, const CompileOptions& options) {
+  const Target target = target_for(options);
+  Selection selection = make_plan(graph, target, options.winograd).selection;
+  plan::Bundle result{std::move(selection.plan), {}};
+  for (const KernelTable::Entry& kernel : selection.kernels.entries()) {
+    result.images.push_back(link(compile_kernel(kernel.spec, target, Form::Object)));
+  }
+  return result;
+}
+
+std::string listing(const ir::Graph& graph, const CompileOptions& options, const std::string& form,
+                    bool example) {
+  const Target target = example ? Target{.vector_bytes = 32, .threads = 2} : target_for(options);
+  const auto [program, selection] = make_plan(graph, target, options.winograd);
+  if (form == "loops") return to_text(program);
+  if (form == "plan") return to_text(selection.plan);
+  LAZULI_ASSERT(!example && (form == "llvm" || form == "assembly"));
+  const bool assembly = form == "assembly";
   std::string text;
-  for (const Step& step : program.steps) {
-    const size_t known = kernels.requested().size();
-    make_launch(step, program, kernels);
-    for (const KernelSpec& spec : kernels.requested().subspan(known)) {
-      text += (assembly ? "# " : "; ") + describe(step) + "\n";
-      text += compile_kernel(spec, kernels.target(), assembly ? Code::Assembly : Code::LlvmIr);
+  for (int launch = 0, kernel = 0; launch < length(selection.notes); ++launch) {
+    for (; kernel < selection.notes[launch].kernels; ++kernel) {
+      text += (assembly ? "# " : "; ") + selection.plan.launches[launch].name + "\n";
+      text += compile_kernel(selection.kernels.entries()[kernel].spec, target,
+                             assembly ? Form::Assembly : Form::LlvmIr);
     }
   }
   return text;

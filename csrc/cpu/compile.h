@@ -1,7 +1,14 @@
+// The CPU back end, from a graph to something that runs.
 #pragma once
+
+#include <atomic>
 
 #include "ir/executable.h"
 #include "ir/graph.h"
+
+namespace lazuli::plan {
+struct Bundle;
+}
 
 namespace lazuli::cpu {
 
@@ -11,9 +18,18 @@ struct CompileOptions {
   int threads = 1;
 };
 
+// Tests set this: each program and plan is then verified.
+inline std::atomic<bool> verifies = false;
+
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options);
 
-// The LLVM IR or the assembly of each distinct kernel, headed by the first step that uses it.
-std::string listing(const ir::Graph& graph, const CompileOptions& options, bool assembly);
+// The plan with its machine code, for a runtime in another process.
+plan::Bundle bundle(const ir::Graph& graph, const CompileOptions& options);
+
+// `form` is "loops" or "plan"; or "llvm" or "assembly", for each distinct kernel under the name of
+// the first launch that uses it. With `example`, the first two are for the same processor on every
+// host, as the manual shows them: AVX2, two threads, and 512 KiB of second-level cache for each.
+std::string listing(const ir::Graph& graph, const CompileOptions& options, const std::string& form,
+                    bool example = false);
 
 }  // namespace lazuli::cpu

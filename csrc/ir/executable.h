@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/derived.h"
+#include "base/dims.h"
 #include "base/residence.h"
 #include "ir/scalar.h"
 

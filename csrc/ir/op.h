@@ -1,9 +1,22 @@
+// The primitives, and all that is true of each whatever its operands.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
 namespace lazuli::ir {
+
+namespace trait {
+enum : uint8_t {
+  kFloatsOnly = 1,
+  kNoFloats = 2,
+  kMath = 4,  // The C library defines it.
+  kComparison = 8,
+  kView = 16,     // It only rearranges its operand's elements.
+  kProduct = 32,  // It reads its operands many times, so they have to be in memory.
+  kPlaces = 64,   // Elements of its first two operands end up in its result.
+};
+}  // namespace trait
 
 // clang-format off
 // Functions of one float that the C library defines: X(primitive, C name).
@@ -17,50 +30,67 @@ namespace lazuli::ir {
 #define LAZULI_BINARY_MATH_OPS(X) \
   X(Pow, pow) X(Atan2, atan2) X(Hypot, hypot) X(NextAfter, nextafter)
 
-// The other scalar functions. Integers wrap. Div and Rem truncate, and give 0 for an integer
-// divisor of 0. Min and Max keep NaN. A shift by the width or more, or by less than 0, shifts
-// every bit out. Round goes to even. Reinterpret keeps the bits of a type of the same size.
+// The other scalar functions: X(primitive, name, operands, traits). Integers wrap. Div and Rem
+// truncate, and give 0 for an integer divisor of 0. Min and Max keep NaN. A shift by the width or
+// more, or by less than 0, shifts every bit out. Round goes to even. Reinterpret keeps the bits of
+// a type of the same size.
 #define LAZULI_SCALAR_OPS(X) \
-  X(Neg, neg) X(Abs, abs) X(Not, not) X(Sqrt, sqrt) X(Floor, floor) X(Ceil, ceil) \
-  X(Trunc, trunc) X(Round, round) X(Convert, convert) X(Reinterpret, reinterpret) X(Add, add) \
-  X(Sub, sub) X(Mul, mul) X(Div, div) X(Rem, rem) X(Min, min) X(Max, max) X(And, and) X(Or, or) \
-  X(Xor, xor) X(Shl, shl) X(Shr, shr) X(Eq, eq) X(Ne, ne) X(Lt, lt) X(Le, le) X(Select, select) \
-  X(Fma, fma)
+  X(Neg, neg, 1, 0) X(Abs, abs, 1, 0) X(Not, not, 1, kNoFloats) X(Sqrt, sqrt, 1, kFloatsOnly) \
+  X(Floor, floor, 1, kFloatsOnly) X(Ceil, ceil, 1, kFloatsOnly) X(Trunc, trunc, 1, kFloatsOnly) \
+  X(Round, round, 1, kFloatsOnly) X(Convert, convert, 1, 0) X(Reinterpret, reinterpret, 1, 0) \
+  X(Add, add, 2, 0) X(Sub, sub, 2, 0) X(Mul, mul, 2, 0) X(Div, div, 2, 0) X(Rem, rem, 2, 0) \
+  X(Min, min, 2, 0) X(Max, max, 2, 0) X(And, and, 2, kNoFloats) X(Or, or, 2, kNoFloats) \
+  X(Xor, xor, 2, kNoFloats) X(Shl, shl, 2, kNoFloats) X(Shr, shr, 2, kNoFloats) \
+  X(Eq, eq, 2, kComparison) X(Ne, ne, 2, kComparison) X(Lt, lt, 2, kComparison) \
+  X(Le, le, 2, kComparison) X(Select, select, 3, 0) X(Fma, fma, 3, 0)
 
-// Primitives on whole arrays. Their operands and attributes are given in value.h.
+// Primitives on whole arrays: X(primitive, name, traits). value.h gives their operands and
+// attributes.
 #define LAZULI_ARRAY_OPS(X) \
-  X(Input, input) X(Constant, constant) X(Param, param) X(Iota, iota) X(Reshape, reshape) \
-  X(Permute, permute) X(Broadcast, broadcast) X(Slice, slice) X(Window, window) \
-  X(Bitcast, bitcast) X(Pad, pad) X(Concat, concat) X(Update, update) X(Gather, gather) \
-  X(Scatter, scatter) X(Reduce, reduce) X(Scan, scan) X(Dot, dot) X(Conv, conv) \
-  X(ConvFilterGrad, conv_filter_grad) X(Extern, extern_call) X(Result, result) X(Check, check)
-// clang-format on
-
-#define LAZULI_OPS(X) \
-  LAZULI_MATH_OPS(X) LAZULI_BINARY_MATH_OPS(X) LAZULI_SCALAR_OPS(X) LAZULI_ARRAY_OPS(X)
+  X(Input, input, 0) X(Constant, constant, 0) X(Param, param, 0) X(Iota, iota, 0) \
+  X(Reshape, reshape, kView) X(Permute, permute, kView) X(Broadcast, broadcast, kView) \
+  X(Slice, slice, kView) X(Window, window, kView) X(Bitcast, bitcast, 0) X(Pad, pad, kPlaces) \
+  X(Concat, concat, 0) X(Update, update, kPlaces) X(Gather, gather, 0) \
+  X(Scatter, scatter, kPlaces) X(Reduce, reduce, 0) X(Scan, scan, 0) X(Dot, dot, kProduct) \
+  X(Conv, conv, kProduct) X(ConvFilterGrad, conv_filter_grad, kProduct) \
+  X(Extern, extern_call, 0) X(Result, result, 0) X(Check, check, 0)
 
 enum class Op : uint8_t {
-#define X(op, text) op,
-  LAZULI_OPS(X)
+#define X(op, ...) op,
+  LAZULI_MATH_OPS(X) LAZULI_BINARY_MATH_OPS(X) LAZULI_SCALAR_OPS(X) LAZULI_ARRAY_OPS(X)
 #undef X
 };
 
-constexpr const char* name(Op op) {
-#define X(op, text) #text,
-  return std::array{LAZULI_OPS(X)}[static_cast<int>(op)];
-#undef X
-}
+struct OpInfo {
+  const char* name;
+  int arity;  // The number of operands of an elementwise primitive; 0 for the others.
+  int traits;
+};
 
-constexpr bool is_elementwise(Op op) { return op < Op::Input; }
-constexpr bool is_math(Op op) { return op < Op::Neg; }
-constexpr bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
-constexpr bool is_view(Op op) { return op >= Op::Reshape && op <= Op::Window; }
+namespace trait {
+#define UNARY(op, text) OpInfo{#text, 1, kMath | kFloatsOnly},
+#define BINARY(op, text) OpInfo{#text, 2, kMath | kFloatsOnly},
+#define SCALAR(op, text, arity, traits) OpInfo{#text, arity, traits},
+#define ARRAY(op, text, traits) OpInfo{#text, 0, traits},
+inline constexpr std::array kTable{LAZULI_MATH_OPS(UNARY) LAZULI_BINARY_MATH_OPS(BINARY)
+                                   LAZULI_SCALAR_OPS(SCALAR) LAZULI_ARRAY_OPS(ARRAY)};
+#undef UNARY
+#undef BINARY
+#undef SCALAR
+#undef ARRAY
+}  // namespace trait
+// clang-format on
 
-// The number of operands of an elementwise primitive.
-constexpr int arity(Op op) {
-  if (op >= Op::Select) return 3;
-  return op >= Op::Add || (op >= Op::Pow && op < Op::Neg) ? 2 : 1;
-}
+constexpr const OpInfo& info(Op op) { return trait::kTable[static_cast<int>(op)]; }
+constexpr const char* name(Op op) { return info(op).name; }
+constexpr int arity(Op op) { return info(op).arity; }
+constexpr bool has_trait(Op op, int wanted) { return (info(op).traits & wanted) != 0; }
+
+constexpr bool is_elementwise(Op op) { return arity(op) > 0; }
+constexpr bool is_math(Op op) { return has_trait(op, trait::kMath); }
+constexpr bool is_comparison(Op op) { return has_trait(op, trait::kComparison); }
+constexpr bool is_view(Op op) { return has_trait(op, trait::kView); }
+constexpr bool is_product(Op op) { return has_trait(op, trait::kProduct); }
 
 // How Scatter combines when it only overwrites. It, Reduce and Scan also take Add, Mul, Min, Max.
 constexpr Op kReplace = Op::Select;

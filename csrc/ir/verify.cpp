@@ -66,8 +66,8 @@ class Verifier {
     }
     require(node_.dtype == (is_comparison(op) ? DType::Bool : type), "the result's type");
     require(op == Op::Select || !is_half(type), "no arithmetic in 16-bit floats");
-    if (is_math(op) || (op >= Op::Sqrt && op <= Op::Round)) require(is_float(type), "floats only");
-    if (op == Op::Not || (op >= Op::And && op <= Op::Shr)) require(!is_float(type), "no floats");
+    if (has_trait(op, trait::kFloatsOnly)) require(is_float(type), "floats only");
+    if (has_trait(op, trait::kNoFloats)) require(!is_float(type), "no floats");
   }
 
   void indexed(const Node& array, const Dims& space, int first_index) const {
@@ -102,7 +102,7 @@ class Verifier {
   }
 
   void array() const {
-    if (node_.op >= Op::Pad && node_.op <= Op::Scatter && node_.op != Op::Gather) {
+    if (has_trait(node_.op, trait::kPlaces)) {
       require(operand(1).dtype == node_.dtype, "operands have the result's type");
     }
     switch (node_.op) {

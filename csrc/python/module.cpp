@@ -5,8 +5,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/settings.h"
-#include "cpu/disk_cache.h"
-#include "cpu/target.h"
+#include "cpu/compile.h"
+#include "cpu/jit/disk_cache.h"
+#include "cpu/jit/host.h"
 #include "lower/lower.h"
 #include "python/bindings.h"
 #include "runtime/routes.h"
@@ -35,15 +36,16 @@ void bind_settings(py::module_& module) {
 }
 
 void bind_machine(py::module_& module) {
-  module.def("host_vector_bits", [] { return 8 * cpu::Target::host().vector_bytes; });
+  module.def("host_vector_bits", [] { return 8 * cpu::host().vector_bytes; });
   module.def("host_processor", [] {
-    const cpu::Target& host = cpu::Target::host();
+    const loops::Target& host = cpu::host();
     return py::make_tuple(host.cpu, host.features, host.l2_bytes);
   });
   module.def("disk_cache_usage", [] {
     const cpu::disk_cache::Usage usage = cpu::disk_cache::usage();
     return py::make_tuple(usage.readable, usage.writable, usage.entries, usage.bytes);
   });
+  module.def("verify_plans", [](bool on) { cpu::verifies = on; });
   module.def("clear_disk_cache", [] { cpu::disk_cache::trim(0); });
   module.def("clear_trace_cache", &runtime::clear_trace_cache, Unlocked());
   module.attr("LLVM_VERSION") = LLVM_VERSION_STRING;

@@ -117,7 +117,8 @@ void bind_snapshot(py::module_& module) {
              return slots;
            })
       .def("graph_listing", &runtime::graph_listing, Unlocked())
-      .def("kernel_listing", &runtime::kernel_listing, Unlocked());
+      .def("cpu_listing", &runtime::cpu_listing, py::arg("form"), py::arg("example") = false,
+           Unlocked());
 }
 
 py::list kernels_of(const Event& event) {

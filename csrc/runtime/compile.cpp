@@ -74,7 +74,10 @@ stablehlo::Precision matmul_precision() {
 
 int64_t fingerprint() {
   const bool rounds = settings::backend.number() == settings::kXla;
-  return settings::fingerprint() << 2 | (rounds ? static_cast<int64_t>(matmul_precision()) : 0);
+  // A plan says how many threads do each launch.
+  const int64_t threads = settings::backend.number() == settings::kCpu ? at::get_num_threads() : 0;
+  return threads << 32 | settings::fingerprint() << 2 |
+         (rounds ? static_cast<int64_t>(matmul_precision()) : 0);
 }
 
 std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying) {

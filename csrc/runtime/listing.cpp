@@ -28,8 +28,9 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
   return text;
 }
 
-std::string kernel_listing(const Snapshot& snapshot, bool assembly) {
-  return cpu::listing(optimized(snapshot.trace, snapshot.varying).graph, cpu_options(), assembly);
+std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool example) {
+  return cpu::listing(optimized(snapshot.trace, snapshot.varying).graph, cpu_options(), form,
+                      example);
 }
 
 }  // namespace lazuli::runtime

@@ -10,7 +10,7 @@ namespace lazuli::runtime {
 std::string graph_listing(const Snapshot& snapshot, const std::string& format,
                           const std::string& title, bool passes);
 
-// The LLVM IR or the assembly of its kernels.
-std::string kernel_listing(const Snapshot& snapshot, bool assembly);
+// Its loops, plan or kernels, as cpu::listing gives them.
+std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool example);
 
 }  // namespace lazuli::runtime

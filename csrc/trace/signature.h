@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/dims.h"
 #include "base/lru.h"
 #include "ir/scalar.h"
 #include "trace/operator.h"

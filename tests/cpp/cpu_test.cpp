@@ -3,16 +3,18 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 #include <functional>
 #include <random>
 #include <thread>
 
 #include "base/settings.h"
+#include "base/text.h"
 #include "cpu/compile.h"
-#include "cpu/plan/program.h"
 #include "ir/arithmetic.h"
 #include "ir/interpreter.h"
 #include "passes/passes.h"
+#include "plan/plan.h"
 
 namespace lazuli::ir {
 namespace {
@@ -24,13 +26,25 @@ Graph graph_of(const std::function<Value(Value)>& build, bool in_place = false) 
   const Value x = reshape(input(graph, 0, DType::F32, kElements), {2, 6, 10, 12});
   graph.outputs.push_back({build(x).id(), in_place ? 0 : -1});
   passes::optimize(graph);
+  cpu::verifies = true;
   return graph;
 }
 
-// Inputs are small integers, so sums are exact in any order.
-std::vector<float> run(const Executable& executable, const Graph& graph, int threads = 2) {
+Value narrowed(Value x, int dim, int64_t size) {
+  Box box = Box::whole(x.shape());
+  box.sizes[dim] = size;
+  return slice(x, box);
+}
+
+// Their sums are exact in any order.
+std::vector<float> small_integers() {
   std::vector<float> x(kElements);
   for (int i = 0; i < kElements; ++i) x[i] = static_cast<float>(i * i % 13 - 6);
+  return x;
+}
+
+std::vector<float> run(const Executable& executable, const Graph& graph, int threads = 2) {
+  std::vector<float> x = small_integers();
   std::vector<float> y(graph[graph.outputs[0].value].numel());
   std::vector<float>& result = graph.outputs[0].replaces < 0 ? y : x;
   const std::array inputs{InputBuffer{reinterpret_cast<char*>(x.data())}};
@@ -98,29 +112,58 @@ TEST(Cpu, AnInputIsOverwrittenOnlyOnceItHasBeenRead) {
   expect_interpreters_result(graph_of([](Value x) { return permute(x, {3, 2, 1, 0}) + 1; }, true));
 }
 
-cpu::Program planned(const Graph& graph) {
-  cpu::Program program = cpu::plan_steps(graph, {cpu::Target::host()});
-  schedule(program);
-  plan_memory(program);
-  return program;
+// One panel and one tile: there is nothing to share but the sum.
+Value deep_sum(Value x) {
+  const Value long_rows = reshape(concat(Values(25, x), 0), {3, 25 * kElements / 3});
+  return dot(narrowed(long_rows, 1, 11003), permute(narrowed(-long_rows, 1, 11003), {1, 0}), 0, 1);
 }
 
-TEST(Plan, ARowKernelNeedsNoTemporary) {
-  const cpu::Program program = planned(graph_of([](Value x) {
-    const Value weights = exp(x - reduce(x, Op::Max, {3}));
-    return weights / reduce(weights, Op::Add, {3});
-  }));
-  EXPECT_EQ(program.steps.size(), 1);
-  EXPECT_EQ(program.arena_bytes, 0);
+TEST(Threads, PlansForManyThreadsGiveTheSameResults) {
+  const Graph graph = graph_of([](Value x) {
+    const Value wide = reshape(concat(Values(40, x), 0), {240, 240});
+    const Value y = dot(wide, permute(wide, {1, 0}), 0, 1);
+    return concat({reshape(y - reduce(y, Op::Max, {1}), {y.numel()}), reshape(deep_sum(x), {9})},
+                  0);
+  });
+  const std::vector<float> expected = run(*cpu::compile(graph, {0, true, 1}), graph, 1);
+  for (const int planned : {2, 7, 16, 64}) {
+    const auto executable = cpu::compile(graph, {0, true, planned});
+    for (const int threads : {1, 3, planned}) EXPECT_EQ(run(*executable, graph, threads), expected);
+  }
+  expect_interpreters_result(graph_of(deep_sum));
 }
 
-TEST(Plan, BuffersAreReused) {
-  const cpu::Program program = planned(graph_of([](Value x) {
-    for (int i = 0; i < 20; ++i) x = scan(x, Op::Add, 2);
-    return x;
-  }));
-  EXPECT_EQ(program.steps.size(), 20);
-  EXPECT_LT(program.arena_bytes, 3 * kElements * size_of(DType::F32));
+TEST(Bundle, RunsInAProgramWithoutLlvm) {
+  const Graph graph = graph_of([](Value x) {
+    const Value y = dot(x, permute(x, {0, 3, 2, 1}), 1, 1);
+    return atan(y - reduce(y, Op::Max, {1}));  // atan is an import.
+  });
+  const std::string stem = testing::TempDir() + "lazuli_bundle_" + std::to_string(getpid());
+  const std::vector<float> x = small_integers();
+  std::vector<float> y(graph[graph.outputs[0].value].numel());
+  std::ofstream(stem + ".plan") << plan::serialize(cpu::bundle(graph, {0, true, 2}));
+  std::ofstream(stem + ".in")
+      .write(reinterpret_cast<const char*>(x.data()), x.size() * sizeof(float));
+  const std::string size = std::to_string(y.size() * sizeof(float));
+  // NOLINTNEXTLINE(bugprone-command-processor): the words are the test's own.
+  ASSERT_EQ(std::system(str(RUN_BUNDLE, " ", stem, " ", size).c_str()), 0);
+  std::ifstream(stem + ".out").read(reinterpret_cast<char*>(y.data()), y.size() * sizeof(float));
+  EXPECT_EQ(y, run(*make_interpreter(graph), graph));
+  for (const char* ending : {".plan", ".in", ".out"}) std::filesystem::remove(stem + ending);
+
+  std::ostringstream program;
+  program << std::ifstream(RUN_BUNDLE).rdbuf();
+  EXPECT_EQ(program.str().find("4llvm"), std::string::npos);
+}
+
+TEST(Bundle, ReadsBackWholeOrNotAtAll) {
+  const plan::Bundle bundle = cpu::bundle(graph_of(deep_sum), {0, true, 2});
+  const std::string bytes = plan::serialize(bundle);
+  EXPECT_EQ(to_text(plan::deserialize<plan::Bundle>(bytes).plan), to_text(bundle.plan));
+  EXPECT_EQ(plan::serialize(plan::deserialize<plan::Bundle>(bytes)), bytes);
+  for (size_t size = 0; size < bytes.size(); size += 97) {
+    EXPECT_THROW(plan::deserialize<plan::Bundle>(bytes.substr(0, size)), std::invalid_argument);
+  }
 }
 
 TEST(Threads, ShareKernelsTheDiskCacheAndThePool) {
@@ -130,7 +173,7 @@ TEST(Threads, ShareKernelsTheDiskCacheAndThePool) {
     for (int seed = first_seed; seed < first_seed + 12; ++seed) {
       std::mt19937 random(seed);
       const Graph graph = graph_of([&](Value x) { return random_step(x * 3, random); });
-      EXPECT_EQ(run(*cpu::compile(graph, {0, true, 1}), graph, 1),
+      EXPECT_EQ(run(*cpu::compile(graph, {0, true, 2}), graph),
                 run(*make_interpreter(graph), graph));
     }
   };

@@ -9,7 +9,7 @@ import lazuli
 
 def main():
     lazuli.config.cache_size = 2
-    weight = torch.randn(48, 48)
+    weight = torch.randn(480, 48)  # Enough work for several threads.
     on_device = weight.to("lazuli")
 
     def layer(x, w):

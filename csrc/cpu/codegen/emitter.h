@@ -1,10 +1,10 @@
+// The tools that all kernels are emitted with.
 #pragma once
 
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/Module.h>
 
-#include "cpu/kernel.h"
-#include "cpu/target.h"
+#include "cpu/select/kernel.h"
 
 namespace lazuli::cpu {
 

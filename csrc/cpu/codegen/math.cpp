@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "cpu/codegen/emitter.h"
-#include "cpu/codegen/library.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -17,15 +16,27 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLn2High = 0.693145751953125;
 constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
 
+// One lane at a time, through memory: a loop keeps the kernel short.
 Value* call_library(Emitter& e, Op op, DType dtype, const Emitter::Values& operands) {
-  llvm::Type* type = operands[0]->getType();
-  const std::array slots{e.stack_slot(type), e.stack_slot(type)};
-  e.CreateStore(operands.front(), slots[0]);
-  e.CreateStore(operands.back(), slots[1]);
+  llvm::Type* element = e.type_of(dtype);
+  const std::string symbol =
+      std::string(op == Op::Rem ? "fmod" : name(op)) + (dtype == DType::F32 ? "f" : "");
+  const Small<llvm::Type*> parameters(operands.size(), element);
   const llvm::FunctionCallee function = e.GetInsertBlock()->getModule()->getOrInsertFunction(
-      library_symbol(op, dtype), e.getVoidTy(), e.getPtrTy(), e.getPtrTy(), e.getInt64Ty());
-  e.CreateCall(function, {slots[0], slots[1], e.integer(Emitter::lanes_of(operands[0]))});
-  return e.CreateLoad(type, slots[0]);
+      symbol, llvm::FunctionType::get(element, parameters, false));
+  Emitter::Values slots;
+  for (Value* operand : operands) {
+    e.CreateStore(operand, slots.emplace_back(e.stack_slot(operand->getType())));
+  }
+  const int lanes = Emitter::lanes_of(operands[0]);
+  e.loop(e.integer(0), e.integer(lanes), 1, {}, [&](Value* lane, const Emitter::Values& none) {
+    Emitter::Values arguments;
+    for (Value* slot : slots)
+      arguments.push_back(e.CreateLoad(element, e.CreateGEP(element, slot, lane)));
+    e.CreateStore(e.CreateCall(function, arguments), e.CreateGEP(element, slots[0], lane));
+    return none;
+  });
+  return e.CreateLoad(operands[0]->getType(), slots[0]);
 }
 
 class Single {

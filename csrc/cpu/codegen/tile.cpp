@@ -2,11 +2,14 @@
 #include <llvm/IR/IntrinsicsX86.h>
 
 #include "cpu/codegen/emitter.h"
+#include "plan/calls.h"
 
 namespace lazuli::cpu {
 namespace {
 
 using llvm::Value;
+using plan::Segment;
+using plan::TileArguments;
 using Values = Emitter::Values;
 
 #define NUMBER(field) e.word(e.argument(0), offsetof(TileArguments, field) / 8)

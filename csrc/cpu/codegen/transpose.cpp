@@ -1,3 +1,4 @@
+// Transposes a block of memory, a square of vectors at a time.
 #include "cpu/codegen/emitter.h"
 
 namespace lazuli::cpu {

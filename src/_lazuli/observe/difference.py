@@ -74,7 +74,7 @@ class _Comparison:
                 for found in self._of_calls(self.old.calls[i], self.new.calls[j]):
                     yield found._replace(old=range(i, i + 1), new=range(j, j + 1))
         if self.old.snapshot.settings != self.new.snapshot.settings:
-            yield Difference("settings", "", "a setting that decides the generated code changed")
+            yield Difference("settings", "", "a setting or the number of threads changed")
 
     def _of_block(self, block: Block) -> Difference:
         """Calls that only one of the traces has."""

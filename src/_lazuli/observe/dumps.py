@@ -19,9 +19,9 @@ def _listing(event: _C.Event, key: int) -> str:
     state = "compiled" if event.first_run else "cached"
     title = f"trace {key:016x}, {state}, process {os.getpid()}, ended by {Ending.of(event)}"
     text = event.snapshot.graph_listing(notation, title, detail in ("passes", "all"))
-    for form in ("llvm", "assembly"):
+    for form in ("loops", "plan", "llvm", "assembly"):
         if detail in (form, "all"):
-            code = event.snapshot.kernel_listing(form == "assembly")
+            code = event.snapshot.cpu_listing(form)
             lines = [f"## trace {key:016x}, {form}", *code.splitlines()]
             text += "".join(f"{_COMMENT[notation]}{line}\n" for line in lines)
     return text + "\n"

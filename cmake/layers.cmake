@@ -1,0 +1,51 @@
+# Run as a script by every build: fails if a source includes what its folder may not use.
+# A folder may use itself, base, observe, and what its line names. `llvm` and `torch` stand for those
+# libraries' headers. LLVM's containers are open to all but plan and rt, whose target lacks the path.
+cmake_minimum_required(VERSION 3.24)
+set(layers
+    "base"
+    "observe"
+    "ir"
+    "passes ir"
+    "loops ir"
+    "plan"
+    "rt plan"
+    "cpu/select ir loops plan"
+    "cpu/codegen plan cpu/select llvm"
+    "cpu/jit loops plan rt cpu/select cpu/codegen llvm"
+    "cpu ir cpu/select cpu/jit"
+    "stablehlo ir"
+    "xla ir passes stablehlo"
+    "trace ir torch"
+    "lower ir trace torch"
+    "runtime ir passes cpu stablehlo xla trace lower torch"
+    "device ir trace lower runtime torch"
+    "fx ir passes stablehlo trace lower runtime device torch"
+    "python ir cpu cpu/jit stablehlo xla trace lower runtime device fx llvm torch")
+
+function(layer_of path variable)
+  string(REGEX MATCH "^cpu/[a-z]+/|^[A-Za-z0-9]+/" folder "${path}")
+  string(REGEX REPLACE "/$" "" folder "${folder}")
+  string(REGEX REPLACE "^(ATen|c10|pybind11)$" "torch" folder "${folder}")
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+foreach(line IN LISTS layers)
+  separate_arguments(line)
+  list(GET line 0 folder)
+  set(allowed_${folder} ${line} base observe sys)
+endforeach()
+
+file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/*.cpp ${ROOT}/*.h)
+foreach(file IN LISTS files)
+  layer_of(${file} user)
+  file(STRINGS ${ROOT}/${file} includes REGEX "^#include .[A-Za-z0-9]+/")
+  list(FILTER includes EXCLUDE REGEX "<llvm/ADT/")
+  foreach(include IN LISTS includes)
+    string(REGEX MATCH "[A-Za-z0-9]+/[^\">]*" path "${include}")
+    layer_of(${path} used)
+    if(NOT used IN_LIST allowed_${user})
+      message(SEND_ERROR "csrc/${file} includes ${path}, but ${user} may not use ${used}.")
+    endif()
+  endforeach()
+endforeach()

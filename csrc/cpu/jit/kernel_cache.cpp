@@ -1,0 +1,97 @@
+#include "cpu/jit/kernel_cache.h"
+
+#include <mutex>
+
+#include "base/settings.h"
+#include "cpu/jit/disk_cache.h"
+#include "cpu/jit/machine.h"
+#include "observe/metrics.h"
+#include "rt/team.h"
+
+namespace lazuli::cpu {
+namespace {
+
+struct Loaded {
+  std::weak_ptr<void> code;
+  size_t bytes = 0;
+};
+
+struct Resident {
+  std::mutex mutex;
+  std::unordered_map<Words, Loaded, HashWords> kernels;
+  // Kernels outlive their executables for a while: the next shape will want them again.
+  Lru<rt::Code> recent;
+};
+
+// Several models' worth: a training step of a convolutional one has about 60.
+constexpr size_t kRecentKernels = 256;
+// The disk cache is measured again after this share of its bound has been written.
+constexpr int64_t kTrimsPerBound = 16;
+
+Resident& resident() {
+  static auto* const instance = new Resident;
+  return *instance;
+}
+
+plan::Image image_for(const Words& key, const KernelSpec& spec, const Target& target) {
+  static auto& compiled = metrics::counter("kernels_compiled");
+  static std::atomic<int64_t> since_trim = INT64_MAX / 2;
+  const std::string disk_key =
+      target.cpu + target.features +
+      std::string(reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t));
+  if (const std::optional<std::string> stored = disk_cache::read(disk_key)) {
+    return plan::deserialize<plan::Image>(*stored);
+  }
+  static auto& time = metrics::timer("kernel_compile");
+  const int64_t start = metrics::now_ns();
+  plan::Image image = link(compile_kernel(spec, target, Form::Object));
+  time.add(metrics::now_ns() - start);
+  ++compiled;
+  if (settings::cache_read_only) return image;
+  const std::string stored = plan::serialize(image);
+  disk_cache::write(disk_key, stored);
+  since_trim += std::ssize(stored);
+  if (since_trim > settings::disk_cache_bytes.number() / kTrimsPerBound) {
+    since_trim = 0;
+    disk_cache::trim(settings::disk_cache_bytes.number());
+  }
+  return image;
+}
+
+}  // namespace
+
+LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
+  LoadedKernels loaded;
+  std::vector<Words> keys;
+  std::vector<int> missing;
+  Resident& r = resident();
+  // Held throughout, so that threads which want the same kernels compile them once.
+  const std::scoped_lock lock(r.mutex);
+  for (const KernelTable::Entry& entry : table.entries()) {
+    keys.emplace_back(entry.key).push_back(target.vector_bytes);
+    loaded.code.push_back(r.kernels[keys.back()].code.lock());
+    if (!loaded.code.back()) missing.push_back(length(keys) - 1);
+  }
+  std::vector<plan::Image> images(missing.size());
+  rt::Team::gather(missing.size() > 1 ? target.threads : 1, [&](rt::Team& team) {
+    team.run(team.size(), length(missing), [&](int64_t i, int /*thread*/) {
+      images[i] = image_for(keys[missing[i]], table.entries()[missing[i]].spec, target);
+    });
+  });
+  for (int i = 0; i < length(missing); ++i) {
+    loaded.code[missing[i]] = rt::load(images[i]);
+    r.kernels[keys[missing[i]]] = {loaded.code[missing[i]], images[i].bytes.size()};
+  }
+  for (int i = 0; i < length(keys); ++i) {
+    loaded.bytes += r.kernels[keys[i]].bytes;
+    r.recent.put(std::array{reinterpret_cast<int64_t>(loaded.code[i].get())}, loaded.code[i]);
+  }
+  if (r.recent.trim(kRecentKernels) > 0) {
+    std::erase_if(r.kernels, [](const auto& entry) { return entry.second.code.expired(); });
+  }
+  static auto& count = metrics::counter("kernels_resident");
+  count = std::ssize(r.kernels);
+  return loaded;
+}
+
+}  // namespace lazuli::cpu

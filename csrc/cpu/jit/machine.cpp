@@ -1,0 +1,72 @@
+#include "cpu/jit/machine.h"
+
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/CommandLine.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+#include <llvm/TargetParser/Host.h>
+
+#include "base/error.h"
+#include "cpu/codegen/emitter.h"
+
+namespace lazuli::cpu {
+namespace {
+
+const llvm::Target& native_target() {
+  static const llvm::Target* const target = [] {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+    // Kernels are emitted in their final form; strength reduction would only cost time.
+    const std::array options{"lazuli", "-disable-lsr"};
+    llvm::cl::ParseCommandLineOptions(2, options.data(), "", &llvm::nulls());
+    std::string error;
+    return llvm::TargetRegistry::lookupTarget(llvm::Triple(llvm::sys::getProcessTriple()), error);
+  }();
+  LAZULI_ASSERT(target != nullptr);
+  return *target;
+}
+
+// A machine serves one thread at a time, and is dear to make.
+llvm::TargetMachine& machine_for(const Target& target) {
+  thread_local std::unique_ptr<llvm::TargetMachine> machine;
+  if (!machine || machine->getTargetFeatureString() != target.features) {
+    machine.reset(native_target().createTargetMachine(
+        llvm::Triple(llvm::sys::getProcessTriple()), target.cpu, target.features, {},
+        llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
+  }
+  return *machine;
+}
+
+}  // namespace
+
+std::string compile_kernel(const KernelSpec& spec, const Target& target, Form form) {
+  llvm::TargetMachine& machine = machine_for(target);
+  llvm::LLVMContext context;
+  context.setDiscardValueNames(true);
+  llvm::Module module("kernel", context);
+  module.setDataLayout(machine.createDataLayout());
+  module.setTargetTriple(machine.getTargetTriple());
+  std::visit([&](const auto& kernel) { emit_kernel(module, target, kernel); }, spec);
+
+  // The code generator would abort the process on a malformed module.
+  std::string problems;
+  llvm::raw_string_ostream report(problems);
+  if (llvm::verifyModule(module, &report)) internal_error("malformed kernel: ", problems);
+
+  llvm::SmallString<0> code;
+  llvm::raw_svector_ostream out(code);
+  if (form == Form::LlvmIr) {
+    module.print(out, nullptr);
+  } else {
+    using File = llvm::CodeGenFileType;
+    llvm::legacy::PassManager passes;
+    LAZULI_ASSERT(!machine.addPassesToEmitFile(
+        passes, out, nullptr, form == Form::Object ? File::ObjectFile : File::AssemblyFile));
+    passes.run(module);
+  }
+  return code.str().str();
+}
+
+}  // namespace lazuli::cpu

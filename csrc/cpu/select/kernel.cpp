@@ -1,0 +1,42 @@
+#include "cpu/select/kernel.h"
+
+namespace lazuli::cpu {
+namespace {
+
+void append_key(const KernelSpec& spec, Words& key) {
+  const auto add = [&](auto... words) { (key.push_back(static_cast<int64_t>(words)), ...); };
+  add(spec.index());
+  if (const auto* tile = std::get_if<TileKernel>(&spec)) {
+    add(tile->dtype, tile->b_dtype, tile->vectors, tile->paired);
+  } else if (const auto* transpose = std::get_if<TransposeKernel>(&spec)) {
+    add(transpose->element_bytes);
+  } else {
+    const auto& loop = std::get<LoopKernel>(spec);
+    add(loop.axes, loop.vector_axis, loop.columns_outside, loop.groups.size(), loop.code.size());
+    for (const LoopKernel::Group& group : loop.groups) {
+      int64_t word = group.element_bytes;
+      for (const LoopKernel::Stride stride : group.strides) word = word << 2 | stride;
+      add(word);
+    }
+    for (const Instr& instr : loop.code) {
+      const auto [a, b, c] = instr.operands;
+      const int64_t group = instr.access < 0 ? 0 : loop.group_of_access[instr.access];
+      add(instr.kind | static_cast<int>(instr.op) << 8 | static_cast<int>(instr.dtype) << 16 |
+              int64_t{instr.access + 1} << 24 | group << 44,
+          int64_t{a + 1} | int64_t{b + 1} << 20 | int64_t{c + 1} << 40);
+      if (instr.kind == Instr::Constant) add(instr.word);
+    }
+  }
+}
+
+}  // namespace
+
+int KernelTable::request(KernelSpec spec) {
+  key_.clear();
+  append_key(spec, key_);
+  const auto [entry, is_new] = numbers_.try_emplace(key_, length(entries_));
+  if (is_new) entries_.push_back({std::move(spec), key_});
+  return entry->second;
+}
+
+}  // namespace lazuli::cpu

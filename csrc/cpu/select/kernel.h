@@ -1,0 +1,72 @@
+// What machine code is generated from. No size appears here: sizes are arguments, so one kernel
+// serves every layer and every shape of the same structure. plan/calls.h says how each is called.
+#pragma once
+
+#include <unordered_map>
+#include <variant>
+
+#include "base/dims.h"
+#include "loops/instr.h"
+#include "loops/target.h"
+
+namespace lazuli::cpu {
+
+using ir::DType;
+using ir::Op;
+using loops::Instr;
+using loops::Target;
+
+// Loops over rows and columns, and inside them over any reduced axes.
+struct LoopKernel {
+  enum Stride : uint8_t { Zero, Unit, Any };
+  // Accesses that move together.
+  struct Group {
+    int element_bytes;
+    Small<Stride, 8> strides;
+  };
+  static constexpr int kRows = 0;
+  static constexpr int kColumns = 1;
+
+  std::vector<Instr> code;
+  std::vector<Group> groups;
+  Small<int, 8> group_of_access;
+  int axes = 2;
+  int vector_axis = kColumns;    // That, the last reduced axis, or -1.
+  bool columns_outside = false;  // What all rows share then stays in registers.
+};
+
+// One register tile of a product.
+struct TileKernel {
+  // With this for `vectors`, vectors run along the summed dimension instead of along columns.
+  static constexpr int kFewRows = 0;
+  DType dtype;
+  DType b_dtype;
+  int vectors;
+  bool paired = false;  // Each F32 element is two bf16, which are multiplied and summed.
+};
+
+struct TransposeKernel {
+  int element_bytes;
+};
+
+using KernelSpec = std::variant<LoopKernel, TileKernel, TransposeKernel>;
+
+// The distinct kernels of one plan.
+class KernelTable {
+ public:
+  struct Entry {
+    KernelSpec spec;
+    Words key;  // Equal exactly for specs that give the same code on one target.
+  };
+
+  // Returns the kernel's number.
+  int request(KernelSpec spec);
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+  std::unordered_map<Words, int, HashWords> numbers_;
+  Words key_;
+};
+
+}  // namespace lazuli::cpu

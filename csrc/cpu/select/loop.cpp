@@ -1,0 +1,190 @@
+// Fits a nest to a loop kernel, and shares it among threads.
+#include "base/error.h"
+#include "cpu/select/selector.h"
+#include "loops/vectorize.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using loops::Access;
+using loops::kOuter;
+using loops::kParams;
+using loops::kReduced;
+using loops::Nest;
+
+// A kernel call should cover this many points, or the loops around it dominate.
+constexpr int64_t kPointsPerCall = 512;
+// With fewer rows, most of a transposed square of registers would be empty.
+constexpr int64_t kFewestRowsTransposed = 4;
+
+bool lies_across(const Access& access, int row, int column, const Target& target) {
+  return access.is_memory() && !access.indirect && access.strides[row] == 1 &&
+         access.strides[column] != 0 && access.strides[column] != 1 &&
+         target.transposes(access.dtype);
+}
+
+void move_axis(Nest& nest, int from, int to) {
+  Dims order = range(0, nest.axes());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  nest.reorder_axes(order);
+}
+
+// Whether most operands are the same for all rows, as a depthwise filter is.
+bool rows_share_most(const Nest& nest, int row) {
+  const auto shared = [&](const Access& a) {
+    return a.is_memory() && a.strides[row] == 0 && a.strides[row + 1] != 0;
+  };
+  return 2 * std::ranges::count_if(nest.accesses, shared) >=
+         std::ranges::count_if(nest.accesses, &Access::is_memory);
+}
+
+// Accesses with equal strides share them in the kernel. Those that are neither 0 nor one element
+// along the vectors are arguments, and are added to `numbers`.
+void group_accesses(const Nest& nest, int row, int vector_axis, LoopKernel& kernel,
+                    Words& numbers) {
+  Small<const Access*, 8> leaders;
+  for (const Access& access : nest.accesses) {
+    const int64_t bytes = access.element_bytes();
+    const auto* same = std::ranges::find_if(leaders, [&](const Access* leader) {
+      return leader->element_bytes() == bytes &&
+             std::equal(access.strides.begin() + row, access.strides.end(),
+                        leader->strides.begin() + row);
+    });
+    kernel.group_of_access.push_back(static_cast<int>(same - leaders.begin()));
+    if (same != leaders.end()) continue;
+    leaders.push_back(&access);
+    LoopKernel::Group& group =
+        kernel.groups.emplace_back(LoopKernel::Group{static_cast<int>(bytes), {}});
+    for (int axis = row; axis < nest.axes(); ++axis) {
+      const int64_t stride = access.strides[axis];
+      const bool unit = stride == 1 && axis == vector_axis;
+      // Rows count as moving even when there is one, which then needs no kernel of its own.
+      const bool still =
+          stride == 0 && (axis != row || access.variable == kParams || kernel.columns_outside);
+      group.strides.push_back(still ? LoopKernel::Zero : unit ? LoopKernel::Unit : LoopKernel::Any);
+      if (!still && !unit) numbers.push_back(stride * bytes);
+    }
+  }
+}
+
+// Rows are cut first, since whole rows stream best. Columns make up for rows that are too few, or
+// that do not divide among the threads.
+void cut_into_tasks(plan::Sweep& sweep, int64_t threads, double cycles) {
+  // Nearer to an even share than this many pieces bring it is not worth shorter rows.
+  constexpr int64_t kMostPiecesToEvenOut = 4;
+  if (threads == 1) return;
+  const auto affordable =
+      static_cast<int64_t>(cycles / (2 * kCyclesWorthAThread * static_cast<double>(threads)));
+  const int64_t wanted = threads * std::clamp<int64_t>(affordable, 1, kTasksPerThread);
+  const int64_t row_units = ceil_div(sweep.rows.size, sweep.rows.unit);
+  const bool enough_rows = row_units >= 4 * wanted || row_units % wanted == 0;
+  const int64_t down = enough_rows ? wanted : row_units;
+  const int64_t to_even_out = std::min(threads / std::gcd(down, threads), kMostPiecesToEvenOut);
+  sweep.rows.parts = down;
+  sweep.columns.parts = std::min(ceil_div(sweep.columns.size, sweep.columns.unit),
+                                 ceil_div(wanted, down) * to_even_out);
+}
+
+}  // namespace
+
+int arrange_axes(Nest& nest, int column, const Target& target) {
+  Dims order = range(0, nest.axes());
+  loops::move_to_front(order, [&](int64_t axis) { return nest.roles[axis] == kOuter; });
+  nest.reorder_axes(order);
+  int outer = static_cast<int>(std::ranges::count(nest.roles, kOuter));
+  if (column >= 0) move_axis(nest, static_cast<int>(inverse(order)[column]), outer - 1);
+  for (; outer < 2; ++outer) nest.insert_axis(0, 1, kOuter);
+
+  int row = outer - 2;
+  if (nest.extents[row] * nest.extents[outer - 1] * nest.extent_of(kReduced) < kPointsPerCall) {
+    for (int axis = row - 1; axis >= 0; --axis) {
+      if (nest.extents[axis] > 2 * nest.extents[row]) row = axis;
+    }
+  }
+  // An operand can be transposed only if it is adjacent along the rows.
+  for (int axis = 0; axis < outer - 1 && outer == nest.axes(); ++axis) {
+    const auto across = [&](const Access& a) { return lies_across(a, axis, outer - 1, target); };
+    if (nest.extents[axis] >= kFewestRowsTransposed && std::ranges::any_of(nest.accesses, across))
+      row = axis;
+  }
+  move_axis(nest, row, outer - 2);
+  return outer;
+}
+
+plan::Loop select_loop(Selector& s, Nest nest, int outer, int vector_axis) {
+  LAZULI_ASSERT(nest.accesses.size() <= plan::kMaxPlaces);
+  const int row = outer - 2;
+  plan::Loop loop{.extents = {nest.extents.begin(), nest.extents.begin() + outer},
+                  .numbers = {nest.extents.begin() + outer, nest.extents.end()}};
+  loop.places.reserve(nest.accesses.size());
+  loop.strides.reserve(outer * nest.accesses.size());
+  for (int axis = 0; axis < outer; ++axis) {
+    for (const Access& access : nest.accesses) {
+      loop.strides.push_back(access.strides[axis] * access.element_bytes());
+    }
+  }
+  const bool may_stage =
+      outer == nest.axes() && vector_axis >= 0 && nest.extents[row] >= kFewestRowsTransposed;
+  LoopKernel kernel{.code = {nest.code.begin(), nest.code.end()},
+                    .axes = nest.axes() - row,
+                    .vector_axis = vector_axis < 0 ? -1 : vector_axis - row,
+                    .columns_outside = may_stage && rows_share_most(nest, row)};
+  // Each vector of columns walks down the rows, which have to stay in cache for the next one.
+  if (kernel.columns_outside) loop.rows_per_call = plan::kBlock;
+  for (int i = 0; i < length(nest.accesses); ++i) {
+    Access& access = nest.accesses[i];
+    loop.places.push_back(s.place(access));
+    const bool is_large =
+        access.variable >= 0 && s.program.variables[access.variable].bytes > s.target.l2_bytes / 2;
+    if (is_large && !access.indirect && access.strides[row] != 0 && access.strides[row + 1] == 1 &&
+        std::ranges::count(loop.places, loop.places.back()) == 1) {
+      loop.streamed.push_back(i);
+    }
+    if (may_stage && lies_across(access, row, row + 1, s.target)) {
+      const int bytes = size_of(access.dtype);
+      loop.staged.push_back(
+          {i, s.result.kernels.request(TransposeKernel{bytes}), bytes, access.written});
+      access.strides[row] = plan::kBlock;
+      access.strides[row + 1] = 1;
+    }
+  }
+  group_accesses(nest, row, vector_axis, kernel, loop.numbers);
+  for (const Instr& instr : nest.code) {
+    if (instr.kind == Instr::Literal)
+      ir::store(&loop.numbers.emplace_back(0), instr.dtype, instr.word);
+  }
+  loop.kernel = s.result.kernels.request(std::move(kernel));
+  return loop;
+}
+
+void select_sweep(Selector& s, const loops::Statement& statement) {
+  Nest nest = statement.nest;
+  nest.coalesce();
+  const auto [axis, cycles] = vectorize(nest, s.target);
+  for (const Access& access : nest.accesses) {
+    if (access.is_memory())
+      s.note().bytes += static_cast<double>(nest.reach(access) * size_of(access.dtype));
+  }
+  const bool along_reduced = axis >= 0 && nest.roles[axis] == kReduced;
+  if (along_reduced) move_axis(nest, axis, nest.axes() - 1);
+  const int outer = arrange_axes(nest, along_reduced ? -1 : axis, s.target);
+  // A single point may as well use the kernel that longer runs do.
+  const bool single = nest.points() == 1 && !statement.sealed;
+  if (single) {
+    for (Access& access : nest.accesses) access.strides.back() = access.variable == kParams ? 0 : 1;
+  }
+  const int vector_axis = along_reduced ? nest.axes() - 1 : axis >= 0 || single ? outer - 1 : -1;
+  plan::Sweep sweep{select_loop(s, std::move(nest), outer, vector_axis)};
+  // Tasks end between vectors, and between the widest squares that are transposed in registers.
+  sweep.rows = {sweep.loop.rows(), 1, sweep.loop.staged.empty() ? 1 : 16};
+  sweep.columns = {sweep.loop.columns(), 1, vector_axis == outer - 1 ? s.target.lanes() : 1};
+  const int threads = threads_for(cycles, s.target);
+  cut_into_tasks(sweep, threads, cycles);
+  s.need_scratch(sweep.loop.scratch_bytes());
+  s.launch().threads =
+      static_cast<int32_t>(std::min<int64_t>(threads, sweep.rows.parts * sweep.columns.parts));
+  s.launch().work = std::move(sweep);
+}
+
+}  // namespace lazuli::cpu

@@ -1,0 +1,260 @@
+// Chooses how a product reads its right operand, how its sum is cut to fit the caches, and how its
+// tiles are shared among threads.
+#include "cpu/select/selector.h"
+#include "loops/winograd.h"
+
+namespace lazuli::cpu {
+namespace {
+
+using loops::Access;
+using loops::Nest;
+using loops::Role;
+using plan::kTileRows;
+
+static_assert(kTileRows == Target::kTileRows);
+
+plan::Axes axes_of(const Nest& nest, Role role) {
+  plan::Axes axes;
+  for (int axis = 0; axis < nest.axes(); ++axis) {
+    if (nest.roles[axis] != role) continue;
+    axes.extents.push_back(nest.extents[axis]);
+    axes.a.push_back(nest.accesses[0].strides[axis] * size_of(nest.accesses[0].dtype));
+    axes.b.push_back(nest.accesses[1].strides[axis] * size_of(nest.accesses[1].dtype));
+  }
+  if (axes.extents.empty()) return {{1}, {0}, {0}};
+  axes.count = product(axes.extents);
+  return axes;
+}
+
+// No chunk is longer than `most`.
+plan::Depth in_chunks(const plan::Axes& axes, int64_t most) {
+  plan::Depth depth{.a_step = axes.a.back(), .b_step = axes.b.back()};
+  const int64_t run = axes.extents.back();
+  const int64_t piece = ceil_div(run, ceil_div(run, most));
+  for (int64_t k = 0; k < axes.count;) {
+    const int64_t size = std::min(piece, run - k % run);
+    if (depth.chunks.empty() || depth.chunks.back().length + size > most)
+      depth.chunks.push_back({});
+    depth.segments.push_back({axes.offset(axes.a, k), axes.offset(axes.b, k), size});
+    depth.chunks.back() = {length(depth.segments), depth.chunks.back().length + size};
+    k += size;
+  }
+  return depth;
+}
+
+std::vector<int32_t> accesses_of(const Nest& nest, int variable) {
+  std::vector<int32_t> positions;
+  for (int i = 0; i < length(nest.accesses); ++i) {
+    if (nest.accesses[i].variable == variable) positions.push_back(i);
+  }
+  return positions;
+}
+
+class ProductSelector {
+ public:
+  ProductSelector(Selector& s, const loops::Statement& statement)
+      : s(s),
+        statement_(statement),
+        work_(*statement.product),
+        a_(work_.operands.accesses[0]),
+        b_(work_.operands.accesses[1]),
+        depth_(axes_of(work_.operands, loops::kDepth)),
+        p{.a = s.place(a_),
+          .b = s.place(b_),
+          .batches = axes_of(work_.operands, loops::kBatch),
+          .rows = axes_of(work_.operands, loops::kRow)} {
+    const int64_t columns = work_.operands.extents.back();
+    const int64_t width = s.target.panel(a_.dtype);
+    p.panels = {columns, ceil_div(columns, width), width};
+    p.column_step = b_.strides.back() * size_of(b_.dtype);
+    p.lanes = s.target.lanes(a_.dtype);
+    p.sums_row_bytes = width * size_of(a_.dtype);
+    panel_bytes_ = depth_.count * width * size_of(b_.dtype);
+    a_bytes_ = p.batches.count * p.rows.count * depth_.count * size_of(a_.dtype);
+  }
+
+  void run() {
+    p.few_rows = work_.winograd_tile == 0 && p.rows.count <= s.target.few_rows() &&
+                 depth_.a.back() == size_of(a_.dtype) && depth_.b.back() == size_of(b_.dtype) &&
+                 depth_.extents.back() >= p.lanes;
+    if (p.few_rows) {
+      p.in_place = in_chunks(depth_, depth_.count);
+      request_tile(TileKernel::kFewRows);
+    } else {
+      // All widths at once: a later shape then finds its own among them.
+      for (int vectors = 1; vectors <= s.target.panel_vectors(); ++vectors) request_tile(vectors);
+      choose_panels();
+    }
+    add_epilogue();
+    lay_out_scratch();
+    share();
+    const int64_t points = p.batches.count * depth_.count * p.panels.size;
+    s.note().flops = (work_.paired ? 4 : 2) * static_cast<double>(work_.operands.points());
+    s.note().bytes = static_cast<double>(work_.operands.reach(a_) * size_of(a_.dtype) +
+                                         points * size_of(b_.dtype));
+    s.launch().work = std::move(p);
+  }
+
+ private:
+  [[nodiscard]] bool b_is_constant() const { return s.program.variables[b_.variable].constant; }
+
+  void request_tile(int vectors) {
+    p.tiles.push_back(
+        s.result.kernels.request(TileKernel{a_.dtype, b_.dtype, vectors, work_.paired}));
+  }
+
+  void choose_panels() {
+    // A chunk of the panel shares the cache with the rows of a, the sums and the next chunk.
+    const int64_t chunk = std::max<int64_t>(64, s.target.l2_bytes / 8 / p.sums_row_bytes);
+    // Rows of b that lie far apart may all fall into a few sets of the cache.
+    constexpr int64_t kScatteredChunk = 128;
+    const int64_t row_bytes = p.panels.unit * size_of(b_.dtype);
+    // Far-apart rows of b are worth gathering only if several tiles will read them.
+    const bool compact = std::abs(depth_.b.back()) <= 2 * row_bytes;
+    if (work_.winograd_tile == 0 && p.column_step == size_of(b_.dtype) &&
+        (compact || p.rows.count <= 4 * kTileRows || panel_bytes_ > s.target.l2_bytes)) {
+      p.in_place = in_chunks(depth_, compact ? chunk : std::min(chunk, kScatteredChunk));
+    }
+    Nest packed = work_.operands;
+    for (int64_t axis = packed.axes() - 1, stride = p.panels.unit; axis >= 0; --axis) {
+      if (packed.roles[axis] != loops::kDepth) continue;
+      packed.accesses[1].strides[axis] = stride;
+      stride *= packed.extents[axis];
+    }
+    packed.coalesce();
+    p.packed = in_chunks(axes_of(packed, loops::kDepth), chunk);
+    p.packed.b_step = row_bytes;
+    add_packing(row_bytes);
+    // What runs only for unusual data is not worth a copy.
+    const bool unusual = statement_.guard.variable >= 0 && statement_.guard.if_any;
+    if (b_is_constant() && !(p.in_place && compact) && !unusual) keep_packed();
+  }
+
+  // The loop packs one panel of one batch; for Winograd, of all its points.
+  void add_packing(int64_t row_bytes) {
+    Nest nest = work_.operands;
+    nest.accesses.erase(nest.accesses.begin());
+    for (int axis = nest.axes() - 1; axis >= 0; --axis) {
+      if (nest.roles[axis] == loops::kBatch || nest.roles[axis] == loops::kRow)
+        nest.fix_axis(axis, 0);
+    }
+    const Access from = nest.accesses.pop_back_val();
+    Dims panel = nest.extents;
+    panel.back() = p.panels.unit;
+    const Access to{
+        .variable = loops::kPanel, .dtype = from.dtype, .strides = row_major_strides(panel)};
+    const int tile = work_.winograd_tile;
+    if (tile != 0) {
+      const int64_t point = p.panels.parts * panel_bytes_ / size_of(from.dtype);
+      loops::winograd::transform(nest, loops::winograd::filter_matrix(tile), {from, work_.taps},
+                                 {to, {(tile + 2) * point, point}});
+    } else {
+      nest.store(to, nest.load(from));
+    }
+    nest.coalesce();
+    std::ranges::fill(nest.roles, loops::kOuter);
+    const int outer = arrange_axes(nest, nest.axes() - 1, s.target);
+    std::vector<int32_t> in_panel = accesses_of(nest, loops::kPanel);
+    p.packing = {select_loop(s, std::move(nest), outer, outer - 1),
+                 std::move(in_panel),
+                 p.batches,
+                 p.panels,
+                 p.lanes,
+                 row_bytes,
+                 panel_bytes_,
+                 tile != 0};
+  }
+
+  void keep_packed() {
+    const plan::Loop& loop = p.packing->loop;
+    Words recipe{work_.winograd_tile, work_.taps[0], work_.taps[1],
+                 size_of(b_.dtype),   p.panels.unit, length(loop.extents)};
+    for (const Words* part : std::initializer_list<const Words*>{
+             &loop.extents, &loop.strides, &p.batches.extents, &p.batches.b}) {
+      recipe.insert(recipe.end(), part->begin(), part->end());
+    }
+    Words key = recipe;
+    key.insert(key.end(), {p.b.index, p.b.offset, length(recipe)});
+    for (const plan::Place::Move& move : p.b.moves) key.insert(key.end(), {move.param, move.bytes});
+    std::vector<plan::Weight>& weights = s.result.plan.weights;
+    const auto [entry, is_new] = s.weights.try_emplace(std::move(key), length(weights));
+    if (is_new) weights.push_back({p.b, *p.packing, std::move(recipe)});
+    p.weight = entry->second;
+    ++weights[p.weight].uses;
+  }
+
+  void add_epilogue() {
+    Nest nest = statement_.nest;
+    nest.coalesce();
+    if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
+    const int outer = nest.axes();
+    p.sums = accesses_of(nest, loops::kAccumulator);
+    p.epilogue = select_loop(s, std::move(nest), outer, outer - 1);
+  }
+
+  void lay_out_scratch() {
+    const bool packs_panels = p.packing && !p.packing->transforms;
+    p.panel_at = std::min(p.rows.count, plan::kMaxBlockRows) * p.sums_row_bytes;
+    p.staging_at = p.panel_at + (packs_panels ? round_up(panel_bytes_, plan::kLine) : 0);
+    s.need_scratch(p.staging_at + std::max(p.epilogue.scratch_bytes(),
+                                           p.packing ? p.packing->loop.scratch_bytes() : 0));
+
+    // The processor's own prefetcher gets no grip on short rows that lie far apart.
+    const int64_t row_length = depth_.count * size_of(a_.dtype);
+    if (depth_.extents.size() == 1 && depth_.a[0] == size_of(a_.dtype) &&
+        row_length <= 16 * plan::kLine && p.rows.a.back() > 2 * row_length &&
+        a_bytes_ > s.target.l2_bytes / 2) {
+      p.fetched_bytes = row_length;
+    }
+  }
+
+  void share() {
+    const loops::ProductSize size{p.batches.count, p.rows.count, depth_.count, p.panels.size,
+                                  a_.dtype};
+    const int threads = threads_for(product_cycles(size, size_of(b_.dtype), s.target), s.target);
+    // Threads that split the rows each read all of b, but keep their rows of a and of the result in
+    // their own caches from one layer to the next.
+    const int64_t panels = p.batches.count * p.panels.parts;
+    const int64_t c_bytes = p.batches.count * p.rows.count * p.panels.size * size_of(a_.dtype);
+    const bool batches_interleave =
+        std::abs(p.rows.a.back()) > std::abs(p.batches.a.back()) && b_is_constant();
+    const bool by_rows = panels * panel_bytes_ < 2 * (a_bytes_ + c_bytes) &&
+                         2 * p.rows.count >= plan::kEpilogueRows * std::max(threads, 2) &&
+                         (p.batches.count == 1 || batches_interleave);
+    p.tasks_if_packed = tasks(threads, by_rows);
+    // A thread that keeps to its rows would pack every panel again for each block.
+    p.tasks = tasks(threads, by_rows && (p.in_place || panels == 1));
+    const int64_t most = panels * std::max(p.tasks.blocks, p.tasks_if_packed.blocks);
+    s.launch().threads = static_cast<int32_t>(std::min<int64_t>(threads, most));
+  }
+
+  // Rows are cut into blocks only as far as caches and an even share for each thread need it.
+  [[nodiscard]] plan::Product::Tasks tasks(int64_t threads, bool by_rows) const {
+    const int64_t panels = p.batches.count * p.panels.parts;
+    const int64_t blocks =
+        ceil_div(p.rows.count, by_rows ? 2 * plan::kEpilogueRows : plan::kMaxBlockRows);
+    const bool even = panels % threads == 0 && p.panels.size % p.panels.unit == 0;
+    const int64_t to_even_out =
+        even ? 1 : std::min(threads, ceil_div(kTasksPerThread * threads, panels));
+    return {std::min(ceil_div(p.rows.count, kTileRows),
+                     round_up(blocks, by_rows ? threads : to_even_out)),
+            by_rows};
+  }
+
+  Selector& s;
+  const loops::Statement& statement_;
+  const loops::Product& work_;
+  const Access& a_;
+  const Access& b_;
+  const plan::Axes depth_;
+  plan::Product p;
+  int64_t panel_bytes_, a_bytes_;
+};
+
+}  // namespace
+
+void select_product(Selector& s, const loops::Statement& statement) {
+  ProductSelector(s, statement).run();
+}
+
+}  // namespace lazuli::cpu

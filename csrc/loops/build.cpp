@@ -1,0 +1,344 @@
+// Walks a graph once, keeping each value as a lazy array for as long as that saves work.
+#include <set>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "loops/convolve.h"
+
+namespace lazuli::loops {
+namespace {
+
+using ir::Id;
+using ir::Node;
+
+// Half of what fusion allows a kernel, so that two lazy operands still fit in one.
+constexpr size_t kMaxLazyInstructions = 48;
+// Operations that cost about as much as storing a value and loading it again.
+constexpr int kMaxRecomputed = 4;
+
+class GraphWalk {
+ public:
+  GraphWalk(const ir::Graph& graph, const Target& target, const Algorithms& algorithms)
+      : graph_(graph), b(target, algorithms), convolver_(b), values_(graph.size()) {}
+
+  Program run() {
+    survey();
+    memory::reserve(b.program.statements,
+                    graph_.size() / 2);  // Statements are large, and dear to move.
+    memory::reserve(b.program.variables, graph_.size());
+    for (Id id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      b.origin = node.origin;
+      if (node.op == Op::Update || node.op == Op::Scatter) save_small_readers(node);
+      Small<Expr, 3> operands;
+      for (const Id operand : node.operands) operands.push_back(take(operand));
+      finish_epilogues(node, operands);
+      settle(id, plan(id, operands));
+    }
+    for (const ir::Output& output : graph_.outputs) add_output(output);
+    return std::move(b.program);
+  }
+
+ private:
+  struct State {
+    std::unique_ptr<Expr> expr;
+    int uses_left = 0;
+    int users = 0;
+    bool leaves = false;      // It is an output, or a rearranged one.
+    bool multiplied = false;  // A product reads it, and so will need it in memory.
+    Dims wanted_order;        // The layout that its user wants, if any.
+  };
+
+  void survey() {
+    inputs_.assign(graph_.num_inputs, -1);
+    for (const Node& node : graph_.nodes) {
+      for (const auto* at = node.operands.begin(); at != node.operands.end(); ++at) {
+        ++values_[*at].uses_left;
+        if (std::find(node.operands.begin(), at, *at) == at) ++values_[*at].users;
+      }
+      if (node.op != Op::Conv || node.shape[1] * graph_[node.operands[0]].shape[2] < 8) continue;
+      Id x = node.operands[0];
+      if (graph_[x].op == Op::Reshape) x = graph_[x].operands[0];
+      if (graph_[x].op == Op::Pad && graph_[x].rank() == node.rank() - 1) {
+        values_[x].wanted_order = joined({0}, range(2, graph_[x].rank()), Dims{1});
+      }
+    }
+    for (Id id = graph_.size() - 1; id >= 0; --id) {
+      const Op op = graph_[id].op;
+      const bool passes_on = values_[id].multiplied && is_view(op) && op != Op::Slice;
+      if (!passes_on && !is_product(op)) continue;
+      for (const Id operand : graph_[id].operands) values_[operand].multiplied = true;
+    }
+    for (const ir::Output& output : graph_.outputs) {
+      Id id = output.value;
+      ++values_[id].uses_left;
+      ++values_[id].users;
+      if (output.replaces >= 0) replaced_.insert(output.replaces);
+      if (graph_[id].op == Op::Reshape) id = graph_[id].operands[0];
+      Dims order = range(0, graph_[id].rank());
+      if (graph_[id].op == Op::Permute) {
+        order = graph_[id].attrs;
+        id = graph_[id].operands[0];
+      }
+      values_[id].leaves = true;
+      values_[id].wanted_order = order;
+    }
+  }
+
+  Expr take(Id id) {
+    State& state = values_[id];
+    if (--state.uses_left > 0) return *state.expr;
+    Expr last = std::move(*state.expr);
+    state.expr.reset();
+    return last;
+  }
+
+  // Whether several users should each compute it again, rather than read it from memory.
+  bool is_cheap(const Expr& e) {
+    int operations = 0;
+    for (const Instr& instr : e.code) {
+      if (instr.kind == Instr::Load && instr.operands[0] >= 0) return false;
+      if (instr.kind != Instr::Scalar) continue;
+      const bool slow = is_math(instr.op) || instr.op == Op::Div || instr.op == Op::Sqrt;
+      operations += slow ? kMaxRecomputed + 1 : 1;
+    }
+    int large = 0;
+    for (const Access& access : e.accesses) {
+      if (access.variable < 0 || e.reach(access) < e.points()) continue;
+      // Otherwise it can be stored instead of its operand, by the kernel that makes that.
+      const bool stays = b.facts[access.variable].shared ||
+                         b.program.variables[access.variable].home == Variable::Input ||
+                         size_of(access.dtype) < size_of(e.dtype());
+      if (operations > 0 && (!stays || ++large > 1)) return false;
+    }
+    return operations <= kMaxRecomputed;
+  }
+
+  // Stores a widened value as it was before.
+  void realize_narrow(Expr& e) {
+    const DType dtype = e.dtype();
+    const Instr& last = e.code.back();
+    if (last.kind == Instr::Scalar && last.op == Op::Convert &&
+        size_of(e.code[last.operands[0]].dtype) < size_of(dtype)) {
+      e.yield(last.operands[0]);
+    }
+    b.realize(e);
+    e.convert(dtype);
+  }
+
+  // The product whose results only this array needs, or -1.
+  int producing_product(const Expr& e) {
+    int latest = -1;
+    for (const Access& access : e.accesses) {
+      if (access.variable < 0 || access.indirect) continue;
+      const Builder::Facts& facts = b.facts[access.variable];
+      if (!facts.shared && facts.writers == 1 && e.reach(access) == e.points() &&
+          e.points() * size_of(access.dtype) == b.program.variables[access.variable].bytes &&
+          b.program.statements[facts.maker].kind == Statement::Multiply) {
+        latest = std::max(latest, facts.maker);
+      }
+    }
+    return latest;
+  }
+
+  // Work on a product's results is cheapest in its own epilogue. So it is finished before it would
+  // be carried into a reduction, or into the epilogue of a later product.
+  void finish_epilogues(const Node& node, std::span<Expr> operands) {
+    const bool reduces = node.op == Op::Reduce && graph_[node.operands[0]].op != Op::Mul;
+    if (!reduces && (!is_elementwise(node.op) || operands.size() < 2)) return;
+    int latest = reduces ? INT32_MAX : -1;
+    for (const Expr& operand : operands) latest = std::max(latest, producing_product(operand));
+    for (Expr& operand : operands) {
+      const int own = producing_product(operand);
+      if (own >= 0 && own < latest) realize_narrow(operand);
+    }
+  }
+
+  void settle(Id id, Expr e) {
+    State& state = values_[id];
+    if (state.uses_left == 0) return;
+    if (e.code.size() > 1 && !is_view(graph_[id].op)) e.add_origin(b.origin);
+    if (!e.code.empty() && e.points() > 0 && !(e.is_stored() && e.accesses[0].variable >= 0)) {
+      if (state.leaves) {
+        b.copy(e, state.wanted_order);
+      } else if (e.code.size() > kMaxLazyInstructions + (state.users == 1 ? unrolled_size(e) : 0) ||
+                 (state.users > 1 && (state.multiplied || !is_cheap(e)))) {
+        realize_narrow(e);
+      }
+    }
+    if (state.users > 1 && e.accesses.size() == 1 && e.accesses[0].variable >= 0)
+      b.facts[e.accesses[0].variable].shared = true;
+    lazy_readers_.resize(b.program.variables.size());
+    for (const Access& access : e.accesses) {
+      if (access.variable >= 0) lazy_readers_[access.variable].push_back(id);
+    }
+    state.expr = std::make_unique<Expr>(std::move(e));
+  }
+
+  // An unrolled window is long already; a little more work is best done in the same kernel.
+  static size_t unrolled_size(const Expr& e) {
+    size_t most = 0;
+    for (const Access& access : e.accesses) {
+      most = std::max<size_t>(most,
+                              std::ranges::count(e.accesses, access.variable, &Access::variable));
+    }
+    return most > 4 && most <= 49 ? 3 * most : 0;
+  }
+
+  // A part of the base that is still wanted after an update is saved now. Left lazy, it would keep
+  // the whole old base alive, and the update would have to copy it.
+  void save_small_readers(const Node& node) {
+    const Expr& base = *values_[node.operands[0]].expr;
+    if (!base.is_stored() || base.accesses[0].variable < 0) return;
+    const int variable = base.accesses[0].variable;
+    if (variable >= length(lazy_readers_)) return;
+    Small<Id, 2>& readers = lazy_readers_[variable];
+    readers.erase(std::ranges::remove_if(readers, [&](Id id) { return !values_[id].expr; }).begin(),
+                  readers.end());
+    for (const Id id : readers) {
+      Expr& e = *values_[id].expr;
+      if (values_[id].uses_left > std::ranges::count(node.operands, id) &&
+          2 * e.points() <= base.points() &&
+          std::ranges::count(e.accesses, variable, &Access::variable) > 0) {
+        b.copy(e, e.natural_dim_order());
+      }
+    }
+  }
+
+  int input_variable(int64_t index, int64_t bytes, bool constant) {
+    if (inputs_[index] < 0) {
+      inputs_[index] = b.new_variable(bytes);
+      Variable& variable = b.program.variables.back();
+      variable.home = Variable::Input;
+      variable.position = index;
+      variable.constant = constant && !replaced_.contains(static_cast<int>(index));
+    }
+    return inputs_[index];
+  }
+
+  Expr plan_call(Id id, std::span<Expr> operands) {
+    const Node& node = graph_[id];
+    Statement statement{.kind = Statement::Call, .call = static_cast<int>(node.attrs[0])};
+    for (Expr& operand : operands) {
+      b.realize_row_major(operand);
+      statement.nest.accesses.push_back(operand.accesses[0]);
+    }
+    statement.results.assign(node.attrs[1], -1);
+    for (Id user = id + 1, left = values_[id].users; left > 0; ++user) {
+      const Node& result = graph_[user];
+      if (result.op != Op::Result || result.operands[0] != id) continue;
+      --left;
+      statement.results[result.attrs[0]] = length(statement.nest.accesses);
+      statement.nest.accesses.push_back(
+          {.variable = b.new_variable(result.bytes()), .dtype = result.dtype, .written = true});
+      result_variables_[user] = statement.nest.accesses.back().variable;
+    }
+    if (graph_.externs[statement.call]->has_effects()) {
+      if (last_effect_ >= 0) statement.after.push_back(last_effect_);
+      last_effect_ = length(b.program.statements);
+    }
+    b.emit(std::move(statement));
+    return {};
+  }
+
+  Expr plan(Id id, std::span<Expr> in) {
+    const Node& node = graph_[id];
+    const Dims& attrs = node.attrs;
+    const Dims& order = values_[id].wanted_order;
+    const auto row_major = [&](int variable) {
+      return Expr::strided(variable, node.dtype, node.shape, row_major_strides(node.shape));
+    };
+    if (node.numel() == 0) {
+      Expr nothing = Expr::scalar_number(node.dtype, 0);
+      nothing.broadcast(node.shape);
+      return nothing;
+    }
+    switch (node.op) {
+      case Op::Input: return row_major(input_variable(attrs[0], node.bytes(), attrs[1] == 0));
+      case Op::Constant: return Expr::scalar_number(node.dtype, attrs[0]);
+      case Op::Iota: return row_major(kCounter);
+      case Op::Param: {
+        Expr e = row_major(kParams);
+        e.accesses[0].offset = attrs[0];
+        return e;
+      }
+      case Op::Reshape: b.reshape(in[0], node.shape); break;
+      case Op::Permute: in[0].permute(attrs); break;
+      case Op::Broadcast: b.broadcast(in[0], node.shape); break;
+      case Op::Slice: b.slice(in[0], ir::Box::of(node, node.shape)); break;
+      case Op::Window: b.window(in[0], attrs[0], node.shape.back(), attrs[1], attrs[2]); break;
+      case Op::Bitcast:
+        if (!is_whole_variable(in[0])) b.copy(in[0], range(0, in[0].rank()));
+        return row_major(in[0].accesses[0].variable);
+      case Op::Pad: return pad(b, std::move(in[0]), in[1], attrs, node.shape, order);
+      case Op::Concat: return concat(b, in, attrs[0], node.shape, order);
+      case Op::Update: {
+        const ir::Box box = ir::Box::of(node, in[1].shape);
+        return update(b, std::move(in[0]), std::move(in[1]), box, order);
+      }
+      case Op::Gather: return gather(b, std::move(in[0]), in.subspan(1), attrs, node.shape);
+      case Op::Scatter:
+        return scatter(b, std::move(in[0]), std::move(in[1]), in.subspan(2), attrs,
+                       static_cast<Op>(attrs.back()), order);
+      case Op::Reduce: return reduce(b, std::move(in[0]), static_cast<Op>(attrs[0]), node.shape);
+      case Op::Scan: return scan(b, std::move(in[0]), static_cast<Op>(attrs[0]), attrs[1]);
+      case Op::Dot:
+        return multiply(b, std::move(in[0]), std::move(in[1]), static_cast<int>(attrs[0]),
+                        static_cast<int>(attrs[1]));
+      case Op::Conv: return convolver_.forward(node, std::move(in[0]), std::move(in[1]));
+      case Op::ConvFilterGrad:
+        in[0] = convolver_.filter_grad(node, std::move(in[0]), std::move(in[1]));
+        // The optimizer wants it as the filter lies, and that is how it leaves.
+        if (!order.empty()) b.copy(in[0], order);
+        break;
+      case Op::Extern: return plan_call(id, in);
+      case Op::Result: return row_major(result_variables_.at(id));
+      case Op::Check:
+        b.realize(in[0]);
+        b.emit({.kind = Statement::Check, .nest = std::move(in[0])});
+        return {};
+      default: return b.apply(node.op, node.dtype, in);
+    }
+    return std::move(in[0]);
+  }
+
+  bool is_whole_variable(const Expr& e) {
+    return e.is_row_major() && e.accesses[0].variable >= 0 && e.accesses[0].offset == 0 &&
+           e.accesses[0].moves.empty() && e.points() * size_of(e.dtype()) == b.variable_of(e).bytes;
+  }
+
+  void add_output(const ir::Output& output) {
+    Expr e = take(output.value);
+    const int replaces = output.replaces < 0
+                             ? -1
+                             : input_variable(output.replaces, graph_[output.value].bytes(), false);
+    const bool unchanged = is_whole_variable(e) && e.accesses[0].variable == replaces;
+    if (!unchanged) {
+      if (!is_whole_variable(e) || b.variable_of(e).home != Variable::Nowhere) {
+        b.copy(e, range(0, e.rank()));
+      }
+      b.variable_of(e).home = Variable::Output;
+      b.variable_of(e).position = length(b.program.outputs);
+    }
+    b.program.outputs.push_back({e.accesses[0].variable, replaces});
+  }
+
+  const ir::Graph& graph_;
+  Builder b;
+  Convolver convolver_;
+  std::vector<State> values_;
+  // For each variable, the values that read it and may still have users.
+  std::vector<Small<Id, 2>> lazy_readers_;
+  std::vector<int> inputs_;
+  std::set<int> replaced_;
+  std::map<Id, int> result_variables_;
+  int last_effect_ = -1;
+};
+
+}  // namespace
+
+Program build(const ir::Graph& graph, const Target& target, const Algorithms& algorithms) {
+  return GraphWalk(graph, target, algorithms).run();
+}
+
+}  // namespace lazuli::loops

@@ -1,0 +1,171 @@
+#include "loops/builder.h"
+
+#include "base/error.h"
+
+namespace lazuli::loops {
+namespace {
+
+// Whether computing an element again costs about as little as loading it would.
+bool is_free(const Expr& e) {
+  const bool scalar = std::ranges::all_of(e.accesses, [&](const Access& access) {
+    return !access.is_memory() && e.reach(access) == 1;
+  });
+  return scalar || std::ranges::all_of(e.code, [](const Instr& instr) {
+           return instr.kind == Instr::Scalar ? instr.op == Op::Convert : instr.operands[0] < 0;
+         });
+}
+
+}  // namespace
+
+int Builder::new_variable(int64_t bytes) {
+  program.variables.push_back({.bytes = bytes});
+  facts.emplace_back();
+  return length(program.variables) - 1;
+}
+
+Expr Builder::allocate(DType dtype, const Dims& shape, DimsRef dim_order) {
+  return Expr::strided(new_variable(product(shape) * size_of(dtype)), dtype, shape,
+                       dense_strides(shape, dim_order));
+}
+
+void Builder::emit(Statement statement) {
+  Nest& nest = statement.nest;
+  const bool elementwise = statement.kind == Statement::Loop && !contains(nest.roles, kReduced);
+  if (!elementwise || nest.origins.empty()) nest.add_origin(origin);
+  int maker = -1;
+  for (const Access& read : nest.accesses) {
+    if (!elementwise || statement.sealed || read.variable < 0 || read.written) continue;
+    const bool whole =
+        nest.reach(read) == nest.points() && !read.indirect &&
+        nest.points() * size_of(read.dtype) == program.variables[read.variable].bytes;
+    if (whole) maker = std::max(maker, facts[read.variable].maker);
+  }
+  statement.for_each_use([&](int variable, bool written) {
+    if (!written) return;
+    ++facts[variable].writers;
+    facts[variable].maker = maker >= 0 ? maker : length(program.statements);
+  });
+  statement.guard = guard;
+  program.statements.push_back(std::move(statement));
+}
+
+void Builder::store(Expr destination, Expr value, bool sealed) {
+  if (destination.points() == 0) return;
+  value.broadcast(destination.shape);
+  if (!align(destination, value)) {
+    copy(value, range(0, value.rank()));
+    LAZULI_ASSERT(align(destination, value));
+  }
+  value.store(destination.accesses[0], value.value());
+  std::ranges::fill(value.roles, kOuter);
+  // A flipped operand is read forwards, which may make it a plain transposition.
+  for (int axis = 0; axis < value.axes(); ++axis) {
+    const bool flipped = value.accesses.size() == 2 && value.accesses[0].strides[axis] < 0;
+    if (flipped && value.accesses[1].strides[axis] > 1) value.reverse_axis(axis);
+  }
+  value.reorder_axes(stride_order(destination.accesses[0].strides));
+  value.coalesce();
+  emit({.sealed = sealed, .nest = std::move(value)});
+}
+
+void Builder::realize(Expr& e) {
+  if (e.is_stored() && e.accesses[0].variable >= 0) return;
+  // Along an axis where nothing changes, one element is enough.
+  Expr distinct = e;
+  Dims kept = e.extents;
+  for (int axis = e.axes() - 1; axis >= 0; --axis) {
+    const auto moves = [&](const Access& access) { return access.strides[axis] != 0; };
+    if (std::ranges::any_of(e.accesses, moves)) continue;
+    distinct.fix_axis(axis, 0);
+    kept[axis] = 1;
+  }
+  Access result{.variable = new_variable(product(kept) * size_of(e.dtype())), .dtype = e.dtype()};
+  result.strides = dense_strides(distinct.extents, distinct.natural_axis_order());
+  Expr destination = distinct.reading(result);
+  store(std::move(destination), std::move(distinct));
+  for (int axis = 0; axis < e.axes(); ++axis) {
+    if (kept[axis] == 1) result.strides.insert(result.strides.begin() + axis, 0);
+  }
+  e = e.reading(result);
+  e.coalesce();
+}
+
+void Builder::copy(Expr& e, DimsRef dim_order) {
+  Expr destination = allocate(e.dtype(), e.shape, dim_order);
+  store(destination, std::move(e));
+  e = std::move(destination);
+}
+
+void Builder::realize_whole(Expr& e) {
+  e.coalesce();
+  if (e.is_whole()) {
+    realize(e);
+  } else {
+    copy(e, e.natural_dim_order());
+  }
+}
+
+void Builder::realize_row_major(Expr& e) {
+  if (!e.is_row_major() || e.accesses[0].variable < 0) copy(e, range(0, e.rank()));
+}
+
+void Builder::reshape(Expr& e, const Dims& shape) {
+  if (e.reshape(shape)) return;
+  copy(e, range(0, e.rank()));
+  LAZULI_ASSERT(e.reshape(shape));
+}
+
+void Builder::broadcast(Expr& e, const Dims& shape) {
+  if (product(shape) > e.points() && !is_free(e)) realize(e);
+  e.broadcast(shape);
+}
+
+void Builder::slice(Expr& e, const ir::Box& box) {
+  for (int dim = 0; dim < e.rank(); ++dim) {
+    const auto attempt = [&] {
+      return e.slice(dim, box.starts[dim], box.sizes[dim], box.steps[dim], box.params[dim]);
+    };
+    if (attempt()) continue;
+    realize_whole(e);
+    LAZULI_ASSERT(attempt());
+  }
+}
+
+void Builder::narrow(Expr& e, int64_t dim, int64_t start, int64_t size) {
+  ir::Box box = ir::Box::whole(e.shape);
+  box.starts[dim] = start;
+  box.sizes[dim] = size;
+  slice(e, box);
+}
+
+void Builder::window(Expr& e, int64_t dim, int64_t size, int64_t step, int64_t dilation) {
+  if (size > step && !is_free(e)) realize(e);
+  if (e.window(dim, size, step, dilation)) return;
+  realize_whole(e);
+  LAZULI_ASSERT(e.window(dim, size, step, dilation));
+}
+
+int Builder::merge(Expr& into, Expr other) {
+  broadcast(other, into.shape);
+  if (!align(into, other)) {
+    realize_whole(other);
+    LAZULI_ASSERT(align(into, other));
+  }
+  return into.append(other);
+}
+
+Expr Builder::apply(Op op, DType dtype, std::span<Expr> operands) {
+  Dims shape;
+  for (const Expr& operand : operands) shape = ir::broadcast_shapes(shape, operand.shape);
+  Expr e = std::move(operands[0]);
+  broadcast(e, shape);
+  std::array values{e.value(), -1, -1};
+  for (int i = 1; i < length(operands); ++i) {
+    e.windowed |= operands[i].windowed;
+    values[i] = merge(e, std::move(operands[i]));
+  }
+  e.yield(e.scalar(op, dtype, values[0], values[1], values[2]));
+  return e;
+}
+
+}  // namespace lazuli::loops

@@ -1,0 +1,228 @@
+#include "loops/convolve.h"
+
+#include "base/error.h"
+#include "loops/winograd.h"
+
+namespace lazuli::loops {
+namespace {
+
+DimsRef spatial(const Dims& shape) { return DimsRef(shape).subspan(3); }
+
+Expr zero(DType dtype) { return Expr::scalar_number(dtype, 0); }
+
+bool has_adjacent_channels(const Expr& x) {
+  const Dims channels = x.axes_of(x.shape[2] > 1 ? 2 : 1);
+  return channels.empty() || x.natural_axis_order().back() == channels.back();
+}
+
+// Applies a Winograd transform to the last two dimensions. `order` is the result's layout.
+Expr transform(Builder& b, Expr x, const winograd::Matrix& matrix, const Dims& order) {
+  b.realize_whole(x);
+  Dims shape = x.shape;
+  shape.pop_back_n(2);
+  shape.append(2, length(matrix));
+  Expr result = b.allocate(x.dtype(), shape, order);
+  const auto square = [](Expr e) {
+    const int rank = e.rank();
+    const Dims strides = e.dim_strides();
+    for (int i = 0; i < 2; ++i) e.fix_axis(e.axes() - 1, 0);
+    return winograd::Square{e.accesses[0], {strides[rank - 2], strides[rank - 1]}};
+  };
+  const winograd::Square to = square(result);
+  Nest nest{{result.extents.begin(), result.extents.end() - 2}, {}, {}, {}};
+  nest.roles.assign(nest.extents.size(), kOuter);
+  winograd::transform(nest, matrix, square(x), to);
+  nest.reorder_axes(stride_order(to.first.strides));
+  nest.coalesce();
+  b.emit({.sealed = true, .nest = std::move(nest)});
+  return result;
+}
+
+// [n, 1, c, h, w], cut into squares, as [points, n, tiles down, tiles across, c].
+Expr transform_tiles(Builder& b, Expr x, const winograd::Matrix& matrix, int tile) {
+  const int64_t side = length(matrix);
+  for (const int dim : {3, 4}) b.window(x, dim, length(matrix[0]), tile, 1);
+  Expr result = transform(b, std::move(x), matrix, {0, 3, 4, 5, 6, 1, 2});
+  const Dims s = result.shape;
+  result.permute(Dims{5, 6, 0, 3, 4, 1, 2});
+  b.reshape(result, {side * side, s[0], s[3], s[4], s[2]});
+  return result;
+}
+
+}  // namespace
+
+Convolver::Prepared& Convolver::prepared(const ir::Node& node) {
+  const Dims key = joined({node.operands[0]}, ir::Sliding::of(node).before);
+  return prepared_[Words(key.begin(), key.end())];
+}
+
+Expr Convolver::padded(const ir::Node& node, Expr x, const Dims& needed) {
+  const Dims before = joined({0, 0, 0}, ir::Sliding::of(node).before);
+  std::optional<Expr>& known = prepared(node).padded;
+  const auto covers = [&](const Dims& shape) {
+    return std::ranges::equal(spatial(shape), needed, std::greater_equal());
+  };
+  if (known && covers(known->shape)) return *known;
+  Dims shape = x.shape;
+  for (int i = 3; i < x.rank(); ++i) shape[i] = std::max(shape[i] + before[i], needed[i - 3]);
+  // With few channels, as in an image, any layout does as well.
+  const bool moves_channels = !has_adjacent_channels(x) && x.shape[1] * x.shape[2] >= 8;
+  x.convert(widened(x.dtype()));
+  if (shape != x.shape) {
+    const Expr fill = zero(x.dtype());
+    const Dims order = moves_channels ? channels_last(x.rank()) : Dims();
+    x = pad(b, std::move(x), fill, before, shape, order);
+  } else if (moves_channels) {
+    b.copy(x, channels_last(x.rank()));
+  } else {
+    b.realize(x);
+  }
+  return *(known = std::move(x));
+}
+
+// As [n, group, channel, positions..., kernel...].
+Expr Convolver::windows(const ir::Node& node, Expr x, DimsRef positions, DimsRef kernel) {
+  const ir::Sliding sliding = ir::Sliding::of(node);
+  Dims needed;
+  for (int i = 0; i < length(kernel); ++i) {
+    needed.push_back((positions[i] - 1) * sliding.strides[i] +
+                     (kernel[i] - 1) * sliding.dilations[i] + 1);
+  }
+  x = padded(node, std::move(x), needed);
+  for (int i = 0; i < length(kernel); ++i) {
+    b.window(x, 3 + i, kernel[i], sliding.strides[i], sliding.dilations[i]);
+    b.narrow(x, 3 + i, 0, positions[i]);
+  }
+  return x;
+}
+
+Expr Convolver::transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile) {
+  const Dims needed{round_up(positions[0], tile) + 2, round_up(positions[1], tile) + 2};
+  Prepared& known = prepared(node);
+  if (known.tile == tile && known.transformed->shape[2] == ceil_div(positions[0], tile) &&
+      known.transformed->shape[3] == ceil_div(positions[1], tile)) {
+    return *known.transformed;
+  }
+  x = padded(node, std::move(x), needed);
+  for (int i = 0; i < 2; ++i) b.narrow(x, 3 + i, 0, needed[i]);
+  known.tile = tile;
+  return *(known.transformed =
+               transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile));
+}
+
+// The side of Winograd's output tile, or 0 for a direct convolution.
+int Convolver::choose_tile(const ir::Node& node, const Expr& x, const Dims& filter_shape,
+                           DimsRef positions, bool constant_filter) {
+  const ir::Sliding sliding = ir::Sliding::of(node);
+  if (x.dtype() != DType::F32 || filter_shape[0] != 1 ||
+      to_dims(spatial(filter_shape)) != Dims{3, 3} || sliding.strides != Dims{1, 1} ||
+      sliding.dilations != Dims{1, 1}) {
+    return 0;
+  }
+  return b.algorithms.winograd_tile(
+      {x.shape[0], positions[0], positions[1], filter_shape[2], filter_shape[1], constant_filter});
+}
+
+Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
+  const int rank = node.rank();
+  const int dims = rank - 3;
+  const Dims filter_shape = filter.shape;
+  const DimsRef positions = spatial(node.shape);
+  const bool constant = filter.is_stored() && filter.is_whole() &&
+                        filter.accesses[0].variable >= 0 && b.variable_of(filter).constant;
+
+  if (const int tile = choose_tile(node, x, filter_shape, positions, constant); tile != 0) {
+    const int64_t side = tile + 2;
+    const int64_t filters = filter_shape[1];
+    Expr tiles = transformed_input(node, std::move(x), positions, tile);
+    ProductHints hints{.batch_inside_rows = true};
+    if (constant) {
+      const Dims strides = filter.dim_strides();
+      hints.winograd_tile = tile;
+      hints.taps = {strides[3], strides[4]};
+      for (const int dim : {3, 4}) b.narrow(filter, dim, 0, 1);
+      b.reshape(filter, {filters, filter_shape[2]});
+      filter.permute(Dims{1, 0});
+      filter.broadcast({side * side, filter_shape[2], filters});
+    } else {
+      b.copy(filter, Dims{0, 2, 3, 4, 1});
+      filter = transform(b, std::move(filter), winograd::filter_matrix(tile), {0, 3, 4, 2, 1});
+      filter.permute(Dims{3, 4, 0, 2, 1});
+      b.reshape(filter, {side * side, filter_shape[2], filters});
+    }
+    const Dims counts(tiles.shape.begin() + 1, tiles.shape.begin() + 4);
+    Expr y = multiply(b, std::move(tiles), std::move(filter), 1, 1, hints);
+    y.permute(Dims{1, 2, 3, 4, 0});
+    b.reshape(y, joined(counts, Dims{filters, side, side}));
+    y = transform(b, std::move(y), winograd::output_matrix(tile), {0, 1, 4, 2, 5, 3});
+    y.permute(Dims{0, 3, 1, 4, 2, 5});
+    b.reshape(y, {counts[0], 1, filters, counts[1] * tile, counts[2] * tile});
+    b.slice(y, ir::Box::whole(node.shape));
+    return y;
+  }
+
+  x = windows(node, std::move(x), positions, spatial(filter_shape));
+  if (filter_shape[2] == 1 && filter_shape[1] < 4 && filter_shape[0] > 1) {
+    // Depthwise: vectors run across the groups, for which the filter is laid out anew.
+    filter.convert(node.dtype);
+    b.copy(filter, joined(range(2, rank), Dims{0, 1}));
+    b.reshape(filter,
+              joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
+    std::array operands{std::move(x), std::move(filter)};
+    Expr y = reduce(b, b.apply(Op::Mul, node.dtype, operands), Op::Add,
+                    joined(node.shape, Dims(dims, 1)));
+    b.reshape(y, node.shape);
+    return y;
+  }
+  x.permute(joined({1, 0}, range(3, rank + dims), Dims{2}));
+  filter.permute(joined({0}, range(3, rank), Dims{2, 1}));
+  Expr y = multiply(b, std::move(x), std::move(filter), 1, dims + 1, {.batch_inside_rows = true});
+  y.permute(joined({1, 0, rank - 1}, range(2, rank - 1)));
+  return y;
+}
+
+Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
+  const int rank = node.rank();
+  const int dims = rank - 3;
+  const Dims grad_shape = grad.shape;
+  const DimsRef positions = spatial(grad_shape);
+
+  if (const int tile = choose_tile(node, x, node.shape, positions, false); tile != 0) {
+    const int64_t side = tile + 2;
+    Expr tiles = transformed_input(node, std::move(x), positions, tile);
+    const Dims whole{grad_shape[0], 1, grad_shape[2], round_up(positions[0], tile),
+                     round_up(positions[1], tile)};
+    if (whole != grad_shape || !has_adjacent_channels(grad)) {
+      grad = pad(b, std::move(grad), zero(node.dtype), Dims(rank, 0), whole, channels_last(rank));
+    }
+    grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)),
+                           tile);
+    tiles.permute(Dims{0, 4, 1, 2, 3});
+    Expr sums = multiply(b, std::move(tiles), std::move(grad), 1, 3, {.batch_inside_rows = true});
+    sums.permute(Dims{2, 1, 0});
+    b.reshape(sums, {1, node.shape[1], node.shape[2], side, side});
+    return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)),
+                     {0, 2, 3, 4, 1});
+  }
+
+  x = windows(node, std::move(x), positions, spatial(node.shape));
+  if (node.shape[2] == 1 && node.shape[1] < 4 && node.shape[0] > 1) {
+    grad.convert(node.dtype);
+    b.reshape(grad, joined(grad_shape, Dims(dims, 1)));
+    std::array operands{std::move(x), std::move(grad)};
+    Expr terms = b.apply(Op::Mul, node.dtype, operands);
+    terms.windowed = false;
+    Expr sums =
+        reduce(b, std::move(terms), Op::Add,
+               joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
+    b.reshape(sums, node.shape);
+    return sums;
+  }
+  x.permute(joined({1, 2}, range(rank, rank + dims), Dims{0}, range(3, rank)));
+  grad.permute(joined({1, 0}, range(3, rank), Dims{2}));
+  Expr sums = multiply(b, std::move(x), std::move(grad), 1, dims + 1);
+  sums.permute(joined({0, rank - 1}, range(1, rank - 1)));
+  return sums;
+}
+
+}  // namespace lazuli::loops

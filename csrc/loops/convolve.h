@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "loops/builder.h"
+
+namespace lazuli::loops {
+
+// Plans convolutions as products over windows, with channels innermost.
+class Convolver {
+ public:
+  explicit Convolver(Builder& builder) : b(builder) {}
+
+  Expr forward(const ir::Node& node, Expr x, Expr filter);
+  Expr filter_grad(const ir::Node& node, Expr x, Expr grad);
+
+ private:
+  // An input with its padding, and its Winograd transform: a filter's gradient uses them again.
+  struct Prepared {
+    std::optional<Expr> padded;
+    std::optional<Expr> transformed;
+    int tile = 0;
+  };
+  Prepared& prepared(const ir::Node& node);
+  Expr padded(const ir::Node& node, Expr x, const Dims& needed);
+  Expr windows(const ir::Node& node, Expr x, DimsRef positions, DimsRef kernel);
+  Expr transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile);
+  int choose_tile(const ir::Node& node, const Expr& x, const Dims& filter_shape, DimsRef positions,
+                  bool constant_filter);
+
+  Builder& b;
+  std::map<Words, Prepared> prepared_;
+};
+
+// The order of dimensions in which a convolution likes to find [n, group, channel, spatial...].
+inline Dims channels_last(int rank) { return joined({0}, range(3, rank), Dims{1, 2}); }
+
+}  // namespace lazuli::loops

@@ -1,0 +1,303 @@
+// Fusion. A new statement joins one that writes, or also reads, one of its operands, if their loops
+// can be lined up so that each point reads only what the same point writes.
+#include <utility>
+
+#include "base/memory.h"
+#include "loops/stages.h"
+#include "loops/vectorize.h"
+
+namespace lazuli::loops {
+namespace {
+
+// Beyond these a kernel spills registers, and is slow to compile and unlikely to be shared.
+constexpr size_t kMaxInstructions = 96;
+constexpr size_t kMaxAccesses = 28;
+// A later pass over a row finds it in cache only if the row is short enough.
+constexpr int64_t kMaxRowRevisited = 1 << 17;
+// Keeps fusion linear in the program. A host with more followers is long out of the cache anyway.
+constexpr int kMaxStatementsSearched = 256;
+// Enough for the pieces of a padded array.
+constexpr size_t kMaxDirectWriters = 12;
+
+void sort_latest_first(Small<int>& statements) {
+  std::ranges::sort(statements, std::greater());
+  statements.erase(std::ranges::unique(statements).begin(), statements.end());
+}
+
+Dims moving_axes(const Access& access) {
+  Dims axes = stride_order(access.strides);
+  while (!axes.empty() && access.strides[axes.back()] == 0) axes.pop_back();
+  return axes;
+}
+
+Dims still_axes(const Access& access) {
+  Dims axes;
+  for (int axis = 0; axis < length(access.strides); ++axis) {
+    if (access.strides[axis] == 0) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// Gives `guest` the axes of `host`, such that the two given accesses coincide.
+bool line_up(Nest& host, int host_access, Nest& guest, int guest_access, bool host_reduces) {
+  const auto axes = [](const Access& access) {
+    return joined(moving_axes(access), still_axes(access));
+  };
+  if (guest.points() != host.points()) {
+    // The guest may be the work done once for each row.
+    if (!host_reduces || guest.points() != host.extent_of(kOuter) ||
+        contains(guest.roles, kReduced)) {
+      return false;
+    }
+    guest.insert_axis(guest.axes(), host.extent_of(kReduced), kReduced);
+  }
+  Dims host_axes = axes(host.accesses[host_access]);
+  Dims guest_axes = axes(guest.accesses[guest_access]);
+  if (!refine(host, host_axes, guest, guest_axes)) return false;
+  guest.reorder_axes(pick(guest_axes, inverse(host_axes)));
+  return guest.accesses[guest_access].same_place(host.accesses[host_access]);
+}
+
+bool reads_only_own_point(const Nest& host, const Nest& guest,
+                          const std::vector<Small<int, 2>>& writers) {
+  for (const Access& read : guest.accesses) {
+    for (const Access& write : host.accesses) {
+      if (read.written || !write.written || read.variable != write.variable) continue;
+      const bool one_piece = writers[read.variable].size() == 1;
+      if (!one_piece || !read.same_place(write)) return false;
+    }
+  }
+  return true;
+}
+
+// An epilogue's vectors run along the columns, whatever suits the guest.
+bool suits_epilogue(const Nest& host, const Nest& guest, const Target& target) {
+  if (contains(guest.roles, kReduced) || std::ranges::count(host.roles, kColumn) != 1) return false;
+  const int column = host.axes() - 1;
+  // One operand may be transposed on the way. With more, a kernel of its own streams them better.
+  int transposed = 0;
+  for (const Nest* nest : {&host, &guest}) {
+    for (const Access& access : nest->accesses) {
+      const int64_t stride = access.strides[column];
+      if (!access.is_memory() || stride == 1 || (stride == 0 && !access.indirect)) continue;
+      const bool forwarded =
+          nest == &guest && !access.written &&
+          std::ranges::count(host.accesses, access.variable, &Access::variable) > 0;
+      if (forwarded) continue;
+      if (column == 0 || access.strides[column - 1] != 1 || access.indirect ||
+          !target.transposes(access.dtype) || ++transposed > 1) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Takes the statements in the order in which they were built.
+class Fuser {
+ public:
+  Fuser(size_t statements, size_t variables, const Target& target)
+      : target_(target), writers_(variables), last_reader_(variables, -1), joined_(variables, -1) {
+    memory::reserve(done_, statements);
+  }
+
+  void add(Statement statement);
+  std::vector<Statement> finish() { return std::move(done_); }
+
+ private:
+  void wait_for_writers(Statement& statement, int variable);
+  bool waits_for(const Statement& statement, int earlier);
+  bool try_fuse(int into, const Statement& statement);
+  void link(int position, const Statement& statement);
+  int append(Statement statement);
+
+  const Target& target_;
+  std::vector<Statement> done_;
+  std::vector<int> placed_;            // Where in `done_` each statement that was added is.
+  std::vector<Small<int>> followers_;  // For each statement, those that must come after it.
+  std::vector<int> searched_;          // For each statement, the last search that reached it.
+  int searches_ = 0;
+  // For each variable:
+  std::vector<Small<int, 2>> writers_;
+  std::vector<int> last_reader_;
+  std::vector<int> joined_;  // An empty statement that waits for all its writers so far, or -1.
+};
+
+// Many readers of many pieces wait through one statement, so that the edges stay few.
+void Fuser::wait_for_writers(Statement& statement, int variable) {
+  const Small<int, 2>& writers = writers_[variable];
+  if (writers.size() <= kMaxDirectWriters) {
+    statement.after.append(writers.begin(), writers.end());
+    return;
+  }
+  if (joined_[variable] < 0) {
+    Statement join{.sealed = true, .after = {writers.begin(), writers.end()}};
+    sort_latest_first(join.after);
+    joined_[variable] = append(std::move(join));
+  }
+  statement.after.push_back(joined_[variable]);
+}
+
+// Whether `statement` needs, through some other statement, the results of `earlier`.
+bool Fuser::waits_for(const Statement& statement, int earlier) {
+  ++searches_;
+  Small<int, 32> reached{earlier};
+  for (int i = 0; i < length(reached); ++i) {
+    for (const int next : followers_[reached[i]]) {
+      if (std::exchange(searched_[next], searches_) == searches_) continue;
+      if (contains(statement.after, next) || length(reached) > kMaxStatementsSearched) return true;
+      reached.push_back(next);
+    }
+  }
+  return false;
+}
+
+bool Fuser::try_fuse(int into, const Statement& statement) {
+  Statement& host = done_[into];
+  if (host.sealed || !host.has_code() || host.guard != statement.guard ||
+      host.nest.code.size() + statement.nest.code.size() > kMaxInstructions ||
+      host.nest.accesses.size() + statement.nest.accesses.size() > kMaxAccesses) {
+    return false;
+  }
+  const bool host_reduces = host.kind == Statement::Loop && contains(host.nest.roles, kReduced);
+  const bool guest_reduces = contains(statement.nest.roles, kReduced);
+  if (host.nest.points() != statement.nest.points() &&
+      !(host_reduces && host.nest.extent_of(kOuter) == statement.nest.points())) {
+    return false;
+  }
+
+  // The loops are lined up by the largest access to a common variable.
+  int host_anchor = -1;
+  int guest_anchor = -1;
+  int64_t most = 0;
+  for (int g = 0; g < length(statement.nest.accesses); ++g) {
+    const Access& read = statement.nest.accesses[g];
+    if (read.variable < 0 || read.written || read.indirect) continue;
+    for (int h = 0; h < length(host.nest.accesses); ++h) {
+      const Access& other = host.nest.accesses[h];
+      if (other.variable != read.variable || other.offset != read.offset || other.indirect)
+        continue;
+      const int64_t size = statement.nest.reach(read);
+      if (size != host.nest.reach(other) || size <= most) continue;
+      std::tie(most, host_anchor, guest_anchor) = std::tuple(size, h, g);
+    }
+  }
+  if (host_anchor < 0 || waits_for(statement, into)) return false;
+
+  Nest fused = host.nest;
+  Nest guest = statement.nest;
+  if (!line_up(fused, host_anchor, guest, guest_anchor, host_reduces) ||
+      !reads_only_own_point(fused, guest, writers_)) {
+    return false;
+  }
+  if (host.kind == Statement::Multiply) {
+    if (!suits_epilogue(fused, guest, target_)) return false;
+  } else if (contains(guest.roles, kReduced)) {
+    if (host_reduces && guest.roles != fused.roles) return false;
+    fused.roles = guest.roles;
+  }
+  fused.append(guest, true);
+  if (host.kind == Statement::Loop && (host_reduces || guest_reduces)) {
+    if (host_reduces && contains(statement.after, into) &&
+        fused.extent_of(kReduced) > kMaxRowRevisited && statement.nest.points() == fused.points()) {
+      return false;
+    }
+    // Fused code that needs gathers, where the two apart did not, is a loss.
+    const double apart =
+        vectorize(host.nest, target_).cost + vectorize(statement.nest, target_).cost;
+    if (vectorize(fused, target_).cost > 1.5 * apart) return false;
+  }
+  host.nest = std::move(fused);
+  link(into, statement);
+  return true;
+}
+
+// Notes that the statement at `position` now does the work of `statement`.
+void Fuser::link(int position, const Statement& statement) {
+  Small<int>& after = done_[position].after;
+  const bool is_host = &after == &statement.after;
+  for (const int earlier : statement.after) {
+    if (!is_host && (earlier == position || contains(after, earlier))) continue;
+    if (!is_host) after.push_back(earlier);
+    followers_[earlier].push_back(position);
+  }
+  statement.for_each_use([&](int variable, bool written) {
+    if (written) {
+      writers_[variable].push_back(position);
+      joined_[variable] = -1;
+    } else {
+      last_reader_[variable] = position;
+    }
+  });
+}
+
+int Fuser::append(Statement statement) {
+  done_.push_back(std::move(statement));
+  followers_.emplace_back();
+  searched_.push_back(0);
+  link(length(done_) - 1, done_.back());
+  return length(done_) - 1;
+}
+
+void Fuser::add(Statement statement) {
+  for (int& earlier : statement.after) earlier = placed_[earlier];
+  statement.for_each_use([&](int variable, bool written) {
+    // Pieces of one variable do not wait for each other, but an update waits for what it updates.
+    if (!written || statement.sealed) wait_for_writers(statement, variable);
+  });
+  sort_latest_first(statement.after);
+  Small<int, 8> hosts;
+  if (statement.kind == Statement::Loop && !statement.sealed) {
+    hosts.append(statement.after.begin(), statement.after.end());
+    for (const Access& read : statement.nest.accesses) {
+      if (read.variable < 0 || read.written) continue;
+      const int sibling = last_reader_[read.variable];
+      const bool large = statement.nest.reach(read) == statement.nest.points();
+      if (sibling >= 0 && large && !contains(hosts, sibling)) hosts.push_back(sibling);
+    }
+  }
+  const auto* host = std::ranges::find_if(hosts, [&](int at) { return try_fuse(at, statement); });
+  placed_.push_back(host != hosts.end() ? *host : append(std::move(statement)));
+}
+
+// Fusion leaves the stores of values that are now passed in registers.
+void drop_unread_stores(Program& program) {
+  std::vector<int> readers(program.variables.size());
+  const auto count = [&](const Statement& statement, int change) {
+    statement.for_each_use([&](int variable, bool written) {
+      if (!written) readers[variable] += change;
+    });
+  };
+  for (const Statement& statement : program.statements) count(statement, 1);
+  for (Statement& statement : reversed(program.statements)) {
+    if (!statement.has_code()) continue;
+    count(statement, -1);
+    bool stores = false;
+    for (Instr& instr : statement.nest.code) {
+      if (instr.kind != Instr::Store) continue;
+      const int variable = statement.nest.accesses[instr.access].variable;
+      if (readers[variable] == 0 && program.variables[variable].home != Variable::Output) {
+        instr = {.kind = Instr::Constant};
+      } else {
+        stores = true;
+      }
+    }
+    if (stores) {
+      statement.nest.remove_dead_code();
+    } else {
+      statement = {.after = std::move(statement.after)};
+    }
+    count(statement, 1);
+  }
+}
+
+}  // namespace
+
+void fuse(Program& program, const Target& target) {
+  Fuser fuser(program.statements.size(), program.variables.size(), target);
+  for (Statement& statement : program.statements) fuser.add(std::move(statement));
+  program.statements = fuser.finish();
+  drop_unread_stores(program);
+}
+
+}  // namespace lazuli::loops

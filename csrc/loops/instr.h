@@ -1,0 +1,33 @@
+// The instructions of a loop's body.
+#pragma once
+
+#include "ir/scalar.h"
+
+namespace lazuli::loops {
+
+using ir::DType;
+using ir::Op;
+
+// Operands are positions of earlier instructions.
+struct Instr {
+  enum Kind : uint8_t {
+    Scalar,    // `op` of the operands
+    Constant,  // `word`, compiled in
+    Literal,   // `word`, passed as an argument
+    Index,     // the position that `access` has reached, as a number
+    Load,      // from `access`, moved by the optional operand
+    Store,     // the first operand to `access`, moved by the optional second, combined by `op`
+    Reduce,    // the operand combined by `op` over the reduced axes
+    Scan,      // the same, so far
+  };
+  Kind kind = Scalar;
+  Op op = ir::kReplace;
+  DType dtype = DType::F32;
+  int32_t access = -1;
+  std::array<int32_t, 3> operands{-1, -1, -1};
+  ir::Word word = 0;
+
+  bool operator==(const Instr&) const = default;
+};
+
+}  // namespace lazuli::loops

@@ -1,0 +1,240 @@
+// Turns a matmul, or the windows of a convolution, into a product statement.
+#include "base/error.h"
+#include "loops/builder.h"
+
+namespace lazuli::loops {
+namespace {
+
+// The points along which only `moving` changes.
+int64_t own_extent(const Nest& nest, int end, const Access& moving, const Access& still) {
+  int64_t count = 1;
+  for (int axis = 0; axis < end; ++axis) {
+    if (moving.strides[axis] != 0 && still.strides[axis] == 0) count *= nest.extents[axis];
+  }
+  return count;
+}
+
+// Gives the axes roles by what moves along them, whatever dimension they came from: a batch that
+// shares its right operand is just more rows. Returns the order that a product wants them in.
+Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
+  const Dims& a = nest.accesses[0].strides;
+  const Dims& b = nest.accesses[1].strides;
+  int64_t wanted_stride = 0;
+  for (int axis = free_axes - 1; axis >= 0; --axis) {
+    nest.roles[axis] = b[axis] == 0 ? kRow : kBatch;
+    if (a[axis] == 0 && b[axis] != 0 && (wanted_stride == 0 || b[axis] == wanted_stride)) {
+      nest.roles[axis] = kColumn;
+      wanted_stride = b[axis] * nest.extents[axis];
+    }
+    if (first_is_batch && axis == 0) nest.roles[axis] = kBatch;
+  }
+  std::fill(nest.roles.begin() + free_axes, nest.roles.end(), kDepth);
+  Dims order = range(0, nest.axes());
+  std::ranges::sort(order, [&](int64_t i, int64_t j) {
+    if (nest.roles[i] != nest.roles[j]) return nest.roles[i].kind < nest.roles[j].kind;
+    const bool by_stride = nest.roles[i] == kDepth && std::abs(a[i]) != std::abs(a[j]);
+    return by_stride ? std::abs(a[i]) > std::abs(a[j]) : i < j;
+  });
+  return order;
+}
+
+// Where the processor multiplies two adjacent bf16 at once, and both operands lie so along their
+// last summed dimension, each pair passes for one 32-bit element.
+bool pair_up(Expr& left, Expr& right, int right_dim) {
+  const std::array<std::pair<Expr*, int>, 2> operands{
+      {{&left, left.rank() - 1}, {&right, right_dim}}};
+  for (const auto& [e, dim] : operands) {
+    if (e->dtype() != DType::BF16 || e->shape[dim] % 2 != 0) return false;
+    const Access& access = e->accesses[0];
+    const int64_t axis = e->axes_of(dim).back();
+    if (access.strides[axis] != 1 || e->extents[axis] % 2 != 0 || e->extents[axis] < 4 ||
+        access.offset % 2 != 0 || !access.moves.empty() ||
+        std::ranges::count_if(access.strides, [](int64_t stride) { return stride % 2 != 0; }) > 1) {
+      return false;
+    }
+  }
+  if (contains(right.accesses[0].strides, 0)) return false;
+  for (const auto& [e, dim] : operands) {
+    Access& access = e->accesses[0];
+    for (int64_t& stride : access.strides) stride = stride == 1 ? 1 : stride / 2;
+    access.offset /= 2;
+    access.dtype = e->code[0].dtype = DType::F32;
+    e->extents[e->axes_of(dim).back()] /= 2;
+    e->shape[dim] /= 2;
+  }
+  return true;
+}
+
+Expr multiply_and_sum(Builder& b, std::array<Expr, 2> operands, const Dims& shape,
+                      int summed_dims) {
+  const DType dtype = widened(operands[0].dtype());
+  for (Expr& operand : operands) operand.convert(dtype);
+  Expr sums =
+      reduce(b, b.apply(Op::Mul, dtype, operands), Op::Add, joined(shape, Dims(summed_dims, 1)));
+  b.reshape(sums, shape);
+  return sums;
+}
+
+// Spreads both operands, which are in memory, over [batch..., m..., n..., k...].
+void spread(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims) {
+  const int m_end = left.rank() - summed_dims;
+  const int n_begin = batch_dims + summed_dims;
+  const Dims depth(left.shape.begin() + m_end, left.shape.end());
+  const Dims columns(right.shape.begin() + n_begin, right.shape.end());
+  const Dims rows(left.shape.begin(), left.shape.begin() + m_end);
+  right.permute(
+      joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
+  Dims right_shape = right.shape;
+  right_shape.insert(right_shape.begin() + batch_dims, m_end - batch_dims, 1);
+  b.reshape(left, joined(rows, Dims(columns.size(), 1), depth));
+  b.reshape(right, right_shape);
+  left.broadcast(joined(rows, columns, depth));
+  right.broadcast(left.shape);
+  if (align(left, right)) return;
+  // Factors that do not nest are rare; a flat copy of the right operand lines up with any.
+  ir::Box distinct = ir::Box::whole(right.shape);
+  for (int dim = batch_dims; dim < m_end; ++dim) distinct.sizes[dim] = 1;
+  b.slice(right, distinct);
+  b.realize_whole(right);
+  right.broadcast(left.shape);
+  LAZULI_ASSERT(align(left, right));
+}
+
+// Emits the product, which stores its sums at `to`. That has a stride for each free axis.
+void emit_product(Builder& b, Product product, const Dims& order, const Access& to) {
+  Nest& nest = product.operands;
+  const int free_axes = length(to.strides);
+  Dims free_order;
+  std::ranges::copy_if(order, std::back_inserter(free_order),
+                       [&](int64_t axis) { return axis < free_axes; });
+  // The sums are addressed as if their rows were all one panel apart.
+  Nest epilogue{{nest.extents.begin(), nest.extents.begin() + free_axes}, {}, {}, {}};
+  Dims sum_strides(free_axes);
+  int64_t row_stride = b.target.panel(to.dtype);
+  int64_t column_stride = 1;
+  for (const int64_t axis : reversed(free_order)) {
+    int64_t& stride = nest.roles[axis] == kColumn ? column_stride : row_stride;
+    sum_strides[axis] = stride;
+    stride *= nest.extents[axis];
+  }
+  for (int axis = 0; axis < free_axes; ++axis) {
+    epilogue.roles.push_back(nest.roles[axis] == kColumn ? kColumn : kRow);
+  }
+  epilogue.store(
+      to, epilogue.load({.variable = kAccumulator, .dtype = to.dtype, .strides = sum_strides}));
+  epilogue.reorder_axes(free_order);
+  epilogue.coalesce();
+  nest.reorder_axes(order);
+  nest.coalesce();
+  b.emit({.kind = Statement::Multiply,
+          .nest = std::move(epilogue),
+          .product = std::make_unique<Product>(std::move(product))});
+}
+
+// Cuts the longest summed axis into `parts`, each of which has its own sums, and adds those up.
+// `result` has the free axes, and `layout` is their order in memory.
+Expr multiply_in_parts(Builder& b, const Product& whole, int64_t parts, Expr result,
+                       const Dims& layout) {
+  const int free_axes = result.axes();
+  const Dims& extents = whole.operands.extents;
+  const int cut = static_cast<int>(std::max_element(extents.begin() + free_axes, extents.end()) -
+                                   extents.begin());
+  const int64_t size = ceil_div(extents[cut], parts);
+  parts = ceil_div(extents[cut], size);
+  const DType dtype = whole.operands.accesses[0].dtype;
+  Access sums{.variable = b.new_variable(parts * result.points() * size_of(dtype)),
+              .dtype = dtype,
+              .strides = joined({result.points()}, dense_strides(result.extents, layout))};
+  const auto emit_parts = [&](int64_t first, int64_t count, int64_t depth) {
+    if (count == 0 || depth == 0) return;
+    Product some = whole;
+    Nest& nest = some.operands;
+    nest.extents[cut] = depth;
+    nest.insert_axis(0, count, kBatch);
+    for (Access& access : nest.accesses) {
+      access.strides[0] = size * access.strides[cut + 1];
+      access.offset += first * access.strides[0];
+    }
+    Access to = sums;
+    to.offset = first * result.points();
+    const Dims order = classify(nest, free_axes + 1, true);
+    emit_product(b, std::move(some), order, to);
+  };
+  emit_parts(0, extents[cut] / size, size);
+  emit_parts(extents[cut] / size, 1, extents[cut] % size);
+  const Dims shape = result.shape;
+  result.broadcast(joined({parts}, shape));
+  result = reduce(b, result.reading(sums), Op::Add, joined({1}, shape));
+  b.reshape(result, shape);
+  return result;
+}
+
+}  // namespace
+
+Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
+              const ProductHints& hints) {
+  const DType dtype = widened(left.dtype());
+  const bool has_columns = product(DimsRef(right.shape).subspan(batch_dims + summed_dims)) > 1;
+  b.realize(right);
+  if (left.dtype() == DType::BF16 && b.target.multiplies_pairs) b.realize(left);
+  const bool paired = b.target.multiplies_pairs && has_columns &&
+                      pair_up(left, right, batch_dims + summed_dims - 1);
+  left.convert(dtype);
+  b.realize(left);
+  spread(b, left, right, batch_dims, summed_dims);
+
+  const Dims shape(left.shape.begin(), left.shape.end() - summed_dims);
+  const auto count_free = [&] { return left.axes_before(length(shape)); };
+  const int64_t m = own_extent(left, count_free(), left.accesses[0], right.accesses[0]);
+  const int64_t n = own_extent(left, count_free(), right.accesses[0], left.accesses[0]);
+  if (hints.winograd_tile == 0 && !paired) {
+    if (std::max(m, n) == 1 || left.points() == product(shape)) {
+      return multiply_and_sum(b, {std::move(left), std::move(right)}, shape, summed_dims);
+    }
+    // Vectors run along the columns, so the columns should fill them.
+    if (n == 1 || (4 * n <= b.target.lanes(dtype) && m > 16 * n)) std::swap(left, right);
+  }
+  if (left.dtype() != dtype) {
+    left.convert(dtype);
+    b.realize(left);
+    LAZULI_ASSERT(align(left, right));
+  }
+
+  const int free_axes = count_free();
+  Product work{left, hints.winograd_tile, hints.taps, paired};
+  Nest& nest = work.operands;
+  nest.code.clear();
+  nest.accesses.push_back(right.accesses[0]);
+  // A flipped filter is read forwards, and the windows backwards, so that it packs by
+  // transposition.
+  for (int axis = free_axes; axis < nest.axes(); ++axis) {
+    if (nest.accesses[1].strides[axis] < 0) nest.reverse_axis(axis);
+  }
+  const Dims order = classify(nest, free_axes, hints.winograd_tile != 0);
+  LAZULI_ASSERT(contains(nest.roles, kColumn));
+
+  Dims layout;
+  std::ranges::copy_if(order, std::back_inserter(layout),
+                       [&](int64_t axis) { return axis < free_axes; });
+  if (hints.batch_inside_rows) {
+    move_to_front(layout, [&](int64_t axis) { return nest.roles[axis] == kRow; });
+  }
+  Expr result;
+  result.shape = shape;
+  result.extents.assign(left.extents.begin(), left.extents.begin() + free_axes);
+  result.roles.assign(left.roles.begin(), left.roles.begin() + free_axes);
+  const int64_t parts =
+      b.algorithms.depth_parts({nest.extent_of(kBatch), nest.extent_of(kRow),
+                                nest.extent_of(kDepth), nest.extent_of(kColumn), dtype});
+  if (parts > 1 && hints.winograd_tile == 0) {
+    return multiply_in_parts(b, work, parts, std::move(result), layout);
+  }
+  result.load({.variable = b.new_variable(result.points() * size_of(dtype)),
+               .dtype = dtype,
+               .strides = dense_strides(result.extents, layout)});
+  emit_product(b, std::move(work), order, result.accesses[0]);
+  result.coalesce();
+  return result;
+}
+
+}  // namespace lazuli::loops

@@ -1,0 +1,85 @@
+// What a graph becomes before any kernel is chosen: statements that read and write variables.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "loops/nest.h"
+
+namespace lazuli::loops {
+
+// Holds one value. Which variables share memory is decided last, by plan_memory.
+struct Variable {
+  enum Home : uint8_t { Nowhere, Arena, Input, Output };
+  int64_t bytes = 0;
+  Home home = Nowhere;
+  int64_t position = 0;   // The offset in the arena, or the number of the input or output.
+  bool constant = false;  // An input that is likely to hold the same data at the next run.
+};
+
+// c[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
+// Each of the four may be several axes, except for the columns.
+struct Product {
+  Nest operands;  // accesses[0] is a, accesses[1] is b
+  // If not 0, b is a 3x3 filter that stands for its Winograd transform with this output tile. The
+  // first batch axis then counts the transform's points, and `taps` are the filter's two strides.
+  int winograd_tile = 0;
+  std::array<int64_t, 2> taps{};
+  bool paired = false;  // Each 32-bit element of a and b is two bf16.
+};
+
+// Lets data choose between two ways to compute a value.
+struct Guard {
+  int variable = -1;   // Of flags. If -1, the statement always runs.
+  bool if_any = true;  // Whether it runs if any flag is set, or if none is.
+
+  bool operator==(const Guard&) const = default;
+};
+
+struct Statement {
+  enum Kind : uint8_t {
+    Loop,      // runs `nest`
+    Multiply,  // runs `product`, and `nest` on the sums, which it reads from kAccumulator
+    Copy,      // copies the whole variable of accesses[0] to that of accesses[1]
+    Call,      // an extern call: reads its operands, writes its results
+    Check,     // fails the run if accesses[0] is true
+  };
+  Kind kind = Loop;
+  bool sealed = false;  // Its order of iteration or of writing matters, so nothing fuses with it.
+  Nest nest;
+  std::unique_ptr<Product> product;
+  int call = -1;       // The position in Graph::externs.
+  Small<int> results;  // For each result of a call, the position of its access, or -1.
+  Small<int> after;    // Statements that must be over before it starts, until they are scheduled.
+  Guard guard;
+
+  [[nodiscard]] bool has_code() const { return kind == Loop || kind == Multiply; }
+  [[nodiscard]] bool may_fail() const { return kind == Call || kind == Check; }
+
+  // Calls `visit(variable, written)` for each use of a variable.
+  template <class Visit>
+  void for_each_use(Visit visit) const {
+    const auto uses = [&](const Nest& user) {
+      for (const Access& access : user.accesses) {
+        if (access.variable >= 0) visit(access.variable, access.written);
+      }
+    };
+    uses(nest);
+    if (product) uses(product->operands);
+    if (guard.variable >= 0) visit(guard.variable, false);
+  }
+};
+
+struct Program {
+  struct Output {
+    int variable;
+    int replaces;  // The variable of the input that it overwrites, or -1.
+  };
+  std::vector<Variable> variables;
+  std::vector<Statement> statements;
+  std::vector<Output> outputs;
+  int64_t arena_bytes = 0;
+  int64_t fused_in_place = 0;  // Products whose epilogue overwrites an operand of its own.
+};
+
+}  // namespace lazuli::loops

@@ -1,0 +1,135 @@
+// Orders the statements. What one needs must come before it. What it only wishes for should: the
+// other readers of a value that it could then overwrite in place. Wishes may form cycles.
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "loops/stages.h"
+
+namespace lazuli::loops {
+namespace {
+
+// Statements, then milestones. A milestone does nothing: it stands for all that it needs, so that
+// many may wish for many with few edges.
+class Order {
+ public:
+  explicit Order(int statements) : statements_(statements), nodes_(statements) {}
+
+  int add_milestone() {
+    nodes_.emplace_back();
+    return length(nodes_) - 1;
+  }
+
+  void need(int later, int earlier) {
+    nodes_[earlier].needed_by.push_back(later);
+    ++nodes_[later].needs;
+  }
+
+  void wish(int later, int earlier) {
+    nodes_[earlier].wished_by.push_back(later);
+    ++nodes_[later].wishes;
+  }
+
+  // The position of each statement. Among those that are ready, the ones with no open wish go
+  // first, and otherwise the program's own order holds: that is how eager frees memory.
+  std::vector<int> positions() {
+    std::set<std::pair<int, int>> ready;
+    const auto key = [&](int i) {
+      return std::pair(i >= statements_ ? 0 : nodes_[i].wishes == 0 ? 1 : 2, i);
+    };
+    for (int i = 0; i < length(nodes_); ++i) {
+      if (nodes_[i].needs == 0) ready.insert(key(i));
+    }
+    std::vector<int> result(statements_);
+    int placed = 0;
+    while (!ready.empty()) {
+      const int i = ready.extract(ready.begin()).value().second;
+      if (i < statements_) result[i] = placed++;
+      for (const int later : nodes_[i].wished_by) {
+        const bool was_ready = ready.erase(key(later)) > 0;
+        --nodes_[later].wishes;
+        if (was_ready) ready.insert(key(later));
+      }
+      for (const int later : nodes_[i].needed_by) {
+        if (--nodes_[later].needs == 0) ready.insert(key(later));
+      }
+    }
+    LAZULI_ASSERT(placed == statements_);
+    return result;
+  }
+
+ private:
+  struct Node {
+    int needs = 0;
+    int wishes = 0;
+    Small<int> needed_by, wished_by;
+  };
+  int statements_;
+  std::vector<Node> nodes_;
+};
+
+// For each variable that could be overwritten in place, the statements that would do it.
+std::map<int, std::set<int>> overwriters_of(const Program& program) {
+  std::vector<int> successor_of(program.variables.size(), -1);
+  std::map<int, std::set<int>> overwriters;
+  for (const Program::Output& output : program.outputs) {
+    if (output.replaces < 0) continue;
+    successor_of[output.variable] = output.replaces;
+    overwriters[output.replaces];
+  }
+  for (int i = 0; i < length(program.statements); ++i) {
+    const Statement& statement = program.statements[i];
+    statement.for_each_use([&](int variable, bool written) {
+      if (written && successor_of[variable] >= 0) overwriters[successor_of[variable]].insert(i);
+    });
+    if (statement.kind != Statement::Copy) continue;
+    const int source = statement.nest.accesses[0].variable;
+    if (program.variables[source].home != Variable::Input || overwriters.contains(source)) {
+      overwriters[source].insert(i);
+    }
+  }
+  return overwriters;
+}
+
+void add_wishes(const Program& program, Order& order) {
+  const int cannot_fail = order.add_milestone();
+  std::vector<Small<int>> readers(program.variables.size());
+  for (int i = 0; i < length(program.statements); ++i) {
+    program.statements[i].for_each_use([&](int variable, bool written) {
+      if (!written) readers[variable].push_back(i);
+    });
+    if (program.statements[i].may_fail()) order.need(cannot_fail, i);
+  }
+  for (const auto& [variable, overwriters] : overwriters_of(program)) {
+    const int unwanted = order.add_milestone();
+    for (const int reader : readers[variable]) {
+      if (!overwriters.contains(reader)) order.need(unwanted, reader);
+    }
+    if (program.variables[variable].home == Variable::Input) order.need(unwanted, cannot_fail);
+    for (const int overwriter : overwriters) order.wish(overwriter, unwanted);
+  }
+}
+
+}  // namespace
+
+void schedule(Program& program) {
+  std::vector<Statement>& statements = program.statements;
+  Order order(length(statements));
+  for (int i = 0; i < length(statements); ++i) {
+    for (const int earlier : statements[i].after) order.need(i, earlier);
+    statements[i].after.clear();
+  }
+  add_wishes(program, order);
+  std::vector<int> positions = order.positions();
+  for (int i = 0; i < length(statements); ++i) {
+    while (positions[i] != i) {
+      std::swap(statements[i], statements[positions[i]]);
+      std::swap(positions[i], positions[positions[i]]);
+    }
+  }
+  std::erase_if(statements, [](const Statement& statement) {
+    return statement.kind == Statement::Loop && statement.nest.code.empty();
+  });
+}
+
+}  // namespace lazuli::loops

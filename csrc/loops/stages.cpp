@@ -1,0 +1,13 @@
+#include "loops/stages.h"
+
+namespace lazuli::loops {
+
+Program make_program(const ir::Graph& graph, const Target& target, const Algorithms& algorithms) {
+  Program program = build(graph, target, algorithms);
+  fuse(program, target);
+  schedule(program);
+  plan_memory(program);
+  return program;
+}
+
+}  // namespace lazuli::loops

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+
+#include "ir/dtype.h"
+
+namespace lazuli::loops {
+
+// The processor that a plan is made for.
+struct Target {
+  std::string cpu;
+  std::string features;
+  int vector_bytes = 16;
+  int registers = 16;
+  bool cheap_masks = false;       // Masked loads and stores cost what plain ones do.
+  bool multiplies_pairs = false;  // One instruction adds two bf16 products to each lane.
+  int64_t l2_bytes = 512 << 10;
+  int threads = 1;
+
+  [[nodiscard]] int lanes(ir::DType type = ir::DType::F32) const {
+    return vector_bytes / size_of(type);
+  }
+
+  // The register tile of a product is kTileRows rows by one panel: it fills the registers, less
+  // those that hold a row of the right operand and one element of the left.
+  static constexpr int kTileRows = 6;
+  [[nodiscard]] int panel_vectors() const { return registers >= 32 ? 4 : 2; }
+  [[nodiscard]] int panel(ir::DType type) const { return panel_vectors() * lanes(type); }
+  // The most rows for which a product reads its right operand along the summed dimension.
+  [[nodiscard]] int few_rows() const { return registers >= 32 ? 4 : 2; }
+
+  // Whether blocks of this type are transposed in registers.
+  [[nodiscard]] bool transposes(ir::DType type) const {
+    return size_of(type) >= (cheap_masks ? 2 : 4);
+  }
+};
+
+}  // namespace lazuli::loops

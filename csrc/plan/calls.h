@@ -1,0 +1,45 @@
+// How generated kernels are called. No kernel contains a size: each is an argument.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+
+namespace lazuli::plan {
+
+// `numbers` holds the reduced extents, the strides that are not compiled in, then the literals.
+using LoopFunction = void (*)(const int64_t* addresses, const int64_t* numbers, int64_t rows,
+                              int64_t columns);
+
+// to[j][i] = from[i][j], with strides in bytes.
+using TransposeFunction = void (*)(const char* from, int64_t from_stride, char* to,
+                                   int64_t to_stride, int64_t rows, int64_t columns);
+
+// A run of the summed dimension over which both operands of a product move evenly. In bytes.
+struct Segment {
+  int64_t a, b, length;
+
+  auto fields() { return std::tie(a, b, length); }
+};
+
+// The most rows in a register tile.
+constexpr int64_t kTileRows = 6;
+
+// Every field is 8 bytes: generated code finds them by offset.
+struct TileArguments {
+  const char* a;
+  const int64_t* row_offsets;
+  int64_t rows;
+  int64_t a_step;
+  const char* b;
+  int64_t b_step;  // Between rows of b; for a kernel of few rows, between columns.
+  int64_t columns;
+  const Segment* segments;
+  const Segment* segments_end;
+  char* c;  // Rows are one panel apart.
+  int64_t accumulate;
+  const char* prefetch;
+  int64_t prefetch_step;
+};
+using TileFunction = void (*)(const TileArguments*);
+
+}  // namespace lazuli::plan

@@ -1,0 +1,275 @@
+// All that a run does, as plain data. Offsets, strides and sizes are in bytes unless they are
+// called extents or counts. `fields` lists a struct's members for serialize.cpp.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "base/numbers.h"
+#include "plan/calls.h"
+
+namespace lazuli::plan {
+
+constexpr int64_t kLine = 64;
+// The runtime keeps a loop's addresses on the stack. An unrolled window comes to about 400.
+constexpr int kMaxPlaces = 1024;
+// The side of the squares in which a loop transposes, and the scratch memory for each.
+constexpr int64_t kBlock = 64;
+constexpr int64_t kBlockBytes = kBlock * kBlock * 8;
+// The most rows of a product whose sums are kept while the chunks of a panel go by.
+constexpr int64_t kMaxBlockRows = 96 * kTileRows;
+// The rows whose sums an epilogue finds in the first-level cache.
+constexpr int64_t kEpilogueRows = 8 * kTileRows;
+
+// An address, once the memory of a run is known.
+struct Place {
+  // A Number has no memory: it is a counter, or an offset from what the launch supplies.
+  enum Base : uint8_t { Number, Arena, Input, Output, Params };
+  // Adds a parameter of the run, times `bytes`.
+  struct Move {
+    int64_t param, bytes;
+
+    bool operator==(const Move&) const = default;
+    auto fields() { return std::tie(param, bytes); }
+  };
+  Base base = Number;
+  int32_t index = 0;  // Of the input or output.
+  int64_t offset = 0;
+  std::vector<Move> moves;
+
+  bool operator==(const Place&) const = default;
+  auto fields() { return std::tie(base, index, offset, moves); }
+};
+
+// A kernel that loops over rows, columns and reduced axes, with the loops around it.
+struct Loop {
+  // An operand that lies across the vectors, and passes through a transposed square in scratch.
+  struct Staged {
+    int32_t place, kernel, element_bytes;
+    bool written;
+
+    auto fields() { return std::tie(place, kernel, element_bytes, written); }
+  };
+  int32_t kernel = 0;
+  Words extents;  // The last two are the kernel's rows and columns.
+  std::vector<Place> places;
+  Words strides;  // By axis, then by place.
+  Words numbers;
+  int64_t rows_per_call = INT64_MAX;
+  std::vector<Staged> staged;
+  std::vector<int32_t> streamed;  // Places too large for the cache, which an epilogue prefetches.
+
+  [[nodiscard]] int64_t rows() const { return product(DimsRef(extents).first(extents.size() - 1)); }
+  [[nodiscard]] int64_t columns() const { return extents.back(); }
+  [[nodiscard]] int64_t scratch_bytes() const { return length(staged) * kBlockBytes; }
+  auto fields() {
+    return std::tie(kernel, extents, places, strides, numbers, rows_per_call, staged, streamed);
+  }
+};
+
+// Cuts [0, size) into nearly equal parts, at multiples of `unit`.
+struct Cut {
+  struct Range {
+    int64_t begin, end;
+  };
+  int64_t size = 1, parts = 1, unit = 1;
+
+  [[nodiscard]] Range part(int64_t i) const {
+    if (parts == 1) return {0, size};
+    const int64_t units = ceil_div(size, unit);
+    return {units * i / parts * unit, std::min(units * (i + 1) / parts * unit, size)};
+  }
+  auto fields() { return std::tie(size, parts, unit); }
+};
+
+// A loop, in one task for each part of its rows and of its columns.
+struct Sweep {
+  Loop loop;
+  Cut rows, columns;
+
+  auto fields() { return std::tie(loop, rows, columns); }
+};
+
+// Some axes of a product, counted through as one, with the strides of its operands.
+struct Axes {
+  Words extents, a, b;
+  int64_t count = 1;
+
+  [[nodiscard]] int64_t offset(const Words& strides, int64_t i) const {
+    int64_t bytes = 0;
+    for (int axis = length(extents) - 1; axis > 0; --axis) {
+      bytes += i % extents[axis] * strides[axis];
+      i /= extents[axis];
+    }
+    return bytes + i * strides[0];
+  }
+  auto fields() { return std::tie(extents, a, b, count); }
+};
+
+// The summed dimension in segments, grouped into chunks whose part of a panel stays in cache.
+struct Depth {
+  struct Chunk {
+    int64_t end, length;  // In segments, and in steps.
+
+    auto fields() { return std::tie(end, length); }
+  };
+  std::vector<Segment> segments;
+  std::vector<Chunk> chunks;
+  int64_t a_step = 0, b_step = 0;
+
+  auto fields() { return std::tie(segments, chunks, a_step, b_step); }
+};
+
+// How a product's right operand is copied into panels: a few vectors wide, and dense along the sum.
+struct Packing {
+  Loop loop;                   // Packs some columns of the first batch.
+  std::vector<int32_t> panel;  // Those of its places that are offsets in the panel.
+  Axes batches;
+  Cut panels;  // Of the columns.
+  int64_t lanes = 0;
+  int64_t row_bytes = 0, panel_bytes = 0;
+  // Whether the loop makes a panel of every batch at once, as Winograd's transform does.
+  bool transforms = false;
+
+  [[nodiscard]] int64_t bytes() const { return batches.count * panels.parts * panel_bytes; }
+  auto fields() {
+    return std::tie(loop, panel, batches, panels, lanes, row_bytes, panel_bytes, transforms);
+  }
+};
+
+// An input that is packed once, and kept so for as long as it does not change.
+struct Weight {
+  Place place;
+  Packing packing;
+  Words recipe;      // Differs for packings of one address that give different bytes.
+  int64_t uses = 0;  // In one run.
+
+  auto fields() { return std::tie(place, packing, recipe, uses); }
+};
+
+// Each task multiplies a block of rows by a panel, tile by tile, and runs the epilogue on the sums.
+// The left operand is read where it lies, through one pointer for each row.
+struct Product {
+  struct Tasks {
+    int64_t blocks = 1;
+    bool rows_outermost = false;  // Then a thread keeps to its rows; otherwise to its panels.
+
+    auto fields() { return std::tie(blocks, rows_outermost); }
+  };
+  Place a, b;
+  Axes batches, rows;
+  Cut panels;  // Of the columns.
+  int64_t column_step = 0, lanes = 0;
+  int64_t sums_row_bytes = 0;
+  bool few_rows = false;       // Vectors run along the sum, and one call does all the rows.
+  std::vector<int32_t> tiles;  // Kernels, by the vectors in a panel less one.
+  int64_t fetched_bytes = 0;   // Of each of the next tile's rows of a.
+
+  // The right operand is read from the first of these that applies.
+  int32_t weight = -1;            // In Plan::weights, if that has been packed.
+  std::optional<Depth> in_place;  // Unless vectors would reach past the last column.
+  std::optional<Packing> packing;
+  Depth packed;
+  Tasks tasks_if_packed, tasks;
+
+  Loop epilogue;
+  std::vector<int32_t> sums;             // Those of its places that are offsets in the sums.
+  int64_t panel_at = 0, staging_at = 0;  // In scratch memory, which starts with the sums.
+
+  auto fields() {
+    return std::tie(a, b, batches, rows, panels, column_step, lanes, sums_row_bytes, few_rows,
+                    tiles, fetched_bytes, weight, in_place, packing, packed, tasks_if_packed, tasks,
+                    epilogue, sums, panel_at, staging_at);
+  }
+};
+
+struct Copy {
+  Place from, to;
+  Cut bytes;
+
+  auto fields() { return std::tie(from, to, bytes); }
+};
+
+// Hands over to the caller of the run, and fails the run if that says so.
+struct Call {
+  int32_t number = 0;
+  std::vector<Place> operands, results;  // A result that nothing uses is the Number 0.
+
+  auto fields() { return std::tie(number, operands, results); }
+};
+
+// Fails the run if the byte is not 0.
+struct Check {
+  Place failed;
+
+  auto fields() { return std::tie(failed); }
+};
+
+// A launch runs only if some of these bytes are set, or only if none is.
+struct Guard {
+  Place flags;
+  int64_t bytes = 0;
+  bool if_any = true;
+
+  auto fields() { return std::tie(flags, bytes, if_any); }
+};
+
+struct Launch {
+  std::string name;
+  std::variant<Sweep, Product, Copy, Call, Check> work;
+  int32_t threads = 1;
+  std::optional<Guard> guard;
+
+  auto fields() { return std::tie(name, work, threads, guard); }
+};
+
+struct Plan {
+  std::vector<Launch> launches;
+  std::vector<Weight> weights;
+  int32_t inputs = 0, outputs = 0, kernels = 0;
+  int64_t arena_bytes = 0;
+  int64_t scratch_bytes = 0;  // For each thread.
+
+  auto fields() {
+    return std::tie(launches, weights, inputs, outputs, kernels, arena_bytes, scratch_bytes);
+  }
+};
+
+// A kernel's machine code and constants, which run at any address that starts a page.
+struct Image {
+  // The address of a function of the C library, which the loader writes at `offset`.
+  struct Import {
+    int64_t offset;
+    std::string name;
+
+    auto fields() { return std::tie(offset, name); }
+  };
+  std::string bytes;
+  int64_t entry = 0;
+  std::vector<Import> imports;
+
+  auto fields() { return std::tie(bytes, entry, imports); }
+};
+
+// A plan with its kernels: all that the runtime needs.
+struct Bundle {
+  Plan plan;
+  std::vector<Image> images;
+
+  auto fields() { return std::tie(plan, images); }
+};
+
+// Throws InternalError at the first launch that breaks a rule.
+void verify(const Plan& plan);
+
+std::string to_text(const Plan& plan);
+
+// For a Bundle or an Image. The bytes are for this build alone: they are no stored format.
+template <class T>
+std::string serialize(const T& value);
+// Throws std::invalid_argument if the bytes end early or late.
+template <class T>
+T deserialize(std::string_view bytes);
+
+}  // namespace lazuli::plan

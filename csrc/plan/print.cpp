@@ -1,0 +1,83 @@
+// Plans as text: for each launch its name, then the decisions that were made for it.
+#include "base/text.h"
+#include "plan/plan.h"
+
+namespace lazuli::plan {
+namespace {
+
+std::string counted(int64_t count, const char* noun) {
+  return str(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string text_of(const Place& place) {
+  std::string text = std::array{"", "arena", "in", "out", "params"}[place.base];
+  if (place.base == Place::Input || place.base == Place::Output) text += str(place.index);
+  if (place.offset != 0 || text.empty()) text += str(text.empty() ? "" : "+", place.offset);
+  for (const Place::Move& move : place.moves) text += str("+", move.bytes, "*p", move.param);
+  return text;
+}
+
+// Each array is named once, by its first place; counters and offsets are left out.
+std::string text_of(const std::vector<Place>& places) {
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> names;
+  for (const Place& place : places) {
+    if (place.base == Place::Number || contains(names, text_of(place))) continue;
+    names.push_back(names.size() == kMostShown ? "..." : text_of(place));
+    if (names.size() > kMostShown) break;
+  }
+  return join(names, " ");
+}
+
+std::string text_of(const Loop& loop) {
+  return str("kernel ", loop.kernel, " on ", text_of(loop.places),
+             loop.staged.empty() ? "" : str(", ", loop.staged.size(), " transposed"));
+}
+
+std::string text_of(const Sweep& sweep) {
+  return str(sweep.rows.parts, "x", sweep.columns.parts, " tasks; ", text_of(sweep.loop));
+}
+
+std::string text_of(const Product& product) {
+  const bool kept = product.weight >= 0;
+  const Product::Tasks& tasks = kept ? product.tasks_if_packed : product.tasks;
+  const Depth& depth = !kept && product.in_place ? *product.in_place : product.packed;
+  const char* form = kept               ? "packed once"
+                     : product.few_rows ? "read along the sum"
+                     : product.in_place ? "read in place"
+                                        : "packed at each run";
+  const std::string blocks = counted(tasks.blocks, "block");
+  const std::string panels = counted(product.batches.count * product.panels.parts, "panel");
+  return str(tasks.rows_outermost ? blocks + " x " + panels : panels + " x " + blocks, ", ",
+             counted(length(depth.chunks), "chunk"), "; ", text_of(product.a), " * ",
+             text_of(product.b), " ", form, "; then ", text_of(product.epilogue));
+}
+
+std::string text_of(const Copy& copy) {
+  return str(copy.bytes.size, " bytes from ", text_of(copy.from), " to ", text_of(copy.to));
+}
+
+std::string text_of(const Call& call) {
+  return str("from ", text_of(call.operands), " to ", text_of(call.results));
+}
+
+std::string text_of(const Check& check) { return "fails if " + text_of(check.failed); }
+
+}  // namespace
+
+std::string to_text(const Plan& plan) {
+  std::string text = str(counted(plan.kernels, "kernel"), ", arena ", plan.arena_bytes,
+                         " bytes, scratch ", plan.scratch_bytes, " bytes a thread\n");
+  for (const Launch& launch : plan.launches) {
+    text += launch.name;
+    if (launch.guard) {
+      text += str(launch.guard->if_any ? ", if any of " : ", if none of ",
+                  text_of(launch.guard->flags));
+    }
+    text += str("\n  ", counted(launch.threads, "thread"), ", ",
+                std::visit([](const auto& work) { return text_of(work); }, launch.work), "\n");
+  }
+  return text;
+}
+
+}  // namespace lazuli::plan

@@ -1,0 +1,157 @@
+// The rules of a plan: what the runtime takes for granted.
+#include "base/error.h"
+#include "plan/plan.h"
+
+namespace lazuli::plan {
+namespace {
+
+class Verifier {
+ public:
+  Verifier(const Plan& plan, const std::string& name) : plan_(plan), name_(name) {}
+
+  void operator()(const Sweep& sweep) const {
+    check(sweep.loop);
+    check(sweep.rows, sweep.loop.rows());
+    check(sweep.columns, sweep.loop.columns());
+    require(sweep.loop.scratch_bytes() <= plan_.scratch_bytes, "scratch memory suffices");
+  }
+
+  void operator()(const Product& product) const {
+    check(product.a);
+    check(product.b);
+    check(product.epilogue);
+    check(product.sums, product.epilogue);
+    check(product.panels, product.epilogue.columns());
+    require(product.epilogue.rows() == product.batches.count * product.rows.count,
+            "the epilogue covers the rows");
+    require(length(product.tiles) * product.lanes >= product.panels.unit || product.few_rows,
+            "a kernel for each width");
+    for (const int32_t kernel : product.tiles) check_kernel(kernel);
+    require(product.weight < length(plan_.weights), "weights exist");
+    require(product.few_rows ? product.in_place.has_value() : product.packing.has_value(),
+            "the right operand can be read");
+    if (product.in_place) check(*product.in_place);
+    if (product.packing) {
+      (*this)(*product.packing);
+      check(product.packed);
+    }
+    const int64_t tiles = ceil_div(product.rows.count, kTileRows);
+    for (const Product::Tasks& tasks : {product.tasks, product.tasks_if_packed}) {
+      require(tasks.blocks >= 1 && tasks.blocks <= tiles, "no block is empty");
+      const int64_t rows = std::min(product.rows.count, ceil_div(tiles, tasks.blocks) * kTileRows);
+      require(rows <= kMaxBlockRows && rows * product.sums_row_bytes <= product.panel_at,
+              "a block's sums fit");
+    }
+    const bool packs_panels = product.packing && !product.packing->transforms;
+    require(product.panel_at + (packs_panels ? product.packing->panel_bytes : 0) <=
+                    product.staging_at &&
+                product.staging_at + product.epilogue.scratch_bytes() <= plan_.scratch_bytes,
+            "scratch memory suffices");
+  }
+
+  void operator()(const Packing& packing) const {
+    check(packing.loop);
+    check(packing.panel, packing.loop);
+    check(packing.panels, packing.loop.columns());
+  }
+
+  void operator()(const Copy& copy) const {
+    check(copy.from, copy.bytes.size);
+    check(copy.to, copy.bytes.size);
+    check(copy.bytes, copy.bytes.size);
+  }
+
+  void operator()(const Call& call) const {
+    for (const Place& place : call.operands) check(place);
+    for (const Place& place : call.results) check(place);
+  }
+
+  void operator()(const Check& failure) const { check(failure.failed, 1); }
+
+  void require(bool holds, const char* rule) const {
+    if (!holds) internal_error("the launch ", name_, " breaks the rule: ", rule);
+  }
+
+  void check(const Place& place, int64_t bytes = 0) const {
+    const int32_t count = place.base == Place::Input    ? plan_.inputs
+                          : place.base == Place::Output ? plan_.outputs
+                                                        : 1;
+    require(place.index >= 0 && place.index < count, "inputs and outputs exist");
+    require(place.base != Place::Arena || !place.moves.empty() ||
+                (place.offset >= 0 && place.offset + bytes <= plan_.arena_bytes),
+            "places lie in the arena");
+  }
+
+ private:
+  void check_kernel(int32_t kernel) const {
+    require(kernel >= 0 && kernel < plan_.kernels, "kernels exist");
+  }
+
+  void check(const Loop& loop) const {
+    const int count = length(loop.places);
+    check_kernel(loop.kernel);
+    require(loop.extents.size() >= 2 && product(loop.extents) > 0 && loop.rows_per_call > 0,
+            "a loop has rows and columns");
+    require(count <= kMaxPlaces && loop.strides.size() == count * loop.extents.size(),
+            "a stride for each axis and place");
+    for (int i = 0; i < count; ++i) {
+      int64_t last = 0;
+      for (int axis = 0; axis < length(loop.extents); ++axis) {
+        last += (loop.extents[axis] - 1) * std::max<int64_t>(loop.strides[axis * count + i], 0);
+      }
+      check(loop.places[i], last + 1);
+    }
+    for (const Loop::Staged& staged : loop.staged) {
+      check_kernel(staged.kernel);
+      require(staged.place >= 0 && staged.place < count, "places exist");
+    }
+    for (const int32_t place : loop.streamed) require(place >= 0 && place < count, "places exist");
+  }
+
+  void check(const std::vector<int32_t>& offsets, const Loop& loop) const {
+    for (const int32_t at : offsets) {
+      require(at >= 0 && at < length(loop.places) && loop.places[at].base == Place::Number,
+              "the launch supplies only offsets");
+    }
+  }
+
+  void check(const Cut& cut, int64_t size) const {
+    require(cut.size == size && cut.unit > 0 && cut.parts > 0 &&
+                (cut.parts == 1 || cut.parts <= ceil_div(size, cut.unit)),
+            "parts cover the whole, and none is empty");
+  }
+
+  void check(const Depth& depth) const {
+    int64_t next = 0;
+    for (const Depth::Chunk& chunk : depth.chunks) {
+      require(chunk.end > next && chunk.end <= length(depth.segments), "no chunk is empty");
+      int64_t steps = 0;
+      for (; next < chunk.end; ++next) steps += depth.segments[next].length;
+      require(steps == chunk.length, "a chunk is as long as its segments");
+    }
+    require(next > 0 && next == length(depth.segments), "chunks cover the sum");
+  }
+
+  const Plan& plan_;
+  const std::string& name_;
+};
+
+}  // namespace
+
+void verify(const Plan& plan) {
+  const std::string packs = "that packs a weight";
+  for (const Weight& weight : plan.weights) {
+    const Verifier verifier(plan, packs);
+    verifier.require(weight.place.base == Place::Input, "weights are inputs");
+    verifier.check(weight.place);
+    verifier(weight.packing);
+  }
+  for (const Launch& launch : plan.launches) {
+    const Verifier verifier(plan, launch.name);
+    verifier.require(launch.threads >= 1, "it has a thread");
+    if (launch.guard) verifier.check(launch.guard->flags, launch.guard->bytes);
+    std::visit(verifier, launch.work);
+  }
+}
+
+}  // namespace lazuli::plan

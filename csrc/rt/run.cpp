@@ -1,0 +1,147 @@
+// Takes the memory of a run, packs its weights, and goes through its launches.
+#include "rt/run.h"
+
+#include <cstring>
+
+#include "base/error.h"
+#include "observe/metrics.h"
+#include "rt/frame.h"
+
+namespace lazuli::rt {
+namespace {
+
+class Run {
+ public:
+  Run(const plan::Plan& plan, std::span<const Code> kernels, const Arguments& arguments)
+      : plan_(plan),
+        arguments_(arguments),
+        memory_(memory::block(plan.arena_bytes + plan.scratch_bytes * arguments.threads)),
+        workers_(arguments.threads),
+        weights_(plan.weights.size()),
+        frame_{kernels,       arguments.inputs, arguments.outputs, arguments.params,
+               memory_.get(), workers_,         weights_} {
+    for (int thread = 0; thread < arguments.threads; ++thread) {
+      workers_[thread].scratch = memory_.get() + plan.arena_bytes + thread * plan.scratch_bytes;
+    }
+  }
+
+  bool operator()() {
+    find_weights();
+    const std::span launches = plan_.launches;
+    bool good = true;
+    for (int next = 0; good && next < length(launches);) {
+      // A call uses the threads in its own way, so it runs outside the team.
+      int end = next + 1;
+      while (!is_call(next) && end < length(launches) && !is_call(end)) ++end;
+      const bool shares =
+          std::any_of(&launches[next], launches.data() + end,
+                      [](const plan::Launch& launch) { return launch.threads > 1; });
+      Team::gather(shares ? arguments_.threads : 1, [&](Team& team) {
+        for (; good && next < end; ++next) {
+          const auto launch = [&] { good = run(launches[next], team); };
+          arguments_.around ? arguments_.around(next, std::ref(launch)) : launch();
+        }
+      });
+    }
+    launched_in_all += launched_;
+    return good;
+  }
+
+ private:
+  [[nodiscard]] bool is_call(int launch) const {
+    return std::holds_alternative<plan::Call>(plan_.launches[launch].work);
+  }
+
+  // Null if there is no room: a packed copy is only ever a way to be faster.
+  std::shared_ptr<char> packed_copy(const plan::Packing& packing) {
+    std::shared_ptr<char> copy;
+    try {
+      copy = memory::block(packing.bytes());
+    } catch (const OutOfMemory&) {
+      return nullptr;
+    } catch (const std::bad_alloc&) {
+      return nullptr;
+    }
+    Team::gather(arguments_.threads,
+                 [&](Team& team) { pack_all(packing, copy.get(), frame_, team, team.size()); });
+    return copy;
+  }
+
+  void find_weights() {
+    int64_t spare_bytes = 0;
+    Words recipe;
+    for (int i = 0; i < length(weights_); ++i) {
+      const plan::Weight& weight = plan_.weights[i];
+      const Input& input = arguments_.inputs[weight.place.index];
+      if (input.derived != nullptr) {
+        recipe = weight.recipe;
+        recipe.push_back(frame_.pointer(weight.place) - input.data + input.offset);
+        // It is made at the second request, which a second use in this run would be.
+        for (int use = 0; use < std::min<int64_t>(weight.uses, 2) && !weights_[i]; ++use) {
+          weights_[i] = input.derived->get(recipe, [&] { return packed_copy(weight.packing); });
+        }
+      }
+      if (!weights_[i] && weight.packing.transforms) {
+        spare_bytes = std::max(spare_bytes, weight.packing.bytes());
+      }
+    }
+    if (spare_bytes > 0) frame_.spare = (spare_ = memory::block(spare_bytes)).get();
+  }
+
+  [[nodiscard]] bool is_due(const plan::Guard& guard) const {
+    const char* flags = frame_.pointer(guard.flags);
+    return std::any_of(flags, flags + guard.bytes, [](char flag) { return flag != 0; }) ==
+           guard.if_any;
+  }
+
+  bool run(const plan::Launch& launch, Team& team) {
+    if (launch.guard && !is_due(*launch.guard)) return true;
+    ++launched_;
+    if (const auto* sweep = std::get_if<plan::Sweep>(&launch.work)) {
+      run_sweep(*sweep, frame_, team, launch.threads);
+    } else if (const auto* product = std::get_if<plan::Product>(&launch.work)) {
+      run_product(*product, frame_, team, launch.threads);
+    } else if (const auto* copy = std::get_if<plan::Copy>(&launch.work)) {
+      run_copy(*copy, team, launch.threads);
+    } else if (const auto* call = std::get_if<plan::Call>(&launch.work)) {
+      return arguments_.call(call->number, pointers(call->operands), pointers(call->results));
+    } else {
+      return *frame_.pointer(std::get<plan::Check>(launch.work).failed) == 0;
+    }
+    return true;
+  }
+
+  void run_copy(const plan::Copy& copy, Team& team, int threads) const {
+    copied_in_all += copy.bytes.size;
+    team.run(threads, copy.bytes.parts, [&](int64_t part, int /*thread*/) {
+      const auto [begin, end] = copy.bytes.part(part);
+      std::memcpy(frame_.pointer(copy.to) + begin, frame_.pointer(copy.from) + begin, end - begin);
+    });
+  }
+
+  [[nodiscard]] std::vector<char*> pointers(const std::vector<plan::Place>& places) const {
+    std::vector<char*> result(places.size());
+    std::ranges::transform(places, result.begin(),
+                           [&](const plan::Place& place) { return frame_.pointer(place); });
+    return result;
+  }
+
+  static inline metrics::Counter& launched_in_all = metrics::counter("kernels_launched");
+  static inline metrics::Counter& copied_in_all = metrics::counter("bytes_copied");
+
+  const plan::Plan& plan_;
+  const Arguments& arguments_;
+  memory::Block memory_, spare_;
+  std::vector<Worker> workers_;
+  std::vector<std::shared_ptr<char>> weights_;
+  Frame frame_;
+  int64_t launched_ = 0;
+};
+
+}  // namespace
+
+bool run(const plan::Plan& plan, std::span<const Code> kernels, const Arguments& arguments) {
+  return Run(plan, kernels, arguments)();
+}
+
+}  // namespace lazuli::rt

@@ -1,0 +1,197 @@
+// The planner's decisions, for processors that need not be this one. Nothing here runs a kernel.
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "cpu/select/select.h"
+#include "ir/arithmetic.h"
+#include "passes/passes.h"
+
+namespace lazuli::ir {
+namespace {
+
+class Planning : public testing::Test {
+ protected:
+  // Differs from run to run.
+  Value data(const Dims& shape) { return array(shape, true); }
+  Value weight(const Dims& shape) { return array(shape, false); }
+
+  const plan::Plan& planned(Value result, int threads = 2, int replaces = -1) {
+    Graph copy = graph;
+    copy.outputs = {{result.id(), replaces}};
+    passes::optimize(copy);
+    const loops::Target target{.vector_bytes = 32, .threads = threads};
+    program = make_program(copy, target, cpu::CheapestAlgorithms(target, true));
+    verify(program);
+    last = cpu::select(copy, program, target).plan;
+    verify(last);
+    return last;
+  }
+
+  int launches(Value result) { return length(planned(result).launches); }
+
+  const plan::Product& first_product(Value result, int threads = 2) {
+    for (const plan::Launch& launch : planned(result, threads).launches) {
+      if (const auto* found = std::get_if<plan::Product>(&launch.work)) return *found;
+    }
+    throw std::logic_error("no product");
+  }
+
+  static Value matmul(Value a, Value b) { return dot(a, b, 0, 1); }
+  static Value linear(Value x, Value w) { return matmul(x, permute(w, {1, 0})); }
+  static Value convolve(Value x, Value w) {
+    return conv(x, w, {x.size(3), x.size(4)}, {{1, 1}, {1, 1}, {w.size(3) / 2, w.size(4) / 2}});
+  }
+
+  Graph graph;
+  loops::Program program;
+  plan::Plan last;
+
+ private:
+  Value array(const Dims& shape, bool changing) {
+    return reshape(input(graph, graph.num_inputs, DType::F32, product(shape), changing), shape);
+  }
+};
+
+TEST_F(Planning, AnElementwiseChainIsOneLaunch) {
+  EXPECT_EQ(launches(tanh(data({64, 100}) * data({100}) + 1)), 1);
+}
+
+TEST_F(Planning, ARowKernelNeedsNoTemporary) {
+  const Value x = data({64, 100});
+  const Value weights = exp(x - reduce(x, Op::Max, {1}));
+  EXPECT_EQ(launches(weights / reduce(weights, Op::Add, {1})), 1);
+  EXPECT_EQ(last.arena_bytes, 0);
+}
+
+TEST_F(Planning, BiasActivationAndResidualAreAnEpilogue) {
+  const Value x = data({64, 96});
+  EXPECT_EQ(launches(maximum(linear(x, weight({96, 96})) + weight({96}), 0) + x), 1);
+}
+
+TEST_F(Planning, AReductionIsNoEpilogue) {
+  EXPECT_EQ(launches(reduce(linear(data({64, 96}), weight({96, 96})), Op::Max, {1})), 2);
+}
+
+TEST_F(Planning, AWeightIsPackedOnceForAllItsUses) {
+  const Value w = weight({96, 96});
+  EXPECT_EQ(planned(linear(linear(data({64, 96}), w), w)).weights.at(0).uses, 2);
+}
+
+TEST_F(Planning, ChangingDataIsNeverKept) {
+  EXPECT_TRUE(planned(linear(data({64, 96}), data({96, 96}))).weights.empty());
+}
+
+TEST_F(Planning, ANarrowOperandIsReadWhereItLies) {
+  EXPECT_TRUE(first_product(matmul(data({64, 96}), weight({96, 32}))).in_place);
+  EXPECT_TRUE(last.weights.empty());
+}
+
+TEST_F(Planning, OneRowReadsAWeightAlongTheSum) {
+  EXPECT_TRUE(first_product(linear(data({1, 512}), weight({512, 512}))).few_rows);
+  EXPECT_TRUE(last.weights.empty());
+}
+
+TEST_F(Planning, WinogradNeedsManyChannels) {
+  const auto uses_winograd = [&](int64_t channels) {
+    const Value y = convolve(data({1, 1, channels, 28, 28}), weight({1, channels, channels, 3, 3}));
+    return to_text(planned(y)).find("winograd") != std::string::npos;
+  };
+  EXPECT_TRUE(uses_winograd(128));
+  EXPECT_FALSE(uses_winograd(16));
+}
+
+TEST_F(Planning, AnUpdateIsWrittenInPlace) {
+  const Value table = data({1000, 64});
+  Box row = Box::whole({1, 64});
+  row.starts[0] = 5;
+  EXPECT_EQ(planned(update(table, data({1, 64}), row), 2, 0).launches.size(), 1);
+  EXPECT_EQ(last.arena_bytes, 0);
+}
+
+TEST_F(Planning, ATranspositionIsNotWrittenInPlace) {
+  EXPECT_GT(planned(permute(data({64, 64}), {1, 0}) + 1, 2, 0).arena_bytes, 0);
+}
+
+TEST_F(Planning, MemoryIsReused) {
+  Value x = data({100, 100});
+  for (int i = 0; i < 20; ++i) x = scan(x, Op::Add, 0);
+  EXPECT_LT(planned(x).arena_bytes, 3 * x.node().bytes());
+}
+
+TEST_F(Planning, ALaunchHasTheThreadsThatItsWorkPaysFor) {
+  const auto threads = [&](int64_t size) {
+    return planned(data({size}) + 1, 64).launches[0].threads;
+  };
+  EXPECT_EQ(threads(1000), 1);
+  EXPECT_GT(threads(100'000), 4);
+  EXPECT_LT(threads(100'000), 16);
+  EXPECT_EQ(threads(10'000'000), 64);
+}
+
+TEST_F(Planning, ADeepSumIsSplitOnlyWhenTilesAreTooFew) {
+  const Value y = matmul(data({24, 1 << 16}), data({1 << 16, 32}));
+  EXPECT_EQ(first_product(y, 2).batches.count, 1);
+  EXPECT_EQ(first_product(y, 64).batches.count, 8);
+}
+
+// The work of the busiest thread, over the mean of all `threads`, if no thread helped another.
+double imbalance(const plan::Launch& launch, int threads) {
+  std::vector<int64_t> tasks;
+  const auto size = [](plan::Cut::Range range) { return range.end - range.begin; };
+  if (const auto* sweep = std::get_if<plan::Sweep>(&launch.work)) {
+    for (int64_t i = 0; i < sweep->rows.parts * sweep->columns.parts; ++i) {
+      tasks.push_back(size(sweep->rows.part(i / sweep->columns.parts)) *
+                      size(sweep->columns.part(i % sweep->columns.parts)));
+    }
+  } else {
+    const auto& work = std::get<plan::Product>(launch.work);
+    const auto [blocks, by_rows] = work.weight >= 0 ? work.tasks_if_packed : work.tasks;
+    const plan::Cut rows{work.rows.count, blocks, plan::kTileRows};
+    const int64_t panels = work.batches.count * work.panels.parts;
+    for (int64_t i = 0; i < panels * blocks; ++i)
+      tasks.push_back(size(rows.part(by_rows ? i / panels : i % blocks)));
+  }
+  const plan::Cut stretches{length(tasks), std::min(launch.threads, length(tasks))};
+  int64_t most = 0;
+  for (int thread = 0; thread < stretches.parts; ++thread) {
+    const auto [begin, end] = stretches.part(thread);
+    most = std::max(most, std::accumulate(tasks.begin() + begin, tasks.begin() + end, int64_t{0}));
+  }
+  return static_cast<double>(most * threads) / std::accumulate(tasks.begin(), tasks.end(), 0.0);
+}
+
+TEST_F(Planning, LargeLaunchesAreBalancedOverManyThreads) {
+  const Value rows = data({197, 30'000});
+  const std::array results{
+      linear(data({128, 768}), weight({3072, 768})),
+      linear(data({197, 3072}), weight({768, 3072})),
+      linear(data({1, 2048}), weight({32'000, 2048})),
+      matmul(data({27, 200'000}), data({200'000, 32})),
+      convolve(data({1, 1, 64, 56, 56}), weight({1, 256, 64, 1, 1})),
+      convolve(data({8, 1, 16, 112, 112}), weight({1, 16, 16, 3, 3})),
+      exp(data({3, 1'000'003})) * data({3, 1}),
+      rows - reduce(rows, Op::Max, {1}),
+      reduce(data({20'000'000}), Op::Add, {0}),
+      reduce(data({100'000, 96}), Op::Add, {0}),
+  };
+  for (const int threads : {16, 64}) {
+    for (const Value result : results) {
+      const auto& all = planned(result, threads).launches;
+      const auto is_product = [](const plan::Launch& l) { return l.work.index() == 1; };
+      const auto found = std::ranges::find_if(all, is_product);
+      const plan::Launch& main = found != all.end() ? *found : all[0];
+      EXPECT_LT(imbalance(main, threads), 1.35) << threads << " threads\n" << to_text(last);
+    }
+  }
+}
+
+TEST_F(Planning, TheVerifiersRefuseWhatIsBroken) {
+  planned(scan(scan(data({50, 50}), Op::Add, 0), Op::Add, 1));
+  last.arena_bytes = 100;
+  EXPECT_THROW(verify(last), InternalError);
+  std::swap(program.statements[0], program.statements[1]);
+  EXPECT_THROW(verify(program), InternalError);
+}
+
+}  // namespace
+}  // namespace lazuli::ir
