@@ -9,8 +9,9 @@ using llvm::Value;
 using Values = Emitter::Values;
 
 constexpr uint64_t kOuterAxes = 3;
-// Sums restart after this many steps and are added up afterwards, which bounds rounding error.
-constexpr int64_t kCascadeSteps = 64;
+// A sum restarts after this many steps, as eager's does, and the parts are added up in fp64. So its
+// rounding error does not grow with its length.
+constexpr int64_t kCascadeSteps = 16;
 
 class LoopEmitter {
  public:
@@ -64,7 +65,9 @@ class LoopEmitter {
           axes |= uint64_t{1} << axis;
         }
       }
-      if (instr.kind == Instr::Store) axes |= kOuterAxes;
+      // A store that combines counts each time, even if its place and its value never change.
+      const uint64_t all_axes = (uint64_t{1} << kernel_.axes) - 1;
+      if (instr.kind == Instr::Store) axes |= instr.op == ir::kReplace ? kOuterAxes : all_axes;
       if (instr.kind == Instr::Reduce) axes = kOuterAxes;
       if (instr.kind == Instr::Scan) axes = ~uint64_t{0};
       axes_.push_back(axes);
@@ -140,10 +143,11 @@ class LoopEmitter {
       const Values totals = emit_reduced(scope, pass, 2);
       for (int k = 0; k < length(totals); ++k) {
         const Instr& instr = code_[pass.accumulators[k]];
-        scope.values[pass.accumulators[k]] =
-            kernel_.vector_axis > LoopKernel::kColumns
-                ? emit_across_lanes(e, instr.op, instr.dtype, totals[k])
-                : totals[k];
+        const DType type = total_type(instr);
+        Value* total = kernel_.vector_axis > LoopKernel::kColumns
+                           ? emit_across_lanes(e, instr.op, type, totals[k])
+                           : totals[k];
+        scope.values[pass.accumulators[k]] = emit_convert(e, total, type, instr.dtype);
       }
     }
     emit_ready(scope, kOuterAxes, ready_.empty() ? 0 : std::max(passes_, std::ranges::max(ready_)));
@@ -170,20 +174,28 @@ class LoopEmitter {
     return emit_scalar(e, instr.op, instr.dtype, instr.dtype, {total, value});
   }
 
-  Values emit_reduced(const Scope& scope, const Pass& pass, int axis) {
-    Values identities;
-    bool sums_floats = false;
+  static bool sums_floats(const Instr& instr) {
+    return instr.kind == Instr::Reduce && instr.op == Op::Add && is_float(instr.dtype);
+  }
+  static DType total_type(const Instr& instr) { return sums_floats(instr) ? DType::F64 : instr.dtype; }
+
+  Values identities(const Pass& pass, bool of_totals) {
+    Values values;
     for (const int i : pass.accumulators) {
-      const Instr& instr = code_[i];
-      identities.push_back(e.splat(e.constant(instr.dtype, identity(instr.op, instr.dtype)),
-                                   kernel_.vector_axis < 0 ? 1 : lanes_));
-      sums_floats |= instr.kind == Instr::Reduce && instr.op == Op::Add && is_float(instr.dtype);
+      const DType type = of_totals ? total_type(code_[i]) : code_[i].dtype;
+      values.push_back(e.splat(e.constant(type, identity(code_[i].op, type)), kernel_.vector_axis < 0 ? 1 : lanes_));
     }
+    return values;
+  }
+
+  // Returns a value of total_type() for each accumulator.
+  Values emit_reduced(const Scope& scope, const Pass& pass, int axis) {
     const auto over_parts = [&](int64_t step, const auto& part) {
-      return e.loop(e.integer(0), extents_[axis], step, identities, [&](Value* i, Values totals) {
+      return e.loop(e.integer(0), extents_[axis], step, identities(pass, true), [&](Value* i, Values totals) {
         const Values parts = part(i);
         for (int k = 0; k < length(totals); ++k) {
-          totals[k] = combine(code_[pass.accumulators[k]], totals[k], parts[k]);
+          const Instr& instr = code_[pass.accumulators[k]];
+          totals[k] = emit_scalar(e, instr.op, total_type(instr), total_type(instr), {totals[k], parts[k]});
         }
         return totals;
       });
@@ -194,12 +206,19 @@ class LoopEmitter {
       });
     }
     const auto innermost = [&](Value* begin, Value* end) {
-      return e.vector_loop(begin, end, lanes_on(axis), identities,
+      Values parts = e.vector_loop(begin, end, lanes_on(axis), identities(pass, false),
                            [&](Value* i, Value* mask, const Values& totals) {
                              return emit_inner(enter(scope, axis, i, mask), pass, totals);
                            });
+      for (int k = 0; k < length(parts); ++k) {
+        const Instr& instr = code_[pass.accumulators[k]];
+        parts[k] = emit_convert(e, parts[k], instr.dtype, total_type(instr));
+      }
+      return parts;
     };
-    if (!sums_floats) return innermost(e.integer(0), extents_[axis]);
+    if (std::ranges::none_of(pass.accumulators, [&](int i) { return sums_floats(code_[i]); })) {
+      return innermost(e.integer(0), extents_[axis]);
+    }
     const int64_t block = kCascadeSteps * lanes_on(axis);
     return over_parts(block, [&](Value* begin) {
       return innermost(begin, e.smaller(e.CreateAdd(begin, e.integer(block)), extents_[axis]));
