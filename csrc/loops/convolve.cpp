@@ -1,5 +1,7 @@
 #include "loops/convolve.h"
 
+#include <cmath>
+
 #include "base/error.h"
 #include "loops/winograd.h"
 
@@ -49,6 +51,63 @@ Expr transform_tiles(Builder& b, Expr x, const winograd::Matrix& matrix, int til
   return result;
 }
 
+Expr number(double value) { return Expr::scalar_number(DType::F32, ir::to_word(value)); }
+
+template <class... Operands>
+Expr compute(Builder& b, Op op, DType dtype, Operands... operands) {
+  std::array all{std::move(operands)...};
+  return b.apply(op, dtype, all);
+}
+
+// Winograd's rounding errors are as large as the largest input of a tile, even for an output that
+// reads none but small ones. So each tile of `x` gets a flag, which is set if the sum of squares
+// that one output reads dwarfs another's, or is not finite. Returns the variable of the flags.
+int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
+  // Errors of 1e-6 of the largest output then stay near 1e-4 of the smallest.
+  constexpr double kMostUneven = 128 * 128;
+  constexpr double kHuge = 0x1p126;
+  const DType f32 = DType::F32;
+  const int64_t images = x.shape[0];
+  const int64_t height = x.shape[3] - 2;
+  const int64_t width = x.shape[4] - 2;
+  Expr read = reduce(b, compute(b, Op::Mul, f32, x, x), Op::Add, {images, 1, 1, height + 2, width + 2});
+  for (const int dim : {3, 4}) b.window(read, dim, 3, 1, 1);
+  read = reduce(b, std::move(read), Op::Add, {images, 1, 1, height, width, 1, 1});
+  b.reshape(read, {images, height, width});
+  b.copy(read, range(0, 3));
+  // The outputs that fill up the last tiles are dropped, whatever their errors.
+  const auto is_kept = [&](int dim) {
+    const Expr position = Expr::strided(kCounter, DType::I64, {height, width}, {1 - dim, dim});
+    Expr end;
+    end.add(Instr{.kind = Instr::Literal, .dtype = DType::I64, .word = positions[dim]});
+    return compute(b, Op::Lt, DType::Bool, position, end);
+  };
+  const auto of_tiles = [&](Expr e, Op combine) {
+    b.reshape(e, {images, height / tile, tile, width / tile, tile});
+    return reduce(b, std::move(e), combine, {images, height / tile, 1, width / tile, 1});
+  };
+  Expr kept = compute(b, Op::And, DType::Bool, is_kept(0), is_kept(1));
+  const Expr least = of_tiles(compute(b, Op::Select, f32, kept, read, number(INFINITY)), Op::Min);
+  const Expr bound = compute(b, Op::Min, f32, compute(b, Op::Mul, f32, least, number(kMostUneven)), number(kHuge));
+  Expr flags = compute(b, Op::Not, DType::Bool, compute(b, Op::Le, DType::Bool, of_tiles(read, Op::Max), bound));
+  b.realize(flags);
+  return flags.accesses[0].variable;
+}
+
+// Computes a result by `usual`, which stores it, if no flag is set; and by `otherwise` if one is.
+Expr either(Builder& b, int flags, const auto& usual, const auto& otherwise) {
+  b.guard = {flags, false};
+  Expr result = usual();
+  b.guard = {flags, true};
+  b.store(result, otherwise());
+  b.guard = {};
+  return result;
+}
+
+bool is_depthwise(const Dims& filter_shape) {
+  return filter_shape[2] == 1 && filter_shape[1] < 4 && filter_shape[0] > 1;
+}
+
 }  // namespace
 
 Convolver::Prepared& Convolver::prepared(const ir::Node& node) {
@@ -96,18 +155,19 @@ Expr Convolver::windows(const ir::Node& node, Expr x, DimsRef positions, DimsRef
   return x;
 }
 
-Expr Convolver::transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile) {
+const Convolver::Prepared& Convolver::transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile) {
   const Dims needed{round_up(positions[0], tile) + 2, round_up(positions[1], tile) + 2};
   Prepared& known = prepared(node);
-  if (known.tile == tile && known.transformed->shape[2] == ceil_div(positions[0], tile) &&
-      known.transformed->shape[3] == ceil_div(positions[1], tile)) {
-    return *known.transformed;
-  }
+  if (known.tile == tile && to_dims(positions) == known.positions) return known;
   x = padded(node, std::move(x), needed);
   for (int i = 0; i < 2; ++i) b.narrow(x, 3 + i, 0, needed[i]);
   known.tile = tile;
-  return *(known.transformed =
-               transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile));
+  known.positions = to_dims(positions);
+  known.uneven = flag_uneven_tiles(b, x, positions, tile);
+  b.guard = {known.uneven, false};
+  known.transformed = transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile);
+  b.guard = {};
+  return known;
 }
 
 // The side of Winograd's output tile, or 0 for a direct convolution.
@@ -123,53 +183,47 @@ int Convolver::choose_tile(const ir::Node& node, const Expr& x, const Dims& filt
       {x.shape[0], positions[0], positions[1], filter_shape[2], filter_shape[1], constant_filter});
 }
 
-Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
+// The result is of whole tiles.
+Expr Convolver::winograd_forward(Expr tiles, Expr filter, int tile, bool constant_filter) {
+  const int64_t side = tile + 2;
+  const int64_t filters = filter.shape[1];
+  const int64_t channels = filter.shape[2];
+  ProductHints hints{.batch_inside_rows = true};
+  if (constant_filter) {
+    const Dims strides = filter.dim_strides();
+    hints.winograd_tile = tile;
+    hints.taps = {strides[3], strides[4]};
+    for (const int dim : {3, 4}) b.narrow(filter, dim, 0, 1);
+    b.reshape(filter, {filters, channels});
+    filter.permute(Dims{1, 0});
+    filter.broadcast({side * side, channels, filters});
+  } else {
+    b.copy(filter, Dims{0, 2, 3, 4, 1});
+    filter = transform(b, std::move(filter), winograd::filter_matrix(tile), {0, 3, 4, 2, 1});
+    filter.permute(Dims{3, 4, 0, 2, 1});
+    b.reshape(filter, {side * side, channels, filters});
+  }
+  const Dims counts(tiles.shape.begin() + 1, tiles.shape.begin() + 4);
+  Expr y = multiply(b, std::move(tiles), std::move(filter), 1, 1, hints);
+  y.permute(Dims{1, 2, 3, 4, 0});
+  b.reshape(y, joined(counts, Dims{filters, side, side}));
+  y = transform(b, std::move(y), winograd::output_matrix(tile), {0, 1, 4, 2, 5, 3});
+  y.permute(Dims{0, 3, 1, 4, 2, 5});
+  b.reshape(y, {counts[0], 1, filters, counts[1] * tile, counts[2] * tile});
+  return y;
+}
+
+Expr Convolver::direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRef positions) {
   const int rank = node.rank();
   const int dims = rank - 3;
   const Dims filter_shape = filter.shape;
-  const DimsRef positions = spatial(node.shape);
-  const bool constant = filter.is_stored() && filter.is_whole() &&
-                        filter.accesses[0].variable >= 0 && b.variable_of(filter).constant;
-
-  if (const int tile = choose_tile(node, x, filter_shape, positions, constant); tile != 0) {
-    const int64_t side = tile + 2;
-    const int64_t filters = filter_shape[1];
-    Expr tiles = transformed_input(node, std::move(x), positions, tile);
-    ProductHints hints{.batch_inside_rows = true};
-    if (constant) {
-      const Dims strides = filter.dim_strides();
-      hints.winograd_tile = tile;
-      hints.taps = {strides[3], strides[4]};
-      for (const int dim : {3, 4}) b.narrow(filter, dim, 0, 1);
-      b.reshape(filter, {filters, filter_shape[2]});
-      filter.permute(Dims{1, 0});
-      filter.broadcast({side * side, filter_shape[2], filters});
-    } else {
-      b.copy(filter, Dims{0, 2, 3, 4, 1});
-      filter = transform(b, std::move(filter), winograd::filter_matrix(tile), {0, 3, 4, 2, 1});
-      filter.permute(Dims{3, 4, 0, 2, 1});
-      b.reshape(filter, {side * side, filter_shape[2], filters});
-    }
-    const Dims counts(tiles.shape.begin() + 1, tiles.shape.begin() + 4);
-    Expr y = multiply(b, std::move(tiles), std::move(filter), 1, 1, hints);
-    y.permute(Dims{1, 2, 3, 4, 0});
-    b.reshape(y, joined(counts, Dims{filters, side, side}));
-    y = transform(b, std::move(y), winograd::output_matrix(tile), {0, 1, 4, 2, 5, 3});
-    y.permute(Dims{0, 3, 1, 4, 2, 5});
-    b.reshape(y, {counts[0], 1, filters, counts[1] * tile, counts[2] * tile});
-    b.slice(y, ir::Box::whole(node.shape));
-    return y;
-  }
-
   x = windows(node, std::move(x), positions, spatial(filter_shape));
-  if (filter_shape[2] == 1 && filter_shape[1] < 4 && filter_shape[0] > 1) {
-    // Depthwise: vectors run across the groups, for which the filter is laid out anew.
+  if (is_depthwise(filter_shape)) {
+    // Vectors run across the groups, for which the filter is laid out anew.
     filter.convert(node.dtype);
     b.copy(filter, joined(range(2, rank), Dims{0, 1}));
-    b.reshape(filter,
-              joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
-    std::array operands{std::move(x), std::move(filter)};
-    Expr y = reduce(b, b.apply(Op::Mul, node.dtype, operands), Op::Add,
+    b.reshape(filter, joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
+    Expr y = reduce(b, compute(b, Op::Mul, node.dtype, std::move(x), std::move(filter)), Op::Add,
                     joined(node.shape, Dims(dims, 1)));
     b.reshape(y, node.shape);
     return y;
@@ -181,39 +235,47 @@ Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
   return y;
 }
 
-Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
+Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
+  const DimsRef positions = spatial(node.shape);
+  const bool constant = filter.is_stored() && filter.is_whole() && filter.accesses[0].variable >= 0 &&
+                        b.variable_of(filter).constant;
+  const int tile = choose_tile(node, x, filter.shape, positions, constant);
+  if (tile == 0) return direct_forward(node, std::move(x), std::move(filter), positions);
+  const Prepared& input = transformed_input(node, x, positions, tile);
+  const Dims whole_tiles{round_up(positions[0], tile), round_up(positions[1], tile)};
+  Expr y = either(
+      b, input.uneven, [&] { return winograd_forward(*input.transformed, filter, tile, constant); },
+      [&] { return direct_forward(node, x, filter, whole_tiles); });
+  b.slice(y, ir::Box::whole(node.shape));
+  return y;
+}
+
+Expr Convolver::winograd_filter_grad(Expr tiles, Expr grad, int tile) {
+  const int64_t side = tile + 2;
+  const Dims shape{1, grad.shape[2], tiles.shape[4], side, side};
+  const Dims whole{grad.shape[0], 1, grad.shape[2], round_up(grad.shape[3], tile), round_up(grad.shape[4], tile)};
+  if (whole != grad.shape || !has_adjacent_channels(grad)) {
+    grad = pad(b, std::move(grad), zero(DType::F32), Dims(5, 0), whole, channels_last(5));
+  }
+  grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)), tile);
+  tiles.permute(Dims{0, 4, 1, 2, 3});
+  Expr sums = multiply(b, std::move(tiles), std::move(grad), 1, 3, {.batch_inside_rows = true});
+  sums.permute(Dims{2, 1, 0});
+  b.reshape(sums, shape);
+  return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)), {0, 2, 3, 4, 1});
+}
+
+Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
   const int rank = node.rank();
   const int dims = rank - 3;
   const Dims grad_shape = grad.shape;
-  const DimsRef positions = spatial(grad_shape);
-
-  if (const int tile = choose_tile(node, x, node.shape, positions, false); tile != 0) {
-    const int64_t side = tile + 2;
-    Expr tiles = transformed_input(node, std::move(x), positions, tile);
-    const Dims whole{grad_shape[0], 1, grad_shape[2], round_up(positions[0], tile),
-                     round_up(positions[1], tile)};
-    if (whole != grad_shape || !has_adjacent_channels(grad)) {
-      grad = pad(b, std::move(grad), zero(node.dtype), Dims(rank, 0), whole, channels_last(rank));
-    }
-    grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)),
-                           tile);
-    tiles.permute(Dims{0, 4, 1, 2, 3});
-    Expr sums = multiply(b, std::move(tiles), std::move(grad), 1, 3, {.batch_inside_rows = true});
-    sums.permute(Dims{2, 1, 0});
-    b.reshape(sums, {1, node.shape[1], node.shape[2], side, side});
-    return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)),
-                     {0, 2, 3, 4, 1});
-  }
-
-  x = windows(node, std::move(x), positions, spatial(node.shape));
-  if (node.shape[2] == 1 && node.shape[1] < 4 && node.shape[0] > 1) {
+  x = windows(node, std::move(x), spatial(grad_shape), spatial(node.shape));
+  if (is_depthwise(node.shape)) {
     grad.convert(node.dtype);
     b.reshape(grad, joined(grad_shape, Dims(dims, 1)));
-    std::array operands{std::move(x), std::move(grad)};
-    Expr terms = b.apply(Op::Mul, node.dtype, operands);
+    Expr terms = compute(b, Op::Mul, node.dtype, std::move(x), std::move(grad));
     terms.windowed = false;
-    Expr sums =
-        reduce(b, std::move(terms), Op::Add,
+    Expr sums = reduce(b, std::move(terms), Op::Add,
                joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
     b.reshape(sums, node.shape);
     return sums;
@@ -223,6 +285,16 @@ Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
   Expr sums = multiply(b, std::move(x), std::move(grad), 1, dims + 1);
   sums.permute(joined({0, rank - 1}, range(1, rank - 1)));
   return sums;
+}
+
+Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
+  const Dims positions = to_dims(spatial(grad.shape));
+  const int tile = choose_tile(node, x, node.shape, positions, false);
+  if (tile == 0) return direct_filter_grad(node, std::move(x), std::move(grad));
+  const Prepared& input = transformed_input(node, x, positions, tile);
+  return either(
+      b, input.uneven, [&] { return winograd_filter_grad(*input.transformed, grad, tile); },
+      [&] { return direct_filter_grad(node, x, grad); });
 }
 
 }  // namespace lazuli::loops

@@ -21,11 +21,17 @@ class Convolver {
     std::optional<Expr> padded;
     std::optional<Expr> transformed;
     int tile = 0;
+    Dims positions;
+    int uneven = -1;  // The variable that flags the tiles for which the transform is not accurate.
   };
   Prepared& prepared(const ir::Node& node);
   Expr padded(const ir::Node& node, Expr x, const Dims& needed);
   Expr windows(const ir::Node& node, Expr x, DimsRef positions, DimsRef kernel);
-  Expr transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile);
+  const Prepared& transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile);
+  Expr direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRef positions);
+  Expr direct_filter_grad(const ir::Node& node, Expr x, Expr grad);
+  Expr winograd_forward(Expr tiles, Expr filter, int tile, bool constant_filter);
+  Expr winograd_filter_grad(Expr tiles, Expr grad, int tile);
   int choose_tile(const ir::Node& node, const Expr& x, const Dims& filter_shape, DimsRef positions,
                   bool constant_filter);
 
