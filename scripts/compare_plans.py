@@ -4,7 +4,6 @@ A change that only moves code should show nothing. Each commit is built once, in
 """
 
 import argparse
-import difflib
 import os
 import re
 import shutil
@@ -79,10 +78,11 @@ def report(before: Path, after: Path) -> bool:
     """Prints the start of each difference, and returns whether there was any."""
     differs = False
     for old in sorted(path for path in before.iterdir() if (after / path.name).exists()):
-        new = (after / old.name).read_text().splitlines()
-        lines = list(difflib.unified_diff(old.read_text().splitlines(), new, n=0, lineterm=""))[2:]
-        changed = sum(not line.startswith("@@") for line in lines)
-        print(f"{old.name}: {changed} of {len(new)} lines differ", *lines[:_LINES_SHOWN], sep="\n")
+        # difflib would take many minutes on the kernels of a generation.
+        diff = subprocess.run(["diff", old, after / old.name], capture_output=True, text=True)
+        lines = diff.stdout.splitlines()
+        changed = sum(line.startswith(("<", ">")) for line in lines)
+        print(f"{old.name}: {changed} lines differ", *lines[:_LINES_SHOWN], sep="\n")
         differs |= changed > 0
     return differs
 

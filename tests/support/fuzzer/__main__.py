@@ -8,6 +8,7 @@ import collections
 import logging
 import sys
 
+from _lazuli import _C
 from support import fuzzer, workers
 
 # Shrinking a compiled program takes about a minute at worst.
@@ -15,6 +16,7 @@ SECONDS_FOR_ONE = 300
 
 
 def verdict(kind, seed, compiled):
+    _C.verify_plans(True)
     try:
         report = fuzzer.check(kind, seed, compiled)
     except fuzzer.EagerRefuses:
