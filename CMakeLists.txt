@@ -45,12 +45,13 @@ endfunction()
 add_custom_target(layers ${CMAKE_COMMAND} -DROOT=${CMAKE_SOURCE_DIR}/csrc -P
                          ${CMAKE_SOURCE_DIR}/cmake/layers.cmake COMMENT "Checking includes")
 
-# The runtime knows neither LLVM nor PyTorch: their headers are not even on the include path.
+# The runtime links neither LLVM nor PyTorch, and only the pool sees a header of theirs, for a list.
 sources(runtime_sources plan rt)
 list(APPEND runtime_sources csrc/base/memory.cpp csrc/observe/metrics.cpp)
 list(TRANSFORM runtime_sources REPLACE "^csrc" ${CMAKE_SOURCE_DIR}/csrc)
 add_library(lazuli_rt STATIC ${runtime_sources})
 add_dependencies(lazuli_rt layers)
+set_source_files_properties(csrc/base/memory.cpp PROPERTIES COMPILE_OPTIONS -isystem${llvm_include})
 target_include_directories(lazuli_rt PUBLIC csrc)
 target_compile_options(lazuli_rt PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                                         -Wno-sign-compare -ffp-contract=off)
