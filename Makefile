@@ -1,16 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMPILERS := g++ cmake ninja-build ccache llvm-22-dev lld-22 libzstd-dev zlib1g-dev
 CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+# Most tests keep one core busy, so two run at a time, and their idle threads must not spin.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/test_math.py \
+  tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
-.PHONY: demo test test-gpu lint format bench conformance architectures fuzz soak sanitize wheel \
-  check-packages build clean
+.PHONY: demo check test test-gpu lint format bench conformance architectures fuzz soak \
+  sanitize wheel check-packages compare-plans tools build clean
 
-demo: build
+demo: tools
+	scripts/install.sh bench
 	$(BIN)/python examples/demo.py
+
+check: build
+	scripts/install_packages.sh clang-format-22
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	clang-format-22 --dry-run --Werror $(CXX_FILES)
+	build/lazuli_tests --gtest_brief=1
+	$(PYTEST) $(QUICK_TESTS)
 
 test: build
 	build/lazuli_tests --gtest_brief=1
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+compare-plans: build
+	$(BIN)/python scripts/compare_plans.py $(ARGS)
 
 test-gpu: build
 	$(BIN)/python -m pip install --quiet 'jax[cuda13]>=0.10.2,<0.11'
@@ -48,7 +65,9 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format-22 --dry-run --Werror $(CXX_FILES)
-	run-clang-tidy-22 -p build -quiet -j $$(nproc) '/(csrc|tests/cpp)/'
+	cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+	  -DLAZULI_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON >/dev/null
+	run-clang-tidy-22 -p build/lint -config-file .clang-tidy -quiet -j $$(nproc)
 
 format: .venv/installed
 	scripts/install_packages.sh clang-format-22
@@ -56,14 +75,15 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	clang-format-22 -i $(CXX_FILES)
 
-build: .venv/installed
-	scripts/install_packages.sh g++ cmake ninja-build ccache llvm-22-dev lld-22 libzstd-dev \
-	  zlib1g-dev libgtest-dev
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[dev]' \
-	  -Cbuild-dir=build -Ccmake.define.LAZULI_TESTS=ON
+build: tools
+	scripts/install_packages.sh libgtest-dev
+	scripts/install.sh dev -Ccmake.define.LAZULI_TESTS=ON
+
+tools: .venv/installed
+	scripts/install_packages.sh $(COMPILERS)
 
 .venv/installed: pyproject.toml
-	scripts/make_environment.sh $(PYTHON)
+	scripts/make_environment.sh $(PYTHON) $(COMPILERS)
 	touch $@
 
 clean:
