@@ -1,6 +1,7 @@
 #include "loops/convolve.h"
 
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "loops/winograd.h"
@@ -74,7 +75,9 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
   for (const int dim : {3, 4}) b.window(read, dim, 3, 1, 1);
   read = reduce(b, std::move(read), Op::Add, {images, 1, 1, height, width, 1, 1});
   b.reshape(read, {images, height, width});
-  b.copy(read, range(0, 3));
+  // Sealed, since vectors are best laid along the rows here, and across the tiles below.
+  const Expr stored = b.allocate(f32, read.shape, range(0, 3));
+  b.store(stored, std::exchange(read, stored), true);
   // The outputs that fill up the last tiles are dropped, whatever their errors.
   const auto is_kept = [&](int dim) {
     const Expr position = Expr::strided(kCounter, DType::I64, {height, width}, {1 - dim, dim});
