@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.24)
 project(lazuli LANGUAGES C CXX)
 
 option(LAZULI_TESTS "Build the C++ tests" OFF)
-option(LAZULI_QUICK "Do not optimize the files that use PyTorch: they compile much faster" OFF)
+option(LAZULI_UNITY "Compile each folder of the compiler as one file: faster from nothing" ON)
+option(LAZULI_QUICK "Compile the files that use PyTorch one by one, unoptimized: faster after an edit" OFF)
 set(LAZULI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -42,6 +43,15 @@ function(sources variable)
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 
+# A folder's files then share the parsing of their headers, and the templates made from them.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(file IN LISTS ARGN)
+    string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder ${file})
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
+
 add_custom_target(layers ${CMAKE_COMMAND} -DROOT=${CMAKE_SOURCE_DIR}/csrc -P
                          ${CMAKE_SOURCE_DIR}/cmake/layers.cmake COMMENT "Checking includes")
 
@@ -62,11 +72,18 @@ sources(compiler_sources base observe ir passes loops cpu stablehlo xla)
 list(REMOVE_ITEM compiler_sources ${runtime_sources})
 add_library(lazuli_compiler STATIC ${compiler_sources})
 target_link_libraries(lazuli_compiler PUBLIC lazuli_rt lazuli_llvm)
+if(LAZULI_UNITY)
+  compile_by_folder(lazuli_compiler ${compiler_sources})
+endif()
 
 sources(extension_sources trace lower runtime device fx python)
 Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
 target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
-target_compile_options(_C PRIVATE $<$<BOOL:${LAZULI_QUICK}>:-O0>)
+if(LAZULI_QUICK)
+  target_compile_options(_C PRIVATE -O0)
+else()
+  compile_by_folder(_C ${extension_sources})
+endif()
 # Parsing these takes longer than compiling most of the files that include them.
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <torch/library.h>)

@@ -77,7 +77,7 @@ format: .venv/installed
 
 build: tools
 	scripts/install_packages.sh libgtest-dev
-	scripts/install.sh dev -Ccmake.define.LAZULI_TESTS=ON
+	scripts/install.sh dev -Ccmake.define.LAZULI_TESTS=ON -Ccmake.define.LAZULI_UNITY=OFF
 
 tools: .venv/installed
 	scripts/install_packages.sh $(COMPILERS)
