@@ -71,7 +71,8 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
   const int64_t images = x.shape[0];
   const int64_t height = x.shape[3] - 2;
   const int64_t width = x.shape[4] - 2;
-  Expr read = reduce(b, compute(b, Op::Mul, f32, x, x), Op::Add, {images, 1, 1, height + 2, width + 2});
+  Expr read =
+      reduce(b, compute(b, Op::Mul, f32, x, x), Op::Add, {images, 1, 1, height + 2, width + 2});
   for (const int dim : {3, 4}) b.window(read, dim, 3, 1, 1);
   read = reduce(b, std::move(read), Op::Add, {images, 1, 1, height, width, 1, 1});
   b.reshape(read, {images, height, width});
@@ -91,8 +92,10 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
   };
   Expr kept = compute(b, Op::And, DType::Bool, is_kept(0), is_kept(1));
   const Expr least = of_tiles(compute(b, Op::Select, f32, kept, read, number(INFINITY)), Op::Min);
-  const Expr bound = compute(b, Op::Min, f32, compute(b, Op::Mul, f32, least, number(kMostUneven)), number(kHuge));
-  Expr flags = compute(b, Op::Not, DType::Bool, compute(b, Op::Le, DType::Bool, of_tiles(read, Op::Max), bound));
+  const Expr bound =
+      compute(b, Op::Min, f32, compute(b, Op::Mul, f32, least, number(kMostUneven)), number(kHuge));
+  Expr flags = compute(b, Op::Not, DType::Bool,
+                       compute(b, Op::Le, DType::Bool, of_tiles(read, Op::Max), bound));
   b.realize(flags);
   return flags.accesses[0].variable;
 }
@@ -158,7 +161,8 @@ Expr Convolver::windows(const ir::Node& node, Expr x, DimsRef positions, DimsRef
   return x;
 }
 
-const Convolver::Prepared& Convolver::transformed_input(const ir::Node& node, Expr x, DimsRef positions, int tile) {
+const Convolver::Prepared& Convolver::transformed_input(const ir::Node& node, Expr x,
+                                                        DimsRef positions, int tile) {
   const Dims needed{round_up(positions[0], tile) + 2, round_up(positions[1], tile) + 2};
   Prepared& known = prepared(node);
   if (known.tile == tile && to_dims(positions) == known.positions) return known;
@@ -225,7 +229,8 @@ Expr Convolver::direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRe
     // Vectors run across the groups, for which the filter is laid out anew.
     filter.convert(node.dtype);
     b.copy(filter, joined(range(2, rank), Dims{0, 1}));
-    b.reshape(filter, joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
+    b.reshape(filter,
+              joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
     Expr y = reduce(b, compute(b, Op::Mul, node.dtype, std::move(x), std::move(filter)), Op::Add,
                     joined(node.shape, Dims(dims, 1)));
     b.reshape(y, node.shape);
@@ -240,8 +245,8 @@ Expr Convolver::direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRe
 
 Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
   const DimsRef positions = spatial(node.shape);
-  const bool constant = filter.is_stored() && filter.is_whole() && filter.accesses[0].variable >= 0 &&
-                        b.variable_of(filter).constant;
+  const bool constant = filter.is_stored() && filter.is_whole() &&
+                        filter.accesses[0].variable >= 0 && b.variable_of(filter).constant;
   const int tile = choose_tile(node, x, filter.shape, positions, constant);
   if (tile == 0) return direct_forward(node, std::move(x), std::move(filter), positions);
   const Prepared& input = transformed_input(node, x, positions, tile);
@@ -256,16 +261,19 @@ Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
 Expr Convolver::winograd_filter_grad(Expr tiles, Expr grad, int tile) {
   const int64_t side = tile + 2;
   const Dims shape{1, grad.shape[2], tiles.shape[4], side, side};
-  const Dims whole{grad.shape[0], 1, grad.shape[2], round_up(grad.shape[3], tile), round_up(grad.shape[4], tile)};
+  const Dims whole{grad.shape[0], 1, grad.shape[2], round_up(grad.shape[3], tile),
+                   round_up(grad.shape[4], tile)};
   if (whole != grad.shape || !has_adjacent_channels(grad)) {
     grad = pad(b, std::move(grad), zero(DType::F32), Dims(5, 0), whole, channels_last(5));
   }
-  grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)), tile);
+  grad = transform_tiles(b, std::move(grad), winograd::transposed(winograd::output_matrix(tile)),
+                         tile);
   tiles.permute(Dims{0, 4, 1, 2, 3});
   Expr sums = multiply(b, std::move(tiles), std::move(grad), 1, 3, {.batch_inside_rows = true});
   sums.permute(Dims{2, 1, 0});
   b.reshape(sums, shape);
-  return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)), {0, 2, 3, 4, 1});
+  return transform(b, std::move(sums), winograd::transposed(winograd::filter_matrix(tile)),
+                   {0, 2, 3, 4, 1});
 }
 
 Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
@@ -278,7 +286,8 @@ Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
     b.reshape(grad, joined(grad_shape, Dims(dims, 1)));
     Expr terms = compute(b, Op::Mul, node.dtype, std::move(x), std::move(grad));
     terms.windowed = false;
-    Expr sums = reduce(b, std::move(terms), Op::Add,
+    Expr sums =
+        reduce(b, std::move(terms), Op::Add,
                joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
     b.reshape(sums, node.shape);
     return sums;

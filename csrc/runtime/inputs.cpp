@@ -54,7 +54,8 @@ std::vector<Read> find_stretches(trace::Trace& trace, std::vector<Stretch>& stre
       if (read.bytes == 0) continue;
       const bool is_another =
           stretch.bytes > 0 && (stretch.begin != read.begin || stretch.bytes != read.bytes);
-      stretch = {read.begin, read.bytes, read.bytes == info.bytes || !is_dense(layout) || is_another};
+      stretch = {read.begin, read.bytes,
+                 read.bytes == info.bytes || !is_dense(layout) || is_another};
       if (!stretch.needs_all) reads.push_back({slot, &offset});
     }
   }

@@ -177,13 +177,16 @@ class LoopEmitter {
   static bool sums_floats(const Instr& instr) {
     return instr.kind == Instr::Reduce && instr.op == Op::Add && is_float(instr.dtype);
   }
-  static DType total_type(const Instr& instr) { return sums_floats(instr) ? DType::F64 : instr.dtype; }
+  static DType total_type(const Instr& instr) {
+    return sums_floats(instr) ? DType::F64 : instr.dtype;
+  }
 
   Values identities(const Pass& pass, bool of_totals) {
     Values values;
     for (const int i : pass.accumulators) {
       const DType type = of_totals ? total_type(code_[i]) : code_[i].dtype;
-      values.push_back(e.splat(e.constant(type, identity(code_[i].op, type)), kernel_.vector_axis < 0 ? 1 : lanes_));
+      values.push_back(e.splat(e.constant(type, identity(code_[i].op, type)),
+                               kernel_.vector_axis < 0 ? 1 : lanes_));
     }
     return values;
   }
@@ -191,14 +194,16 @@ class LoopEmitter {
   // Returns a value of total_type() for each accumulator.
   Values emit_reduced(const Scope& scope, const Pass& pass, int axis) {
     const auto over_parts = [&](int64_t step, const auto& part) {
-      return e.loop(e.integer(0), extents_[axis], step, identities(pass, true), [&](Value* i, Values totals) {
-        const Values parts = part(i);
-        for (int k = 0; k < length(totals); ++k) {
-          const Instr& instr = code_[pass.accumulators[k]];
-          totals[k] = emit_scalar(e, instr.op, total_type(instr), total_type(instr), {totals[k], parts[k]});
-        }
-        return totals;
-      });
+      return e.loop(e.integer(0), extents_[axis], step, identities(pass, true),
+                    [&](Value* i, Values totals) {
+                      const Values parts = part(i);
+                      for (int k = 0; k < length(totals); ++k) {
+                        const Instr& instr = code_[pass.accumulators[k]];
+                        totals[k] = emit_scalar(e, instr.op, total_type(instr), total_type(instr),
+                                                {totals[k], parts[k]});
+                      }
+                      return totals;
+                    });
     };
     if (axis + 1 < kernel_.axes) {
       return over_parts(1, [&](Value* i) {
@@ -207,9 +212,9 @@ class LoopEmitter {
     }
     const auto innermost = [&](Value* begin, Value* end) {
       Values parts = e.vector_loop(begin, end, lanes_on(axis), identities(pass, false),
-                           [&](Value* i, Value* mask, const Values& totals) {
-                             return emit_inner(enter(scope, axis, i, mask), pass, totals);
-                           });
+                                   [&](Value* i, Value* mask, const Values& totals) {
+                                     return emit_inner(enter(scope, axis, i, mask), pass, totals);
+                                   });
       for (int k = 0; k < length(parts); ++k) {
         const Instr& instr = code_[pass.accumulators[k]];
         parts[k] = emit_convert(e, parts[k], instr.dtype, total_type(instr));
