@@ -5,6 +5,7 @@
 #include <ATen/core/stack.h>
 #include <llvm/ADT/STLFunctionalExtras.h>
 
+#include "base/dims.h"
 #include "device/storage.h"
 #include "trace/operator.h"
 

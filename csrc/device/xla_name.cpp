@@ -17,7 +17,7 @@ void make_here(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), stack);
 }
 
-class Hooks final : public at::XLAHooksInterface {
+class XlaHooks final : public at::XLAHooksInterface {
  public:
   void init() const override {}
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex device) const override {
@@ -31,7 +31,7 @@ void register_xla_name() {
   c10::impl::registerDeviceGuard(c10::kXLA, new c10::impl::NoOpDeviceGuardImpl<c10::kXLA>);
   // PyTorch asks for its XLA hooks by this name.
   at::XLAHooksRegistry()->Register("torch_xla::detail::XLAHooks",
-                                   [] { return std::make_unique<Hooks>(); });
+                                   [] { return std::make_unique<XlaHooks>(); });
   torch::Library& aten = library("aten", c10::DispatchKey::XLA);
   // Every other factory starts from these.
   for (const char* name : {"empty.memory_format", "empty_strided"}) {
