@@ -13,7 +13,8 @@ void fold_constants(ir::Graph& graph);
 // Removes operations that change nothing.
 void simplify(ir::Graph& graph);
 
-// Makes equal nodes one, so that the planner sees all the users of a value.
+// Makes equal nodes one, so that the planner sees all the users of a value. A large value that is
+// computed again long after its last use stays so: that is how `checkpoint` saves memory.
 void merge_common_subexpressions(ir::Graph& graph);
 
 // Removes what no output, check or effect needs. The other passes leave such nodes behind.

@@ -41,6 +41,21 @@ TEST(Passes, FoldMergeAndDrop) {
   EXPECT_EQ(optimized(DType::F32, [](Value x) { return exp(x), tanh(x); }), "input tanh");
 }
 
+TEST(Passes, LeaveALateRecomputationOfALargeValue) {
+  const auto exps = [](int64_t size, int between) {
+    Graph graph;
+    const Value x = input(graph, 0, DType::F32, size);
+    Value y = exp(x);
+    for (int i = 0; i < between; ++i) y = tanh(y);
+    graph.outputs.push_back({(y + exp(x)).id()});
+    passes::optimize(graph);
+    return std::ranges::count(graph.nodes, Op::Exp, &Node::op);
+  };
+  EXPECT_EQ(exps(1 << 20, 30), 2);
+  EXPECT_EQ(exps(1 << 20, 3), 1);
+  EXPECT_EQ(exps(100, 30), 1);
+}
+
 TEST(Passes, KeepChecksThatNothingUses) {
   EXPECT_EQ(optimized(DType::Bool, [](Value x) { return check(x), x; }),
             "input reduce reshape check");
