@@ -61,7 +61,8 @@ list(APPEND runtime_sources csrc/base/memory.cpp csrc/observe/metrics.cpp)
 list(TRANSFORM runtime_sources REPLACE "^csrc" ${CMAKE_SOURCE_DIR}/csrc)
 add_library(lazuli_rt STATIC ${runtime_sources})
 add_dependencies(lazuli_rt layers)
-set_source_files_properties(csrc/base/memory.cpp PROPERTIES COMPILE_OPTIONS -isystem${llvm_include})
+set_source_files_properties(csrc/base/memory.cpp PROPERTIES COMPILE_OPTIONS
+                            "-isystem${llvm_include};-DLLVM_DISABLE_ABI_BREAKING_CHECKS_ENFORCING")
 target_include_directories(lazuli_rt PUBLIC csrc)
 target_compile_options(lazuli_rt PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                                         -Wno-sign-compare -ffp-contract=off)

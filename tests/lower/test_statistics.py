@@ -25,6 +25,10 @@ def channels_last(x):
 
 
 STATISTICS = {
+    "var_mean_of_columns": lambda x: torch.stack(torch.var_mean(x, 0, correction=0)),
+    "norm_of_channels": lambda x: x.norm(dim=(0, 2)),
+    "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+    "mean_of_channels": lambda x: x.mean((0, 2)),
     "var_of_channels": lambda x: x.var((0, 2)),
     "std_of_rows": lambda x: x.std(-1),
     "std_of_all": lambda x: x.std(),
