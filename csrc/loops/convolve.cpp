@@ -292,10 +292,11 @@ Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
     b.reshape(sums, node.shape);
     return sums;
   }
-  x.permute(joined({1, 2}, range(rank, rank + dims), Dims{0}, range(3, rank)));
+  // With the channels innermost among the rows, a tile's rows share their cache lines.
+  x.permute(joined({1}, range(rank, rank + dims), Dims{2, 0}, range(3, rank)));
   grad.permute(joined({1, 0}, range(3, rank), Dims{2}));
   Expr sums = multiply(b, std::move(x), std::move(grad), 1, dims + 1);
-  sums.permute(joined({0, rank - 1}, range(1, rank - 1)));
+  sums.permute(joined({0, rank - 1, rank - 2}, range(1, rank - 2)));
   return sums;
 }
 

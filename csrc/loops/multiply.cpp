@@ -100,6 +100,39 @@ void spread(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims
   LAZULI_ASSERT(align(left, right));
 }
 
+// `order` is that of classify().
+ProductSize size_of_product(const Nest& nest, const Dims& order) {
+  const auto step = [&](const Access& access) {
+    const auto innermost = std::find_if(order.rbegin(), order.rend(),
+                                        [&](int64_t axis) { return nest.roles[axis] == kDepth; });
+    return innermost == order.rend() ? 0
+                                     : std::abs(access.strides[*innermost]) * size_of(access.dtype);
+  };
+  const Access& a = nest.accesses[0];
+  return {nest.extent_of(kBatch),
+          nest.extent_of(kRow),
+          nest.extent_of(kDepth),
+          nest.extent_of(kColumn),
+          a.dtype,
+          step(a),
+          step(nest.accesses[1])};
+}
+
+// Makes the product read a dense copy of its left operand, with the depth innermost.
+void copy_left(Builder& b, Nest& operands, const Dims& order) {
+  Access& a = operands.accesses[0];
+  Dims distinct = operands.extents;
+  for (int axis = 0; axis < operands.axes(); ++axis) {
+    if (a.strides[axis] == 0) distinct[axis] = 1;
+  }
+  Expr from = Expr::strided(a.variable, a.dtype, distinct, a.strides);
+  from.accesses[0].offset = a.offset;
+  from.accesses[0].moves = a.moves;
+  b.copy(from, order);
+  a = from.accesses[0];
+  a.strides = from.dim_strides();
+}
+
 // Emits the product, which stores its sums at `to`. That has a stride for each free axis.
 void emit_product(Builder& b, Product product, const Dims& order, const Access& to) {
   Nest& nest = product.operands;
@@ -223,9 +256,8 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   result.shape = shape;
   result.extents.assign(left.extents.begin(), left.extents.begin() + free_axes);
   result.roles.assign(left.roles.begin(), left.roles.begin() + free_axes);
-  const int64_t parts =
-      b.algorithms.depth_parts({nest.extent_of(kBatch), nest.extent_of(kRow),
-                                nest.extent_of(kDepth), nest.extent_of(kColumn), dtype});
+  if (b.algorithms.copies_left(size_of_product(nest, order))) copy_left(b, nest, order);
+  const int64_t parts = b.algorithms.depth_parts(size_of_product(nest, order));
   if (parts > 1 && hints.winograd_tile == 0) {
     return multiply_in_parts(b, work, parts, std::move(result), layout);
   }

@@ -18,6 +18,7 @@ struct WinogradCandidate {
 struct ProductSize {
   int64_t batches, rows, depth, columns;
   DType dtype;
+  int64_t a_step = 0, b_step = 0;  // The bytes that each operand moves by, along the sum.
 };
 
 // The choices that shape a program, but depend on how a processor runs its kernels.
@@ -28,6 +29,8 @@ class Algorithms {
   [[nodiscard]] virtual int winograd_tile(const WinogradCandidate& convolution) const = 0;
   // Into how many products a deep one is cut, whose results are then added.
   [[nodiscard]] virtual int64_t depth_parts(const ProductSize& size) const = 0;
+  // Whether the left operand is first copied, so that it lies along the sum.
+  [[nodiscard]] virtual bool copies_left(const ProductSize& size) const = 0;
 };
 
 // Chooses layouts, and which values are stored. Each statement follows those that it reads from.

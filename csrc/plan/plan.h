@@ -142,10 +142,11 @@ struct Packing {
 struct Weight {
   Place place;
   Packing packing;
-  Words recipe;      // Differs for packings of one address that give different bytes.
-  int64_t uses = 0;  // In one run.
+  Words recipe;             // Differs for packings of one address that give different bytes.
+  int64_t uses = 0;         // In one run.
+  int64_t spare_bytes = 0;  // What its products need if it has not been packed.
 
-  auto fields() { return std::tie(place, packing, recipe, uses); }
+  auto fields() { return std::tie(place, packing, recipe, uses, spare_bytes); }
 };
 
 // Each task multiplies a block of rows by a panel, tile by tile, and runs the epilogue on the sums.
@@ -168,6 +169,7 @@ struct Product {
 
   // The right operand is read from the first of these that applies.
   int32_t weight = -1;            // In Plan::weights, if that has been packed.
+  bool packs_first = false;       // All panels, into the run's spare memory.
   std::optional<Depth> in_place;  // Unless vectors would reach past the last column.
   std::optional<Packing> packing;
   Depth packed;
@@ -179,8 +181,8 @@ struct Product {
 
   auto fields() {
     return std::tie(a, b, batches, rows, panels, column_step, lanes, sums_row_bytes, few_rows,
-                    tiles, fetched_bytes, weight, in_place, packing, packed, tasks_if_packed, tasks,
-                    epilogue, sums, panel_at, staging_at);
+                    tiles, fetched_bytes, weight, packs_first, in_place, packing, packed,
+                    tasks_if_packed, tasks, epilogue, sums, panel_at, staging_at);
   }
 };
 
@@ -230,9 +232,11 @@ struct Plan {
   int32_t inputs = 0, outputs = 0, kernels = 0;
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;  // For each thread.
+  int64_t spare_bytes = 0;
 
   auto fields() {
-    return std::tie(launches, weights, inputs, outputs, kernels, arena_bytes, scratch_bytes);
+    return std::tie(launches, weights, inputs, outputs, kernels, arena_bytes, scratch_bytes,
+                    spare_bytes);
   }
 };
 

@@ -30,6 +30,11 @@ class Verifier {
     require(product.weight < length(plan_.weights), "weights exist");
     require(product.few_rows ? product.in_place.has_value() : product.packing.has_value(),
             "the right operand can be read");
+    if (product.packs_first) {
+      const int64_t spare =
+          product.weight >= 0 ? plan_.weights[product.weight].spare_bytes : plan_.spare_bytes;
+      require(product.packing && product.packing->bytes() <= spare, "spare memory suffices");
+    }
     if (product.in_place) check(*product.in_place);
     if (product.packing) {
       (*this)(*product.packing);

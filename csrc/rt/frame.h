@@ -29,7 +29,7 @@ struct Frame {
   char* arena = nullptr;
   std::span<Worker> workers;
   std::span<const std::shared_ptr<char>> weights;  // Null where one has not been packed.
-  char* spare = nullptr;  // For a weight that cannot be read without being packed.
+  char* spare = nullptr;  // For the panels of a product that packs them all first.
   int64_t products = 0;   // Run so far.
 
   [[nodiscard]] int64_t resolve(const plan::Place& place) const {

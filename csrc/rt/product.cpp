@@ -171,8 +171,6 @@ class Task {
 }  // namespace
 
 void pack_all(const plan::Packing& packing, char* to, const Frame& frame, Team& team, int threads) {
-  static auto& packings = metrics::counter("weights_packed");
-  ++packings;
   const int64_t panels = packing.panels.parts;
   const int64_t batches = packing.transforms ? 1 : packing.batches.count;
   team.run(threads, batches * panels, [&](int64_t task, int thread) {
@@ -184,7 +182,9 @@ void pack_all(const plan::Packing& packing, char* to, const Frame& frame, Team& 
 void run_product(const plan::Product& product, Frame& frame, Team& team, int threads) {
   ++frame.products;
   const char* packed = product.weight >= 0 ? frame.weights[product.weight].get() : nullptr;
-  if (packed == nullptr && product.packing && product.packing->transforms) {
+  if (packed == nullptr && product.packs_first) {
+    static auto& weights_packed = metrics::counter("weights_packed");
+    if (product.packing->transforms) ++weights_packed;
     pack_all(*product.packing, frame.spare, frame, team, threads);
     packed = frame.spare;
   }

@@ -62,13 +62,14 @@ class Run {
     } catch (const std::bad_alloc&) {
       return nullptr;
     }
+    ++packed_in_all;
     Team::gather(arguments_.threads,
                  [&](Team& team) { pack_all(packing, copy.get(), frame_, team, team.size()); });
     return copy;
   }
 
   void find_weights() {
-    int64_t spare_bytes = 0;
+    int64_t spare_bytes = plan_.spare_bytes;
     Words recipe;
     for (int i = 0; i < length(weights_); ++i) {
       const plan::Weight& weight = plan_.weights[i];
@@ -81,9 +82,7 @@ class Run {
           weights_[i] = input.derived->get(recipe, [&] { return packed_copy(weight.packing); });
         }
       }
-      if (!weights_[i] && weight.packing.transforms) {
-        spare_bytes = std::max(spare_bytes, weight.packing.bytes());
-      }
+      if (!weights_[i]) spare_bytes = std::max(spare_bytes, weight.spare_bytes);
     }
     if (spare_bytes > 0) frame_.spare = (spare_ = memory::block(spare_bytes)).get();
   }
@@ -127,6 +126,7 @@ class Run {
   }
 
   static inline metrics::Counter& launched_in_all = metrics::counter("kernels_launched");
+  static inline metrics::Counter& packed_in_all = metrics::counter("weights_packed");
   static inline metrics::Counter& copied_in_all = metrics::counter("bytes_copied");
 
   const plan::Plan& plan_;

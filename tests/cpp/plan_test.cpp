@@ -91,6 +91,21 @@ TEST_F(Planning, OneRowReadsAWeightAlongTheSum) {
   EXPECT_TRUE(last.weights.empty());
 }
 
+TEST_F(Planning, AWideWeightGradientReadsACopyOfItsLeftOperand) {
+  EXPECT_EQ(
+      first_product(matmul(permute(data({788, 3072}), {1, 0}), data({788, 768}))).packed.a_step, 4);
+}
+
+TEST_F(Planning, ANarrowWeightGradientIsCutToFitTheCache) {
+  EXPECT_GT(
+      first_product(matmul(permute(data({12544, 144}), {1, 0}), data({12544, 64}))).batches.count,
+      16);
+}
+
+TEST_F(Planning, ASmallOperandOfManyRowsIsPackedFirst) {
+  EXPECT_TRUE(first_product(linear(data({12544, 256}), data({64, 256}))).packs_first);
+}
+
 TEST_F(Planning, WinogradNeedsManyChannels) {
   const auto uses_winograd = [&](int64_t channels) {
     const Value y = convolve(data({1, 1, channels, 28, 28}), weight({1, channels, channels, 3, 3}));

@@ -31,17 +31,39 @@ int CheapestAlgorithms::winograd_tile(const loops::WinogradCandidate& convolutio
   return best_tile;
 }
 
-// A product is shared out by its register tiles. With too few of those, the sum is cut as well.
 int64_t CheapestAlgorithms::depth_parts(const loops::ProductSize& size) const {
   // Adding up the parts then costs under a hundredth of making them.
   constexpr int64_t kShortestPart = 256;
+  const int64_t most = size.depth / kShortestPart;
+  // Operands that lie across the sum are read a sliver at a time, again for each tile and panel. In
+  // parts that fit the cache, they come from memory once. That is for narrow products: the sums of
+  // a wide one would be larger than its operands.
+  const bool across =
+      std::min(size.a_step, size.b_step) > size_of(size.dtype) && size.rows > plan::kTileRows;
+  const int64_t fitting = ceil_div(size.depth * (size.a_step + size.b_step), target_.l2_bytes / 2);
+  const bool narrow = std::min(size.rows, size.columns) <= kShortestPart;
+  if (across && narrow && most >= 4 && fitting >= 4) return std::min(fitting, most);
+
+  // A product is shared out by its register tiles. With too few of those, the sum is cut as well.
   const int64_t threads = threads_for(product_cycles(size, size_of(size.dtype), target_), target_);
   const int64_t tiles = size.batches * ceil_div(size.rows, plan::kTileRows) *
                         ceil_div(size.columns, target_.panel(size.dtype));
   // Four tiles for each thread leave at most a fifth of the time to waiting.
   if (tiles % threads == 0 || tiles >= 4 * threads) return 1;
-  return std::max<int64_t>(std::min(threads / std::gcd(tiles, threads), size.depth / kShortestPart),
-                           1);
+  return std::max<int64_t>(std::min(threads / std::gcd(tiles, threads), most), 1);
+}
+
+// Where each step of the sum reads another cache line, and the lines lie far apart, they miss the
+// first-level cache and the prefetcher, and a tile runs at half its speed or less. A copy costs
+// about what 40 columns do.
+bool CheapestAlgorithms::copies_left(const loops::ProductSize& size) const {
+  constexpr int64_t kFewestColumns = 192;
+  constexpr int64_t kFarApart = 1024;
+  // The windows of a convolution overlap, so their copy can be many times larger than its input.
+  constexpr int64_t kMostBytes = 64 << 20;
+  return size.a_step >= kFarApart && size.columns >= kFewestColumns &&
+         size.rows >= plan::kTileRows &&
+         size.batches * size.rows * size.depth * size_of(size.dtype) <= kMostBytes;
 }
 
 }  // namespace lazuli::cpu

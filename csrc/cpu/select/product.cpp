@@ -216,14 +216,27 @@ class ProductSelector {
     // their own caches from one layer to the next.
     const int64_t panels = p.batches.count * p.panels.parts;
     const int64_t c_bytes = p.batches.count * p.rows.count * p.panels.size * size_of(a_.dtype);
-    const bool batches_interleave =
-        std::abs(p.rows.a.back()) > std::abs(p.batches.a.back()) && b_is_constant();
+    const bool batches_interleave = std::abs(p.rows.a.back()) > std::abs(p.batches.a.back());
     const bool by_rows = panels * panel_bytes_ < 2 * (a_bytes_ + c_bytes) &&
                          2 * p.rows.count >= plan::kEpilogueRows * std::max(threads, 2) &&
                          (p.batches.count == 1 || batches_interleave);
+    // A thread that keeps to its rows would pack every panel again for each block. So it keeps to
+    // its panels instead, unless they all stay in cache and a does not: then they are packed first.
+    const bool repacks = !p.in_place && panels > 1;
+    // Overlapping windows do enough work on each byte to hide its fetching.
+    const bool a_streams =
+        a_bytes_ > s.target.l2_bytes &&
+        (p.batches.count > 1 || a_bytes_ <= s.program.variables[a_.variable].bytes);
+    const bool b_stays = panels * panel_bytes_ <= s.target.l2_bytes;
+    p.packs_first =
+        p.packing && (p.packing->transforms || (by_rows && repacks && a_streams && b_stays));
     p.tasks_if_packed = tasks(threads, by_rows);
-    // A thread that keeps to its rows would pack every panel again for each block.
-    p.tasks = tasks(threads, by_rows && (p.in_place || panels == 1));
+    p.tasks = tasks(threads, by_rows && !repacks);
+    if (p.packs_first) {
+      int64_t& spare =
+          p.weight >= 0 ? s.result.plan.weights[p.weight].spare_bytes : s.result.plan.spare_bytes;
+      spare = std::max(spare, p.packing->bytes());
+    }
     const int64_t most = panels * std::max(p.tasks.blocks, p.tasks_if_packed.blocks);
     s.launch().threads = static_cast<int32_t>(std::min<int64_t>(threads, most));
   }

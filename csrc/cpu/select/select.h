@@ -15,6 +15,7 @@ class CheapestAlgorithms final : public loops::Algorithms {
 
   [[nodiscard]] int winograd_tile(const loops::WinogradCandidate& convolution) const override;
   [[nodiscard]] int64_t depth_parts(const loops::ProductSize& size) const override;
+  [[nodiscard]] bool copies_left(const loops::ProductSize& size) const override;
 
  private:
   const Target& target_;
