@@ -1,3 +1,5 @@
+// The pool: blocks in size classes, kept after their release for as long as that stays near the
+// peak.
 #include "base/memory.h"
 
 #include <llvm/ADT/simple_ilist.h>

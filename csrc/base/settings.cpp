@@ -1,3 +1,4 @@
+// The table of settings, with their defaults.
 #include "base/settings.h"
 
 #include <charconv>

@@ -1,3 +1,4 @@
+// Builds strings for messages and listings.
 #pragma once
 
 #include <sstream>

@@ -1,3 +1,4 @@
+// Runs the stages of the CPU back end in order, and wraps the plan as an executable.
 #include "cpu/compile.h"
 
 #include <iostream>

@@ -1,3 +1,4 @@
+// What the device's files share.
 #pragma once
 
 #include <ATen/core/Generator.h>

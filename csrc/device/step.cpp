@@ -1,3 +1,4 @@
+// The pending step: the one trace that all threads record into, and what ends it.
 #include "device/step.h"
 
 #include <c10/core/GradMode.h>

@@ -1,3 +1,4 @@
+// Turns an exported graph into a StableHLO program.
 #include "fx/export.h"
 
 #include <c10/util/Exception.h>

@@ -1,3 +1,4 @@
+// A call of a compiled graph: binds it to its arguments' sizes, runs it, and wraps the results.
 #include "fx/function.h"
 
 #include <c10/core/CPUAllocator.h>

@@ -1,3 +1,4 @@
+// Makes a trace from an FX graph, once its sizes are known.
 #include "fx/template.h"
 
 #include "lower/lower.h"

@@ -1,3 +1,4 @@
+// Notices writes to a CPU tensor's storage, so that its packed form is never stale.
 #include "fx/watch.h"
 
 #include <c10/core/impl/COW.h>

@@ -1,3 +1,4 @@
+// What every back end makes of a graph, and how that is run.
 #pragma once
 
 #include <llvm/ADT/STLFunctionalExtras.h>

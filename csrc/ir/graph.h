@@ -1,3 +1,4 @@
+// The graph: nodes in one vector, each after its operands.
 #pragma once
 
 #include <memory>

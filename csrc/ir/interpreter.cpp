@@ -1,3 +1,4 @@
+// The meaning of each primitive, an element at a time. Back ends are tested against it.
 #include "ir/interpreter.h"
 
 #include <cstring>

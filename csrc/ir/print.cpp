@@ -1,3 +1,4 @@
+// Graphs as text and as Graphviz.
 #include "base/text.h"
 #include "ir/graph.h"
 

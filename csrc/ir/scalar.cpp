@@ -1,3 +1,4 @@
+// Evaluates and converts single elements.
 #include "ir/scalar.h"
 
 #include <llvm/ADT/APFloat.h>

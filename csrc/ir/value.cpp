@@ -1,3 +1,4 @@
+// Adds nodes to a graph, and infers their types.
 #include "ir/value.h"
 
 #include "base/error.h"

@@ -1,3 +1,4 @@
+// The rules that each primitive's operands and attributes must keep.
 #include "base/error.h"
 #include "ir/value.h"
 

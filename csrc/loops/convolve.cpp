@@ -1,3 +1,4 @@
+// Convolutions and their filter gradients: direct, depthwise, or by Winograd with a guard.
 #include "loops/convolve.h"
 
 #include <cmath>

@@ -1,3 +1,4 @@
+// Edits a nest's axes and its body.
 #include "loops/nest.h"
 
 #include <cmath>

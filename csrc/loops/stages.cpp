@@ -1,3 +1,4 @@
+// The order of the stages.
 #include "loops/stages.h"
 
 namespace lazuli::loops {

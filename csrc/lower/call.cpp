@@ -1,3 +1,4 @@
+// Gives a lowering the operands of one ATen call, by their schema names.
 #include "lower/call.h"
 
 #include "base/error.h"

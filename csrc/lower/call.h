@@ -1,3 +1,4 @@
+// One ATen call as a lowering sees it, and the registry of lowerings.
 #pragma once
 
 #include <functional>

@@ -1,3 +1,4 @@
+// Walks a trace, and lowers each call into one graph.
 #include "lower/lower.h"
 
 #include "base/memory.h"

@@ -1,3 +1,4 @@
+// Recovers slices, permutations and windows from the strides of a view, to read or write it.
 #include "lower/storage.h"
 
 #include "base/error.h"

@@ -1,3 +1,4 @@
+// The table of counters and timers.
 #include "observe/metrics.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Counters and timers, by name.
 #pragma once
 
 #include <array>

@@ -1,3 +1,4 @@
+// Keeps one copy of each line of the user's source that has been noted.
 #include "observe/source.h"
 
 #include <mutex>

@@ -1,3 +1,4 @@
+// Keeps what outputs, checks and effects need, and numbers it anew.
 #include "passes/passes.h"
 #include "passes/replace.h"
 

@@ -1,3 +1,4 @@
+// Computes what depends on constants alone.
 #include "passes/passes.h"
 
 namespace lazuli::passes {

@@ -1,3 +1,4 @@
+// The order of the passes.
 #include "passes/passes.h"
 
 namespace lazuli::passes {

@@ -1,3 +1,4 @@
+// Identities that hold bit for bit, such as x * 1.
 #include "passes/passes.h"
 #include "passes/replace.h"
 

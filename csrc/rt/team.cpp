@@ -1,3 +1,4 @@
+// Hands tasks to threads without locks: each has a stretch, which others may take from.
 #include "rt/team.h"
 
 #include <alloca.h>

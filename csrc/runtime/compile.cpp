@@ -1,3 +1,4 @@
+// From a trace to an executable of the back end that the settings name.
 #include "runtime/compile.h"
 
 #include <ATen/Context.h>

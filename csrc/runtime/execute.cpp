@@ -1,3 +1,4 @@
+// Runs a compiled trace, and replays it in ATen if that fails before its first write.
 #include "runtime/execute.h"
 
 #include <ATen/CPUGeneratorImpl.h>

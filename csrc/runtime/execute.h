@@ -1,3 +1,4 @@
+// Running a trace, and reporting how it went.
 #pragma once
 
 #include "runtime/event.h"

@@ -1,3 +1,4 @@
+// Prints a trace's graph, plan or kernels for dumps and reports.
 #include "runtime/listing.h"
 
 #include "base/text.h"

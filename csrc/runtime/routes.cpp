@@ -1,3 +1,4 @@
+// Counts the calls that ATen runs, and refuses fallbacks in strict mode.
 #include "runtime/routes.h"
 
 #include <set>

@@ -1,3 +1,4 @@
+// Finds the compiled form of a trace whose assumptions hold, or compiles one.
 #include "runtime/trace_cache.h"
 
 #include <malloc.h>

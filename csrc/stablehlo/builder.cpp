@@ -1,3 +1,4 @@
+// Writes single StableHLO operations, with their types and constants.
 #include "stablehlo/builder.h"
 
 #include <cmath>

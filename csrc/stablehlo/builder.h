@@ -1,3 +1,4 @@
+// The tools with which a graph's primitives become StableHLO text.
 #pragma once
 
 #include <string>

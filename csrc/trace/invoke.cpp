@@ -1,3 +1,4 @@
+// Calls an ATen operator with the arguments that a signature describes.
 #include "trace/invoke.h"
 
 #include <ATen/ScalarOps.h>

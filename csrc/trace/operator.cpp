@@ -1,3 +1,4 @@
+// Learns what an ATen operator reads and writes from its schema.
 #include "trace/operator.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -1,3 +1,4 @@
+// An ATen operator, as a trace knows it.
 #pragma once
 
 #include <string>

@@ -1,3 +1,4 @@
+// Finds a call's result layouts, or its error, by running eager's own kernel.
 #include "trace/probe.h"
 
 #include <ATen/native/ConvUtils.h>

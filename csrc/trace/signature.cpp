@@ -1,3 +1,4 @@
+// Keeps one copy of each signature, so that equal calls compare by address.
 #include "trace/signature.h"
 
 #include <utility>

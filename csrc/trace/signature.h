@@ -1,3 +1,4 @@
+// A call without its data: the operator, the layouts of its operands, and its options.
 #pragma once
 
 #include <c10/core/ScalarType.h>

@@ -1,3 +1,4 @@
+// PyTorch's fused transformer layers, spelled out in ordinary operators.
 #include "trace/transformer.h"
 
 #include <ATen/TensorOperators.h>

@@ -1,3 +1,4 @@
+// Runs a graph as XLA programs, and keeps its arrays in XLA's memory.
 #include "xla/compile.h"
 
 #include <map>

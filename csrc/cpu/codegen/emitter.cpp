@@ -1,3 +1,4 @@
+// Types, loads, stores and loops of a kernel, as LLVM IR.
 #include "cpu/codegen/emitter.h"
 
 namespace lazuli::cpu {

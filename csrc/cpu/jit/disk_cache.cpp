@@ -1,3 +1,4 @@
+// One file a kernel, named by the hash of its key and checked when it is read.
 #include "cpu/jit/disk_cache.h"
 
 #include <fcntl.h>

@@ -1,3 +1,4 @@
+// Asks the processor for its features and caches.
 #include "cpu/jit/host.h"
 
 #include <llvm/ADT/StringMap.h>

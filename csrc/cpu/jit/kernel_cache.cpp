@@ -1,3 +1,4 @@
+// The kernels that are in memory, and the way to the disk cache and LLVM for the others.
 #include "cpu/jit/kernel_cache.h"
 
 #include <mutex>

@@ -1,3 +1,4 @@
+// Runs LLVM's code generator on one kernel.
 #include "cpu/jit/machine.h"
 
 #include <llvm/IR/LegacyPassManager.h>

@@ -1,3 +1,4 @@
+// The keys by which equal kernels are found.
 #include "cpu/select/kernel.h"
 
 namespace lazuli::cpu {
