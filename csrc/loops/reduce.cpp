@@ -49,10 +49,11 @@ Expr unrolled(const Expr& x, Op combine, const Dims& reduced_axes, const Dims& s
 
 void emit_reduction(Builder& b, Nest nest, Op combine, const Access& result) {
   const DType dtype = nest.code.back().dtype;
-  const int value = length(nest.code) - 1;
-  const bool reduces = contains(nest.roles, kReduced);
-  nest.store(result,
-             reduces ? nest.add(Instr{Instr::Reduce, combine, dtype, -1, {value, -1, -1}}) : value);
+  int value = length(nest.code) - 1;
+  if (contains(nest.roles, kReduced)) {
+    value = nest.add(Instr{Instr::Reduce, combine, dtype, -1, {value, -1, -1}});
+  }
+  nest.store(result, dtype == result.dtype ? value : nest.scalar(Op::Convert, result.dtype, value));
   nest.coalesce();
   b.emit({.nest = std::move(nest)});
 }
@@ -69,8 +70,7 @@ int64_t block_size(const Builder& b, const Nest& nest) {
 }
 
 // `nest` has its outer axes first. The result is row-major over them.
-int reduce_nest(Builder& b, Nest nest, Op combine) {
-  const DType dtype = nest.code.back().dtype;
+int reduce_nest(Builder& b, Nest nest, Op combine, DType dtype) {
   nest.coalesce();
   const int outer = static_cast<int>(std::ranges::count(nest.roles, kOuter));
   const int64_t rows = nest.extent_of(kOuter);
@@ -126,7 +126,9 @@ int reduce_nest(Builder& b, Nest nest, Op combine) {
   emit_blocks(extent / per_block, 1, extent % per_block);
   Expr partials = Expr::strided(result.variable, dtype, {rows, blocks}, {1, rows});
   for (Role& role : partials.roles) role = role.dim == 0 ? kOuter : kReduced;
-  return reduce_nest(b, std::move(partials), combine);
+  // The blocks' sums are large, so rounding their total as it grows would undo the kernels' care.
+  if (combine == Op::Add && is_float(dtype)) partials.convert(DType::F64);
+  return reduce_nest(b, std::move(partials), combine, dtype);
 }
 
 }  // namespace
@@ -152,7 +154,7 @@ Expr reduce(Builder& b, Expr x, Op combine, const Dims& shape) {
   x.reorder_axes(joined(kept, reduced));
   for (int axis = 0; axis < x.axes(); ++axis)
     x.roles[axis] = axis < length(kept) ? kOuter : kReduced;
-  result.load({.variable = reduce_nest(b, std::move(x), combine),
+  result.load({.variable = reduce_nest(b, std::move(x), combine, dtype),
                .dtype = dtype,
                .strides = row_major_strides(result.extents)});
   Dims logical = stride_order(kept);
