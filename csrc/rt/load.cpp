@@ -30,7 +30,7 @@ Code load(const plan::Image& image) {
   if (mapped == MAP_FAILED) throw OutOfMemory("lazuli: cannot allocate memory for a kernel");
   char* start = static_cast<char*>(mapped);
   Code code(start + image.entry, [mapped, size](void*) { munmap(mapped, size); });
-  std::memcpy(start, image.bytes.data(), size);
+  std::ranges::copy(image.bytes, start);
   for (const plan::Image::Import& import : image.imports) {
     const auto address = reinterpret_cast<uintptr_t>(library_function(import.name));
     std::memcpy(start + import.offset, &address, sizeof(address));

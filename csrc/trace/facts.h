@@ -6,7 +6,7 @@
 
 namespace lazuli::trace {
 
-enum Fact : uint32_t {
+enum Fact : uint16_t {
   // How it runs.
   kLibrary = 1 << 0,          // It is left to ATen on purpose.
   kShapeFromData = 1 << 1,    // The sizes of its results depend on data, without a tag to say so.
