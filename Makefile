@@ -7,8 +7,8 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=2 --dist
 QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/test_math.py \
   tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
-.PHONY: demo check test test-gpu lint format bench conformance architectures fuzz soak \
-  sanitize wheel check-packages compare-plans tools build clean
+.PHONY: demo check test test-long test-gpu lint format bench conformance architectures fuzz \
+  soak sanitize wheel check-packages compare-plans tools build clean
 
 demo: tools
 	scripts/install.sh bench
@@ -24,7 +24,10 @@ check: build
 
 test: build
 	build/lazuli_tests --gtest_brief=1
-	$(PYTEST)
+	$(PYTEST) -m 'not long'
+
+test-long: build
+	$(PYTEST) -m long
 
 compare-plans: build
 	$(BIN)/python scripts/compare_plans.py $(ARGS)

@@ -6,7 +6,7 @@ extras=$1
 shift
 mkdir -p build
 echo "Building Lazuli. The first time takes a few minutes; the whole log is build/install.log"
-if ! .venv/bin/python -m pip install --verbose --no-compile --no-build-isolation \
+if ! .venv/bin/python -m pip install --verbose --no-build-isolation \
   --editable ".[$extras]" -Cbuild-dir=build "$@" 2>&1 | tee build/install.log |
   sed -u -n -E 's/^ *(\[[0-9]+\/[0-9]+\]).* [^ ]*\/([^ ]+)$/\1 \2/p; /^Collecting/s/ \(from.*//p'; then
   tail -n 60 build/install.log

@@ -16,7 +16,7 @@ echo "Installing PyTorch (about 6 GB) into .venv"
 .venv/bin/python -m pip install --quiet --upgrade pip
 .venv/bin/python -c 'import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' |
-  .venv/bin/python -m pip install --no-compile --requirement /dev/stdin &
+  .venv/bin/python -m pip install --requirement /dev/stdin &
 pip=$!
 trap 'kill $pip 2>/dev/null || true' EXIT
 # In the foreground, since sudo may ask for a password.

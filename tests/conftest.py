@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,12 @@ _C.verify_plans(True)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "falls_back: the test expects a fallback")
+    config.addinivalue_line("markers", "long: make test-long runs it, and make test does not")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that the libraries have imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ def eager(name):
     return run(name, "cpu", lambda function: function, steps_of(name))[0]
 
 
-@pytest.mark.parametrize("front_end", ["device", "compile"])
+@pytest.mark.parametrize("front_end", ["device", pytest.param("compile", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_matches_eager_in_generated_code(name, front_end):
     device, wrap = (

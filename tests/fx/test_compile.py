@@ -231,6 +231,7 @@ def test_a_residual_is_overwritten_only_when_nothing_needs_it(addend):
 @torch.no_grad()
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.long
 def test_resnet50_fuses_its_residuals_in_place(dtype, dynamic):
     model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=10))
     for stage in model.resnet.encoder.stages:

@@ -18,6 +18,7 @@ def test_an_example_prints_the_same_on_both_devices(name):
     assert ours == eager.replace("cpu", "lazuli:0", 1)
 
 
+@pytest.mark.long
 def test_fine_tuning_learns():
     assert printed("examples/fine_tune_distilbert.py").splitlines()[-3:] == [
         "The hotel was excellent. praise",
@@ -26,6 +27,7 @@ def test_fine_tuning_learns():
     ]
 
 
+@pytest.mark.long
 def test_a_saved_adapter_remembers_what_it_was_taught():
     assert printed("examples/fine_tune_lora.py").splitlines()[-3:] == [
         "trained on lazuli:0",

@@ -88,6 +88,7 @@ def test_per_sample_gradients_with_varying_batches_and_a_cache_of_two(configure)
     check_compiled(lambda compile: train("cpu", compile))
 
 
+@pytest.mark.long
 def test_three_thousand_graphs_take_bounded_memory(configure):
     configure(cache_dir="")
     steps = [
@@ -182,7 +183,7 @@ torch.testing.assert_close(torch.ones(1), torch.ones(1))
 if os.geteuid() == 0: os.seteuid(65534)
 """
     assert work_with(tmp_path / "read-only", unprivileged)[1] == 0
-    full = "import resource, torch, lazuli; resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))\n"
+    full = "import resource, torch, lazuli; resource.setrlimit(resource.RLIMIT_FSIZE, (30, 30))\n"
     assert work_with(tmp_path / "full", full)[1] == 0
     assert entries(tmp_path / "read-only") == entries(tmp_path / "full") == []
 
@@ -202,6 +203,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     assert (hits, work_with(tmp_path)) == (0, (0, compiled))
 
 
+@pytest.mark.long
 def test_eight_processes_share_a_cache(tmp_path):
     processes = [start_python(WORK, LAZULI_CACHE_DIR=str(tmp_path)) for _ in range(8)]
     totals = {sum(map(int, output_of(process).split())) for process in processes}

@@ -51,6 +51,7 @@ assert torch.equal(model.generate(prompt.to(device), **options).cpu(), wanted)
     ("front_end", "dynamic"), [("device", None), ("compile", None), ("compile", True)]
 )
 @pytest.mark.parametrize(("name", "steps"), [("bert", 121), ("generation", 128)])
+@pytest.mark.long
 def test_kernels_are_compiled_on_few_steps(name, steps, front_end, dynamic):
     source = PREAMBLE.format(front_end=front_end, dynamic=dynamic) + PROGRAMS[name] + CONCLUSION
     seen, compiling = map(int, run_python(source, LAZULI_CACHE_DIR="").split())

@@ -31,6 +31,7 @@ def test_a_compiled_case(case):
 
 @pytest.mark.parametrize("front_end", ["device", "compile"])
 @pytest.mark.parametrize("name", ["resnet18_train", "bert_base_infer"])
+@pytest.mark.long
 def test_a_model_matches_eager(name, front_end):
     def three_steps(device, wrap=lambda function: function):
         step = WORKLOADS[name](device, wrap)

@@ -12,5 +12,6 @@ def test_entry_matches_eager(position, name):
     conformance.check_sample(position, name, most=2, also=["gradients"] * name.startswith("nn."))
 
 
+@pytest.mark.long
 def test_random_programs_match_eager():
     assert fuzzer.reports("aliasing", range(100)) == []
