@@ -116,3 +116,13 @@ def test_a_bad_value_spoils_only_its_own_row(value):
     x[1, 7] = value
     for function in (lambda x: x.var(1), lambda x: F.layer_norm(x, (40,))):
         torch.testing.assert_close(function(x.to("lazuli")).cpu(), function(x), equal_nan=True)
+
+
+def test_a_channels_last_gradient_with_a_dimension_of_one():
+    """Eager misreads this one, so the formula is the judge."""
+    x, variance = torch.randn(5, 48, 1, 4, 12), torch.rand(48) + 0.5
+    grad = torch.randn(x.numel()).as_strided(x.shape, (2304, 1, 1, 576, 48))
+    there = x.to("lazuli").requires_grad_()
+    y = F.batch_norm(there, torch.zeros(48, device="lazuli"), variance.to("lazuli"), eps=0.01)
+    y.backward(grad.to("lazuli"))
+    torch.testing.assert_close(there.grad.cpu(), grad / (variance.view(48, 1, 1, 1) + 0.01).sqrt())

@@ -81,8 +81,8 @@ def normalize(n, shape):
     channels, tail = shape[1], shape[-n.pick(1, 1, 2) :]
     affine = f"{n.weights(channels, scale=1)}, {n.maybe(channels)}"
     statistics = f"{n.statistic(channels)}, {n.statistic(channels)}"
-    # At batch 1, eager's batch and instance norm can misread a channels-last gradient.
-    straightened = ".flatten().view_as(x)" if shape[0] == 1 else ""
+    # With a size of 1, eager's batch and instance norm can misread a channels-last gradient.
+    straightened = ".flatten().view_as(x)" if 1 in shape else ""
     return n.pick(
         f"F.batch_norm(x, {statistics}, {affine}, False){straightened}",
         f"F.batch_norm(x, None, None, {affine}, True, eps=0.01){straightened}",
