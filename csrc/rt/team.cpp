@@ -36,11 +36,17 @@ void wait_until(Done done) {
   }
 }
 
+// To ThreadSanitizer, all that a thread did before this happens before what another does after it.
+[[gnu::noinline]] void cross() {
+#ifdef __SANITIZE_THREAD__
+  static std::atomic<int> edge = 0;
+  edge.fetch_add(1);
+#endif
+}
+
 // Calls `body(thread)` on each thread. ThreadSanitizer cannot see how OpenMP hands over its
-// arguments and joins, so this function is hidden from it, and `edge` shows it the same order.
+// arguments and joins, so this function is hidden from it, and `cross` shows it the same order.
 [[gnu::no_sanitize_thread]] void on_threads(int threads, const auto& body) {
-  std::atomic<int> edge = 0;
-  const auto cross = [&edge]() __attribute__((noinline)) { edge.fetch_add(1); };
   cross();
 #pragma omp parallel num_threads(threads)
   {
