@@ -128,6 +128,10 @@ Planned make_plan(const ir::Graph& graph, const Target& target, bool winograd) {
 
 }  // namespace
 
+bool has_bf16_products(const CompileOptions& options) {
+  return host(options.vector_bits).multiplies_pairs;
+}
+
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options) {
   static auto& fused_inplace = metrics::counter("fused_inplace");
   const Target target = target_for(options);

@@ -17,6 +17,8 @@ struct CompileOptions {
 // Tests set this: each program and plan is then verified.
 inline std::atomic<bool> verifies = false;
 
+bool has_bf16_products(const CompileOptions& options);
+
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options);
 
 // `form` is "loops" or "plan"; or "llvm" or "assembly", for each distinct kernel under the name of

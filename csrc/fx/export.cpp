@@ -38,7 +38,7 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
   const ir::Node passes{ir::Op::Constant, ir::DType::Bool, -1, {}, {}, {0}};
   std::ranges::replace_if(
       pure.nodes, [](const ir::Node& n) { return n.op == ir::Op::Check; }, passes);
-  passes::optimize(pure);
+  passes::optimize(pure, passes::AttentionSupport::off_host());
 
   stablehlo::Function function = stablehlo::whole(pure);
   const auto used = std::exchange(function.arguments, {});

@@ -2,6 +2,7 @@
 #include "ir/value.h"
 
 #include "base/error.h"
+#include "ir/attention.h"
 
 namespace lazuli::ir {
 namespace {
@@ -210,6 +211,28 @@ Value conv_filter_grad(Value x, Value grad, const Dims& kernel, const Sliding& s
   return product_of(Op::ConvFilterGrad, x, grad,
                     joined({x.size(1), grad.size(2), x.size(2)}, kernel),
                     joined(sliding.strides, sliding.dilations, sliding.before));
+}
+
+Values attend(Attention<Value> a) {
+  Values operands;
+  int64_t present = 0;
+  for (int i = 0; const Value* operand : a.operands()) {
+    if (*operand) operands.push_back(*operand);
+    present |= (*operand ? 1 : 0) << i++;
+  }
+  const DType wide = widened(a.query.dtype());
+  Dims shape = a.query.shape();
+  const Dims attrs{present, a.causal ? 1 : 0, a.spares_the_blind ? 1 : 0};
+  if (a.grad) {
+    const Value call = add(a.query.graph(), Op::AttentionGrad, wide, shape, operands, attrs);
+    return {result(call, 0, wide, shape), result(call, 1, wide, a.key.shape()),
+            result(call, 2, wide, a.value.shape())};
+  }
+  shape.back() = a.value.size(-1);
+  const Value call = derive(Op::Attention, shape, operands, attrs);
+  const Value output = result(call, 0, call.dtype(), shape);
+  shape.back() = 1;
+  return {output, result(call, 1, wide, shape), result(call, 2, wide, shape)};
 }
 
 Value extern_call(Graph& graph, std::shared_ptr<const ExternCall> call, const Values& operands,

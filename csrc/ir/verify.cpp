@@ -1,6 +1,6 @@
 // The rules that each primitive's operands and attributes must keep.
 #include "base/error.h"
-#include "ir/value.h"
+#include "ir/attention.h"
 
 namespace lazuli::ir {
 namespace {
@@ -113,6 +113,22 @@ class Verifier {
     require(a[1] == b[1] && operand(1).numel() > 0, "as many groups, and some");
   }
 
+  void attention_operands() const {
+    auto a = Attention<const Node*>::of(node_, [&](int i) { return &operand(i); });
+    const int rank = a.query->rank();
+    require(rank >= 3 && a.key->rank() == rank - 1 && a.value->rank() == rank - 1 &&
+                std::equal(a.key->shape.begin(), a.key->shape.end() - 2, a.query->shape.begin()) &&
+                std::equal(a.key->shape.begin(), a.key->shape.end() - 1, a.value->shape.begin()) &&
+                a.key->shape.back() == a.query->shape.back(),
+            "batches, keys and features agree");
+    Dims scores = a.query->shape;
+    scores.back() = a.key->shape[rank - 3];
+    for (const Node* each : {a.scale, a.bias, a.hidden, a.fill, a.keep, a.peak, a.share,
+                             a.along_output, a.grad_scale, a.grad_fill, a.first, a.end}) {
+      require(each == nullptr || broadcasts_to(*each, scores), "operands broadcast to the scores");
+    }
+  }
+
   void array() const {
     if (has_trait(node_.op, trait::kPlaces)) {
       require(operand(1).dtype == node_.dtype, "operands have the result's type");
@@ -160,7 +176,11 @@ class Verifier {
       case Op::Conv:
       case Op::ConvFilterGrad: product_operands(); break;
       case Op::CodedDot: coded_operands(); break;
-      case Op::Result: require(operand(0).op == Op::Extern, "reads an extern call"); break;
+      case Op::Attention:
+      case Op::AttentionGrad: attention_operands(); break;
+      case Op::Result:
+        require(operand(0).op == Op::Extern || is_attention(operand(0).op), "reads a call");
+        break;
       case Op::Check: require(operand(0).dtype == DType::Bool, "takes a bool"); break;
       default: break;
     }

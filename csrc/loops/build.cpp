@@ -231,6 +231,24 @@ class GraphWalk {
     return inputs_[index];
   }
 
+  [[nodiscard]] Small<Id> results_of(Id call) const {
+    Small<Id> results;
+    for (Id user = call + 1; length(results) < values_[call].users; ++user) {
+      if (graph_[user].op == Op::Result && graph_[user].operands[0] == call)
+        results.push_back(user);
+    }
+    return results;
+  }
+
+  Expr plan_attention(Id id, std::span<Expr> operands) {
+    const Small<Id> users = results_of(id);
+    std::array<bool, 3> wanted{};
+    for (const Id user : users) wanted[graph_[user].attrs[0]] = true;
+    const std::array<Expr, 3> results = attend(b, graph_[id], operands, wanted);
+    for (const Id user : users) results_[user] = results[graph_[user].attrs[0]];
+    return {};
+  }
+
   Expr plan_call(Id id, std::span<Expr> operands) {
     const Node& node = graph_[id];
     Statement statement{.kind = Statement::Call, .call = static_cast<int>(node.attrs[0])};
@@ -239,14 +257,13 @@ class GraphWalk {
       statement.nest.accesses.push_back(operand.accesses[0]);
     }
     statement.results.assign(node.attrs[1], -1);
-    for (Id user = id + 1, left = values_[id].users; left > 0; ++user) {
+    for (const Id user : results_of(id)) {
       const Node& result = graph_[user];
-      if (result.op != Op::Result || result.operands[0] != id) continue;
-      --left;
       statement.results[result.attrs[0]] = length(statement.nest.accesses);
       statement.nest.accesses.push_back(
           {.variable = b.new_variable(result.bytes()), .dtype = result.dtype, .written = true});
-      result_variables_[user] = statement.nest.accesses.back().variable;
+      results_[user] = Expr::strided(statement.nest.accesses.back().variable, result.dtype,
+                                     result.shape, row_major_strides(result.shape));
     }
     if (graph_.externs[statement.call]->has_effects()) {
       if (last_effect_ >= 0) statement.after.push_back(last_effect_);
@@ -310,7 +327,9 @@ class GraphWalk {
         if (!order.empty()) b.copy(in[0], order);
         break;
       case Op::Extern: return plan_call(id, in);
-      case Op::Result: return row_major(result_variables_.at(id));
+      case Op::Attention:
+      case Op::AttentionGrad: return plan_attention(id, in);
+      case Op::Result: return std::move(results_.extract(id).mapped());
       case Op::Check:
         b.realize(in[0]);
         b.emit({.kind = Statement::Check, .nest = std::move(in[0])});
@@ -349,7 +368,7 @@ class GraphWalk {
   std::vector<Small<Id, 2>> lazy_readers_;
   std::vector<int> inputs_;
   std::set<int> replaced_;
-  std::map<Id, int> result_variables_;
+  std::map<Id, Expr> results_;
   int last_effect_ = -1;
 };
 

@@ -88,4 +88,8 @@ bool vectors_pair_up(const Builder& b, const Expr& right, int64_t rows, int64_t 
                      int64_t depth);
 Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding);
 
+// attend.cpp. Results that are not `wanted` may be left empty.
+std::array<Expr, 3> attend(Builder& b, const ir::Node& node, std::span<Expr> operands,
+                           std::array<bool, 3> wanted);
+
 }  // namespace lazuli::loops

@@ -231,9 +231,11 @@ void copy_left(Builder& b, Nest& operands, const Dims& order) {
   Expr from = Expr::strided(a.variable, a.dtype, distinct, a.strides);
   from.accesses[0].offset = a.offset;
   from.accesses[0].moves = a.moves;
-  b.copy(from, order);
-  a = from.accesses[0];
-  a.strides = from.dim_strides();
+  // Where the operand stays in memory anyway, whatever makes it would only be slowed by the copy.
+  const Expr copy = b.allocate(a.dtype, distinct, order);
+  b.store(copy, std::move(from), b.facts[a.variable].shared);
+  a = copy.accesses[0];
+  a.strides = copy.dim_strides();
 }
 
 // Emits the product, which stores its sums at `to`. That has a stride for each free axis.

@@ -11,6 +11,7 @@ constexpr int kCounter = -1;      // No memory: the position itself is the value
 constexpr int kParams = -2;       // The scalars given at each run.
 constexpr int kAccumulator = -3;  // A product's block of sums, as its epilogue sees it.
 constexpr int kPanel = -4;        // Where a product's right operand is packed.
+constexpr int kScratch = -5;      // What the steps of a region pass on, for one block.
 
 // What an axis is for. Only neighbours with equal roles are ever merged.
 struct Role {

@@ -21,7 +21,7 @@ void append_extents(const Nest& nest, std::string& text) {
 
 std::string variable_text(int variable) {
   if (variable >= 0) return str("v", variable);
-  return std::array{"counter", "params", "sums", "panel"}[kCounter - variable];
+  return std::array{"counter", "params", "sums", "panel", "scratch"}[kCounter - variable];
 }
 
 // As in "v3[16 + 784,1]": the offset, then the stride along each axis.
@@ -53,7 +53,23 @@ std::string instr_text(const Nest& nest, int i) {
   }
 }
 
+std::string steps_text(const Region& region) {
+  std::string text;
+  for (const Region::Step& step : region.steps) {
+    text += str("  ", std::array{"first", "each", "on the diagonal", "last"}[step.when], ":");
+    append_extents(step.nest, text);
+    text += "\n";
+    if (!step.factors.empty())
+      text += str("    sums = ", access_text(step.factors[0]), " * ", access_text(step.factors[1]),
+                  "\n");
+    for (int i = 0; i < length(step.nest.code); ++i)
+      text += "    " + instr_text(step.nest, i) + "\n";
+  }
+  return text;
+}
+
 std::string body_text(const Statement& statement) {
+  if (statement.region) return steps_text(*statement.region);
   std::string text;
   if (statement.product) {
     const auto& operands = statement.product->operands.accesses;
@@ -73,6 +89,12 @@ std::string body_text(const Statement& statement) {
 }  // namespace
 
 std::string describe(const Statement& statement) {
+  if (const Region* region = statement.region.get()) {
+    Dims batches = region->batches;
+    batches[region->dealing] = 1;
+    return str(region->name, " b=", product(batches), " m=", region->rows, " n=", region->columns,
+               region->triangular ? " causal" : "");
+  }
   std::string text = std::array{"loop", "product", "copy", "call", "check"}[statement.kind];
   append_extents(statement.product ? statement.product->operands : statement.nest, text);
   if (statement.product && statement.product->winograd_tile != 0) text += " winograd";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "ir/coding.h"
@@ -31,6 +32,32 @@ struct Product {
   ir::Coding coding = ir::Coding::None;
 };
 
+// Steps that run on one block of rows and columns after another. Their nests all have the same
+// axes: the batches, the rows, the columns and one more. One that a step lacks has extent 1. The
+// last three have the roles of a product's, which in a loop mean its rows, vectors and reduction.
+struct Region {
+  struct Step {
+    enum When : uint8_t {
+      First,       // for a block of rows, before its columns; its scratch memory starts as zeros
+      Each,        // for each block of columns
+      OnDiagonal,  // the same, but only for columns after the block's first row
+      Last,
+    };
+    When when;
+    Nest nest;
+    Small<Access, 2> factors;  // Of a product, whose sums `nest` reads from kAccumulator.
+  };
+  std::string name;
+  Dims batches;
+  int independent = 0;  // The batch axes after these run in order, on one thread.
+  int dealing = 0;      // The blocks of rows are dealt out along this batch axis.
+  int64_t rows = 0, columns = 0, row_block = 0, column_block = 0;
+  bool triangular = false;  // No row needs a column after its own number.
+  Small<Access, 2> bounds;  // If given, the first column that each row needs, and the end.
+  std::vector<Step> steps;
+  int64_t zeroed_bytes = 0, scratch_bytes = 0;
+};
+
 // Lets data choose between two ways to compute a value.
 struct Guard {
   int variable = -1;   // Of flags. If -1, the statement always runs.
@@ -46,11 +73,13 @@ struct Statement {
     Copy,      // copies the whole variable of accesses[0] to that of accesses[1]
     Call,      // an extern call: reads its operands, writes its results
     Check,     // fails the run if accesses[0] is true
+    Blocks,    // runs `region`; `nest` only lists the variables that it reads and writes
   };
   Kind kind = Loop;
   bool sealed = false;  // Its order matters, so it joins no other, and only a scan is joined.
   Nest nest;
   std::unique_ptr<Product> product;
+  std::unique_ptr<Region> region;
   int call = -1;       // The position in Graph::externs.
   Small<int> results;  // For each result of a call, the position of its access, or -1.
   Small<int> after;    // Statements that must be over before it starts, until they are scheduled.

@@ -32,6 +32,7 @@ class Verifier {
       statement_ = &statement;
       if (statement.has_code()) code(statement.nest);
       if (statement.product) product(statement.product->operands);
+      if (statement.region) region(*statement.region);
       require(!statement.may_fail() || !input_overwritten_, "nothing fails after an overwrite");
       statement.for_each_use([&](int variable, bool written) {
         const Variable& v = program_.variables[variable];
@@ -125,6 +126,23 @@ class Verifier {
             "batches, rows, depth, then one axis of columns");
     require(operands.points() == statement_->nest.points() * operands.extent_of(kDepth),
             "the epilogue covers the sums");
+  }
+
+  void region(const Region& region) const {
+    const int rows = length(region.batches);
+    for (const Region::Step& step : region.steps) {
+      Nest nest = step.nest;
+      nest.accesses.append(step.factors);
+      require(nest.axes() == rows + 3, "a region's steps have its axes");
+      bounds(nest);
+      nest.extents[rows] = std::min(nest.extents[rows], region.row_block);
+      nest.extents[rows + 1] = std::min(nest.extents[rows + 1], region.column_block);
+      for (const Access& access : nest.accesses) {
+        const int64_t end = access.offset + span_of(nest.extents, access.strides);
+        require(access.variable != kScratch || end * size_of(access.dtype) <= region.scratch_bytes,
+                "a block stays in its scratch memory");
+      }
+    }
   }
 
   const Program& program_;

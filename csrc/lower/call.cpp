@@ -181,7 +181,6 @@ Registry& Registry::off_host() {
   static Registry* const registry = [] {
     auto* all = new Registry;
     add_library_calls(*all);
-    add_attention_off_host(*all);
     add_quantized_off_host(*all);
     return all;
   }();

@@ -159,7 +159,6 @@ class Registry {
 LAZULI_FAMILIES(X)
 #undef X
 void add_library_calls(Registry& r);
-void add_attention_off_host(Registry& r);
 void add_quantized_off_host(Registry& r);
 
 // Hands the call to ATen, at its place in the graph.

@@ -4,65 +4,28 @@
 #include <limits>
 #include <numbers>
 
+#include "ir/shaping.h"
 #include "lower/call.h"
 #include "lower/layouts.h"
 
 // Small compositions of primitives that several families use.
 namespace lazuli::lower {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+using ir::box_along;
+using ir::kInfinity;
+using ir::with_size;
+
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // The values of at::Reduction.
 enum LossReduction : uint8_t { kNoReduction, kMean, kSum };
 
-inline Value widen(Value x) { return x.to(widened(x.dtype())); }
-inline Dims all_dims(Value x) { return range(0, x.rank()); }
 inline Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
 inline Value flatten(Value x) { return reshape(x, {x.numel()}); }
-
-inline Dims with_size(Dims shape, int64_t dim, int64_t size) {
-  shape[dim] = size;
-  return shape;
-}
-
-inline Value unsqueeze(Value x, int64_t dim) {
-  Dims shape = x.shape();
-  shape.insert(shape.begin() + dim, 1);
-  return reshape(x, shape);
-}
-
-// A vector, laid along one dimension of an array of this rank.
-inline Value along(Value vector, int64_t dim, int rank) {
-  return reshape(vector, with_size(Dims(rank, 1), dim, vector.numel()));
-}
-
-inline Box box_along(const Dims& shape, int64_t dim, int64_t start, int64_t size,
-                     int64_t step = 1) {
-  Box box = Box::whole(shape);
-  box.starts[dim] = start;
-  box.sizes[dim] = size;
-  box.steps[dim] = step;
-  return box;
-}
-
-inline Value narrow(Value x, int64_t dim, int64_t start, int64_t size, int64_t step = 1) {
-  return slice(x, box_along(x.shape(), dim, start, size, step));
-}
 
 inline Value flip(Value x, int64_t dim) {
   return x.size(dim) <= 1 ? x : narrow(x, dim, x.size(dim) - 1, x.size(dim), -1);
 }
-
-inline Value move_dim(Value x, int64_t from, int64_t to) {
-  Dims order = all_dims(x);
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return permute(x, order);
-}
-
-// Swaps the last two dimensions.
-inline Value transposed(Value x) { return move_dim(x, x.rank() - 1, x.rank() - 2); }
 
 // A negative amount crops.
 inline Value pad_or_crop(Value x, Value fill, Dims before, Dims after) {
@@ -80,7 +43,6 @@ inline Value pad_or_crop(Value x, Value fill, Dims before, Dims after) {
   return pad(slice(x, kept), fill, before, after);
 }
 
-inline Value sum(Value x, const Dims& dims) { return reduce(x, Op::Add, dims); }
 inline int64_t count_of(Value x, const Dims& dims) { return product(pick(x.shape(), dims)); }
 inline Value mean(Value x, const Dims& dims) { return sum(x, dims) / count_of(x, dims); }
 

@@ -1,6 +1,7 @@
 // The gradient of x[i] is zeros with one row set. Summing n of those would touch n whole arrays.
 #include "ir/arithmetic.h"
 #include "passes/passes.h"
+#include "passes/replace.h"
 
 namespace lazuli::passes {
 namespace {
@@ -80,24 +81,16 @@ std::vector<Sum> find_sums(const ir::Graph& graph) {
 void add_patches_in_place(ir::Graph& graph) {
   const std::vector<Sum> sums = find_sums(graph);
   if (sums.empty()) return;
-  ir::Graph result{{}, graph.outputs, graph.externs, graph.num_inputs};
-  std::vector<Id> moved(graph.size());
-  for (Id id = 0; id < graph.size(); ++id) {
+  Rebuilder moved(graph);
+  moved.run([&](Id id) {
     const auto [patch, other, unused] = sums[id];
-    if (patch == ir::kNone || !sums[without_reshapes(graph, other)].has_no_negative_zero) {
-      moved[id] = result.size();
-      for (Id& operand : result.nodes.emplace_back(graph[id]).operands) operand = moved[operand];
-      continue;
-    }
-    const Id first = result.size();
+    if (patch == ir::kNone || !sums[without_reshapes(graph, other)].has_no_negative_zero)
+      return ir::Value();
     const ir::Box box = box_of(graph, patch);
-    const ir::Value whole = reshape(ir::Value(result, moved[other]), graph[patch].shape);
-    const ir::Value value(result, moved[graph[patch].operands[1]]);
-    moved[id] = reshape(update(whole, slice(whole, box) + value, box), graph[id].shape).id();
-    for (Id made = first; made < result.size(); ++made) result[made].origin = graph[id].origin;
-  }
-  for (ir::Output& output : result.outputs) output.value = moved[output.value];
-  graph = std::move(result);
+    const ir::Value whole = reshape(moved[other], graph[patch].shape);
+    const ir::Value value = moved[graph[patch].operands[1]];
+    return reshape(update(whole, slice(whole, box) + value, box), graph[id].shape);
+  });
 }
 
 }  // namespace lazuli::passes

@@ -4,8 +4,32 @@
 
 #include "ir/graph.h"
 
-// Each pass keeps every output bit for bit, NaN and the sign of zero included.
+// Each pass keeps every output bit for bit, NaN and the sign of zero included. Those for attention
+// may round differently.
 namespace lazuli::passes {
+
+// What a back end wants of attention.
+struct AttentionSupport {
+  bool has_region = false;
+  bool has_bf16_products = false;  // They are then faster than the region's, which are of fp32.
+  // The scores of a tile that is spelled out. By default they stay in the second-level caches.
+  int64_t tile_scores = 1 << 18;
+
+  // An accelerator wants few large kernels, and tiles only bound its memory.
+  static AttentionSupport off_host() { return {.tile_scores = 1 << 27}; }
+  [[nodiscard]] bool suits_region(int64_t queries, int64_t keys) const;
+  [[nodiscard]] bool suits_region(const ir::Node& query, const ir::Node& value) const;
+};
+
+// Writes attention that no region will run in other primitives, a tile of queries at a time. This
+// is what defines it.
+void spell_out_attention(ir::Graph& graph, const AttentionSupport& support);
+
+// Finds a product, a softmax and a product, with their gradients, and makes them attention.
+void recognize_attention(ir::Graph& graph, const AttentionSupport& support);
+
+// Gives attention with a shared mask the range of keys that each query may see.
+void bound_attention(ir::Graph& graph);
 
 // Turns scalar functions of constants into constants, and views of a constant into one broadcast.
 void fold_constants(ir::Graph& graph);
@@ -24,6 +48,7 @@ void merge_common_subexpressions(ir::Graph& graph);
 void remove_dead_code(ir::Graph& graph);
 
 // Verifies the graph and runs all passes in order. `after` is told the name of each that has run.
-void optimize(ir::Graph& graph, llvm::function_ref<void(const char* pass)> after = {});
+void optimize(ir::Graph& graph, const AttentionSupport& support = {},
+              llvm::function_ref<void(const char* pass)> after = {});
 
 }  // namespace lazuli::passes

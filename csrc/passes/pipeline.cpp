@@ -3,18 +3,22 @@
 
 namespace lazuli::passes {
 
-void optimize(ir::Graph& graph, llvm::function_ref<void(const char* pass)> after) {
-  ir::verify(graph);
-  for (const auto& [name, pass] : {
-           std::pair{"fold_constants", &fold_constants},
-           std::pair{"simplify", &simplify},
-           std::pair{"add_patches_in_place", &add_patches_in_place},
-           std::pair{"merge_common_subexpressions", &merge_common_subexpressions},
-           std::pair{"remove_dead_code", &remove_dead_code},
-       }) {
-    pass(graph);
+void optimize(ir::Graph& graph, const AttentionSupport& support,
+              llvm::function_ref<void(const char* pass)> after) {
+  const auto run = [&](const char* name, const auto& pass, const auto&... options) {
+    pass(graph, options...);
     if (after) after(name);
-  }
+  };
+  ir::verify(graph);
+  run("spell_out_attention", spell_out_attention, support);
+  run("fold_constants", fold_constants);
+  run("simplify", simplify);
+  run("add_patches_in_place", add_patches_in_place);
+  run("merge_common_subexpressions", merge_common_subexpressions);
+  run("remove_dead_code", remove_dead_code);
+  if (!support.has_region) return;
+  run("recognize_attention", recognize_attention, support);
+  run("bound_attention", bound_attention);
 }
 
 }  // namespace lazuli::passes

@@ -27,6 +27,8 @@ struct Segment {
 constexpr int64_t kLine = 64;
 // The most rows in a tile of vector registers.
 constexpr int64_t kTileRows = 6;
+// The most rows of a product whose sums are kept while the chunks of a panel go by.
+constexpr int64_t kMaxBlockRows = 96 * kTileRows;
 
 // Every field is 8 bytes: generated code finds them by offset.
 struct TileArguments {
@@ -39,12 +41,18 @@ struct TileArguments {
   int64_t columns;
   const Segment* segments;
   const Segment* segments_end;
-  char* c;  // Rows are one panel apart.
+  char* c;  // Rows are one panel apart, unless the kernel reads `sums_step`.
   int64_t accumulate;
   const char* prefetch;
   int64_t prefetch_step;
   int64_t row_step;  // Between rows of a. This and the next are only for matrix registers.
   int64_t matrix_words;
+  int64_t sums_step;  // This and the next are for kernels of floats, which take several panels.
+  int64_t panel_step;
+  // The rest is for an epilogue in registers, in place of `c`.
+  const int64_t* places;      // Of the epilogue, at the block's first column.
+  const int64_t* row_tables;  // What a place moves by for each row. Each is kMaxBlockRows long.
+  const int64_t* literals;
 };
 using TileFunction = void (*)(const TileArguments*);
 

@@ -17,8 +17,8 @@ constexpr int kMaxPlaces = 1024;
 // The side of the squares in which a loop transposes, and the scratch memory for each.
 constexpr int64_t kBlock = 64;
 constexpr int64_t kBlockBytes = kBlock * kBlock * 8;
-// The most rows of a product whose sums are kept while the chunks of a panel go by.
-constexpr int64_t kMaxBlockRows = 96 * kTileRows;
+// An epilogue on a tile's registers has at most this many operands and results.
+constexpr int kMaxRowTables = 6;
 // The rows whose sums an epilogue finds in the first-level cache.
 constexpr int64_t kEpilogueRows = 8 * kTileRows;
 
@@ -156,6 +156,17 @@ struct Weight {
   }
 };
 
+// Kernels that do all tiles of a block, and run the epilogue on their registers.
+struct Blocks {
+  std::vector<int32_t> kernels;  // By the vectors in a panel less one; -1 for a width not in use.
+  std::vector<Place> places;
+  Words column_steps;
+  std::vector<Axes> rows;  // For each row table, with the strides in `a`.
+  Words literals;
+
+  auto fields() { return std::tie(kernels, places, column_steps, rows, literals); }
+};
+
 // Each task multiplies a block of rows by a group of panels, tile by tile, and runs the epilogue on
 // the sums. The left operand is read where it lies, through one pointer for each row.
 struct Product {
@@ -212,13 +223,75 @@ struct Product {
   int64_t tile_rows = kTileRows;
   int64_t matrix_words = 0;
 
+  int64_t rows_at_once = 0;  // If not 0, one call of a tile kernel does about so many.
+  int64_t panels_at_once = 1;
+  std::optional<Blocks> blocks;  // In place of `tiles` and `epilogue`.
+
   [[nodiscard]] bool packs_first() const { return packing && packing->transforms && !chunked; }
 
   auto fields() {
     return std::tie(a, b, batches, rows, panels, column_step, lanes, sums_row_bytes, few_rows,
                     tiles, fetched_bytes, a_is_dense, b_is_dense, weight, in_place, packing,
                     chunked, packed, tasks_if_packed, tasks, epilogue, sums, panel_at, staging_at,
-                    tile_rows, matrix_words);
+                    tile_rows, matrix_words, rows_at_once, panels_at_once, blocks);
+  }
+};
+
+// Steps that a task runs on a block of rows, and on one block of columns after another. What passes
+// between them stays in its scratch memory.
+struct Region {
+  static constexpr int kMaxBatchAxes = 10;
+  static constexpr int kMaxNumbers = 32;  // Of a step that reduces.
+
+  // One of a kernel's rows, columns and depth.
+  struct Side {
+    enum Kind : uint8_t { Fixed, Rows, Columns };
+    Kind kind = Fixed;
+    int64_t size = 1;  // For the others, that of the largest block.
+
+    auto fields() { return std::tie(kind, size); }
+  };
+  // A product of evenly spaced rows. Its operands are the last two places, and one table serves all
+  // other places that move with the rows.
+  struct Multiply {
+    Blocks blocks;
+    Words a_rows, row_table;
+    int64_t a_step = 0, b_step = 0, lanes = 0, element_bytes = 0;
+
+    auto fields() {
+      return std::tie(blocks, a_rows, row_table, a_step, b_step, lanes, element_bytes);
+    }
+  };
+  struct Step {
+    std::variant<Loop, Multiply> work;
+    std::vector<Side> sides;
+    Words moves;                      // By the batch axes, the rows and the columns; then by place.
+    std::vector<int32_t> in_scratch;  // Those of its places that are offsets in scratch memory.
+    bool on_diagonal = false;         // It leaves out the columns up to the block's first row.
+
+    [[nodiscard]] const std::vector<Place>& places() const {
+      const auto* loop = std::get_if<Loop>(&work);
+      return loop != nullptr ? loop->places : std::get<Multiply>(work).blocks.places;
+    }
+    auto fields() { return std::tie(work, sides, moves, in_scratch, on_diagonal); }
+  };
+  Words batches;
+  int32_t independent = 0;  // A task goes through the batch axes after these.
+  int32_t dealing = 0;      // The blocks of rows are dealt out along this batch axis.
+  Cut rows;
+  int64_t columns = 0, column_block = 0;
+  bool triangular = false;  // No row needs a column after its own number.
+  // If given, where each row's first column and its end are, as 32-bit integers.
+  std::vector<Place> bounds;
+  Words bound_moves;
+  std::vector<Step> first, each, last;
+  int64_t zeroed_bytes = 0;  // At the start of scratch memory, for each block of rows.
+  int64_t staging_at = 0;
+
+  [[nodiscard]] int64_t tasks() const { return product(DimsRef(batches).first(independent)); }
+  auto fields() {
+    return std::tie(batches, independent, dealing, rows, columns, column_block, triangular, bounds,
+                    bound_moves, first, each, last, zeroed_bytes, staging_at);
   }
 };
 
@@ -255,7 +328,7 @@ struct Guard {
 
 struct Launch {
   std::string name;
-  std::variant<Sweep, Product, Copy, Call, Check> work;
+  std::variant<Sweep, Product, Copy, Call, Check, Region> work;
   int32_t threads = 1;
   std::optional<Guard> guard;
 

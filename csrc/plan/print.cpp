@@ -38,6 +38,10 @@ std::string text_of(const Sweep& sweep) {
   return str(sweep.rows.parts, "x", sweep.columns.parts, " tasks; ", text_of(sweep.loop));
 }
 
+std::string text_of(const Blocks& blocks) {
+  return "finished in registers, on " + text_of(blocks.places);
+}
+
 std::string text_of(const Product& product) {
   const bool kept = product.weight >= 0;
   const Product::Tasks& tasks =
@@ -53,7 +57,20 @@ std::string text_of(const Product& product) {
              counted(product.batches.count * tasks.groups.parts, "group"), " x ",
              counted(tasks.blocks, "block"), ", ", counted(length(depth.chunks), "chunk"), "; ",
              text_of(product.a), " * ", text_of(product.b), " ", form,
-             product.matrix_words > 0 ? ", in matrices" : "", "; then ", text_of(product.epilogue));
+             product.matrix_words > 0 ? ", in matrices" : "", "; ",
+             product.blocks ? text_of(*product.blocks) : "then " + text_of(product.epilogue));
+}
+
+std::string text_of(const Region& region) {
+  std::vector<Place> places;
+  for (const auto* steps : {&region.first, &region.each, &region.last}) {
+    for (const Region::Step& step : *steps)
+      places.insert(places.end(), step.places().begin(), step.places().end());
+  }
+  return str(counted(region.tasks(), "task"), "; ", counted(region.rows.parts, "block"),
+             " of rows, columns by ", region.column_block,
+             region.bounds.empty() ? "" : " within bounds", "; ",
+             counted(length(region.each), "step"), " on ", text_of(places));
 }
 
 std::string text_of(const Copy& copy) {

@@ -19,14 +19,7 @@ class Verifier {
   void operator()(const Product& product) const {
     check(product.a);
     check(product.b);
-    check(product.epilogue);
-    check(product.sums, product.epilogue);
-    check(product.panels, product.epilogue.columns());
-    require(product.epilogue.rows() == product.batches.count * product.rows.count,
-            "the epilogue covers the rows");
-    require(length(product.tiles) * product.lanes >= product.panels.unit || product.few_rows,
-            "a kernel for each width");
-    for (const int32_t kernel : product.tiles) check_kernel(kernel);
+    product.blocks ? check_blocks(product) : check_tiles(product);
     require(product.weight < length(plan_.weights), "weights exist");
     require(product.few_rows ? product.in_place.has_value() : product.packing || product.chunked,
             "the right operand can be read");
@@ -49,6 +42,12 @@ class Verifier {
     }
     require(product.tile_rows == kTileRows || (product.tile_rows > 0 && product.matrix_words > 0),
             "only matrices have another height");
+    require(product.rows_at_once >= 0 && product.panels_at_once > 0, "calls go forwards");
+    const bool is_wide = product.panels_at_once > 1;
+    require(!(is_wide || product.blocks) ||
+                (!product.few_rows && !product.chunked && product.packed.chunks.size() == 1 &&
+                 (!product.in_place || product.in_place->chunks.size() == 1)),
+            "only whole sums stay in registers, or go by several panels");
     if (product.in_place) check(*product.in_place);
     if (product.packing) {
       (*this)(*product.packing);
@@ -61,7 +60,9 @@ class Verifier {
       require(blocks >= 1 && blocks <= tiles, "no block is empty");
       const int64_t rows =
           std::min(product.rows.count, ceil_div(tiles, blocks) * product.tile_rows);
-      require(rows <= kMaxBlockRows && rows * product.sums_row_bytes <= product.panel_at,
+      const int64_t kept = is_wide ? std::min(rows, product.rows_at_once + 2) : rows;
+      require(rows <= kMaxBlockRows &&
+                  (product.blocks || kept * product.sums_row_bytes <= product.panel_at),
               "a block's sums fit");
     }
     const bool packs_panels = product.packing && !product.packing->transforms;
@@ -72,6 +73,26 @@ class Verifier {
                     product.staging_at &&
                 product.staging_at + product.epilogue.scratch_bytes() <= plan_.scratch_bytes,
             "scratch memory suffices");
+  }
+
+  void operator()(const Region& region) const {
+    const int axes = length(region.batches);
+    require(axes <= Region::kMaxBatchAxes && region.dealing >= 0 &&
+                region.dealing < region.independent && region.independent <= axes &&
+                product(region.batches) > 0 && region.batches[region.dealing] <= region.rows.parts,
+            "each task has rows");
+    check(region.rows, region.rows.size);
+    require(region.columns > 0 && region.column_block > 0 && region.column_block % kTileRows == 0,
+            "blocks of columns are whole tiles");
+    require(region.bounds.empty() ||
+                (region.bounds.size() == 2 && length(region.bound_moves) == 2 * (axes + 2)),
+            "bounds are a first column and an end");
+    for (const Place& place : region.bounds) check(place);
+    require(region.zeroed_bytes <= region.staging_at && region.staging_at <= plan_.scratch_bytes,
+            "scratch memory suffices");
+    for (const auto* steps : {&region.first, &region.each, &region.last}) {
+      for (const Region::Step& step : *steps) check(step, region);
+    }
   }
 
   void operator()(const Packing& packing) const {
@@ -110,6 +131,60 @@ class Verifier {
  private:
   void check_kernel(int32_t kernel) const {
     require(kernel >= 0 && kernel < plan_.kernels, "kernels exist");
+  }
+
+  void check_tiles(const Product& product) const {
+    check(product.epilogue);
+    check(product.sums, product.epilogue);
+    check(product.panels, product.epilogue.columns());
+    require(product.epilogue.rows() == product.batches.count * product.rows.count,
+            "the epilogue covers the rows");
+    require(length(product.tiles) * product.lanes >= product.panels.unit || product.few_rows,
+            "a kernel for each width");
+    for (const int32_t kernel : product.tiles) check_kernel(kernel);
+  }
+
+  void check_blocks(const Product& product) const {
+    const Blocks& blocks = *product.blocks;
+    const int64_t columns = product.panels.size;
+    require(columns % product.lanes == 0, "registers hold whole vectors");
+    check(blocks, std::min(columns, product.panels.unit) / product.lanes);
+    check(blocks, (columns - 1) % product.panels.unit / product.lanes + 1);
+    for (const Axes& rows : blocks.rows)
+      require(rows.count == product.batches.count * product.rows.count, "tables cover the rows");
+  }
+
+  void check(const Blocks& blocks, int64_t vectors) const {
+    require(vectors <= length(blocks.kernels), "a kernel for each width");
+    check_kernel(blocks.kernels[vectors - 1]);
+    require(blocks.places.size() <= kMaxRowTables + 1 && blocks.rows.size() <= kMaxRowTables &&
+                blocks.column_steps.size() == blocks.places.size(),
+            "an epilogue in registers has few places");
+    for (const Place& place : blocks.places) check(place);
+  }
+
+  void check(const Region::Step& step, const Region& region) const {
+    const int count = length(step.places());
+    require(step.sides.size() == 3 && length(step.moves) == count * (length(region.batches) + 2),
+            "a move for each axis and place");
+    for (const int32_t at : step.in_scratch) require(at >= 0 && at < count, "places exist");
+    if (const auto* loop = std::get_if<Loop>(&step.work)) {
+      check(*loop);
+      require(region.staging_at + loop->scratch_bytes() <= plan_.scratch_bytes,
+              "scratch memory suffices");
+      require(step.sides[2].kind == Region::Side::Fixed ||
+                  (!loop->numbers.empty() && loop->numbers.size() <= Region::kMaxNumbers),
+              "a reduction has few numbers");
+      return;
+    }
+    const auto& multiply = std::get<Region::Multiply>(step.work);
+    require(count >= 2 && multiply.lanes > 0 && length(multiply.a_rows) == step.sides[0].size &&
+                multiply.row_table.size() == multiply.a_rows.size(),
+            "tables cover the rows");
+    for (const int32_t kernel : multiply.blocks.kernels) {
+      if (kernel >= 0) check_kernel(kernel);
+    }
+    for (const Place& place : step.places()) check(place);
   }
 
   void check(const Loop& loop) const {

@@ -14,9 +14,10 @@ using Range = plan::Cut::Range;
 // started, and only the part in use is ever touched.
 class Addresses {
  public:
-  Addresses(const plan::Loop& loop, const Frame& frame) : count_(length(loop.places)) {
-    for (int i = 0; i < count_; ++i) at_[i] = frame.resolve(loop.places[i]);
+  Addresses(std::span<const plan::Place> places, const Frame& frame) : count_(length(places)) {
+    for (int i = 0; i < count_; ++i) at_[i] = frame.resolve(places[i]);
   }
+  Addresses(const plan::Loop& loop, const Frame& frame) : Addresses(loop.places, frame) {}
   Addresses(const Addresses& other) : count_(other.count_) {
     std::memcpy(at_, other.at_, count_ * sizeof(int64_t));
   }

@@ -40,6 +40,7 @@ class Task {
     find_rows(product_.rows, {first_row, end}, row_offsets_.data());
     tile_.a = shared.a + product_.batches.offset(product_.batches.a, batch_);
     tile_.row_step = product_.rows.a.back();
+    tile_.sums_step = product_.sums_row_bytes;
     tile_.matrix_words = product_.matrix_words;
     b_ = shared.b + product_.batches.offset(product_.batches.b, batch_);
   }
@@ -49,10 +50,12 @@ class Task {
     const bool is_held =
         worker_.held_product == shared_.frame.products && worker_.held_group == group;
     look_ahead();
-    for (panel_ = panels_.begin; panel_ < panels_.end; ++panel_) {
-      columns_ = columns_of(product_.panels, panel_);
-      tile_.columns = columns_.end - columns_.begin;
-      const plan::Depth& depth = find_panel(is_held);
+    if (product_.blocks) find_row_tables(*product_.blocks);
+    const int64_t whole_panels = std::min(panels_.end, product_.panels.size / product_.panels.unit);
+    for (int64_t first = panels_.begin; first < panels_.end; first += at_once_) {
+      // A narrower last panel has a kernel of its own.
+      at_once_ = std::clamp<int64_t>(whole_panels - first, 1, product_.panels_at_once);
+      const plan::Depth& depth = find_panels(first, is_held);
       tile_.a_step = depth.a_step;
       tile_.b_step = product_.few_rows ? product_.column_step : depth.b_step;
       tile_.segments_end = depth.segments.data();
@@ -60,7 +63,9 @@ class Task {
         tile_.segments = tile_.segments_end;
         tile_.segments_end = depth.segments.data() + depth.chunks[chunk].end;
         tile_.accumulate = chunk;
-        run_chunk(depth, depth.chunks[chunk].length, chunk + 1 == length(depth.chunks));
+        const int64_t steps = depth.chunks[chunk].length;
+        product_.blocks ? run_in_registers(*product_.blocks, steps)
+                        : run_chunk(depth, steps, chunk + 1 == length(depth.chunks));
       }
     }
     worker_.held_product = shared_.frame.products;
@@ -94,22 +99,55 @@ class Task {
     tile_.prefetch_step = std::min(plan::kLine, ceil_div(bytes, steps));
   }
 
-  const plan::Depth& find_panel(bool is_held) {
-    if (shared_.packed != nullptr) {
-      tile_.b = shared_.packed +
-                (batch_ * product_.panels.parts + panel_) * product_.packing->panel_bytes;
-    } else if (product_.few_rows || (product_.in_place && tile_.columns % product_.lanes == 0)) {
+  const plan::Depth& find_panels(int64_t first, bool is_held) {
+    columns_ = {columns_of(product_.panels, first).begin,
+                columns_of(product_.panels, first + at_once_ - 1).end};
+    tile_.columns = columns_.end - columns_.begin;
+    if (shared_.packed == nullptr &&
+        (product_.few_rows || (product_.in_place && tile_.columns % product_.lanes == 0))) {
       tile_.b = b_ + columns_.begin * product_.column_step;
+      tile_.panel_step = product_.panels.unit * product_.column_step;
       return *product_.in_place;
-    } else {
-      char* panel =
-          scratch_ + product_.panel_at + (panel_ - panels_.begin) * product_.packing->panel_bytes;
-      tile_.b = panel;
-      if (!is_held)
-        pack(*product_.packing, shared_.frame, batch_, panel_, panel,
-             scratch_ + product_.staging_at);
+    }
+    tile_.panel_step = product_.packing->panel_bytes;
+    if (shared_.packed != nullptr) {
+      tile_.b = shared_.packed + (batch_ * product_.panels.parts + first) * tile_.panel_step;
+      return product_.packed;
+    }
+    char* panels = scratch_ + product_.panel_at + (first - panels_.begin) * tile_.panel_step;
+    tile_.b = panels;
+    for (int64_t i = 0; i < at_once_ && !is_held; ++i) {
+      pack(*product_.packing, shared_.frame, batch_, first + i, panels + i * tile_.panel_step,
+           scratch_ + product_.staging_at);
     }
     return product_.packed;
+  }
+
+  [[nodiscard]] plan::TileFunction kernel_among(std::span<const int32_t> kernels) const {
+    const int64_t width = std::min(tile_.columns, product_.panels.unit);
+    return shared_.frame.kernel<plan::TileFunction>(
+        kernels[product_.few_rows ? 0 : (width - 1) / product_.lanes]);
+  }
+
+  void find_row_tables(const plan::Blocks& blocks) {
+    for (int i = 0; i < length(blocks.rows); ++i) {
+      find_rows(blocks.rows[i], {first_sum_, first_sum_ + rows_},
+                &row_tables_[i * plan::kMaxBlockRows]);
+    }
+  }
+
+  void run_in_registers(const plan::Blocks& blocks, int64_t steps) {
+    for (int i = 0; i < length(blocks.places); ++i) {
+      places_[i] =
+          shared_.frame.resolve(blocks.places[i]) + columns_.begin * blocks.column_steps[i];
+    }
+    tile_.places = places_.data();
+    tile_.row_tables = row_tables_.data();
+    tile_.literals = blocks.literals.data();
+    tile_.row_offsets = row_offsets_.data();
+    tile_.rows = rows_;
+    kernel_among(blocks.kernels)(&tile_);
+    tile_.prefetch += tile_.prefetch_step * steps * tiles_ * at_once_;
   }
 
   [[nodiscard]] int64_t end_of_even_rows(int64_t row) const {
@@ -118,8 +156,7 @@ class Task {
   }
 
   void run_chunk(const plan::Depth& depth, int64_t steps, bool is_last) {
-    const auto kernel = shared_.frame.kernel<plan::TileFunction>(
-        product_.tiles[product_.few_rows ? 0 : (tile_.columns - 1) / product_.lanes]);
+    const auto kernel = kernel_among(product_.tiles);
     // With one chunk, sums that the epilogue has had are not needed again, and make room.
     const bool keeps_sums = depth.chunks.size() > 1;
     // The next panel would not fit beside so deep a one, but its own next chunk does.
@@ -127,16 +164,16 @@ class Task {
       tile_.prefetch_step = std::min(plan::kLine, ceil_div(depth.b_step, tiles_));
       tile_.prefetch = tile_.b + tile_.segments->b + steps * depth.b_step;
     }
-    // Tiles are of nearly equal height: a last one of a single row would be as slow as a full one.
-    const int64_t height = rows_ / tiles_;
-    const int64_t taller_tiles = rows_ % tiles_;
-    const int64_t fetched_bytes = panel_ == panels_.begin ? product_.fetched_bytes : 0;
+    const int64_t fetched_bytes =
+        columns_.begin == panels_.begin * product_.panels.unit ? product_.fetched_bytes : 0;
+    // Rows of several panels are long enough as they come.
+    const int64_t epilogue_rows = product_.panels_at_once > 1 ? 1 : plan::kEpilogueRows;
     int64_t unfinished = 0;  // The first row that the epilogue has not had.
     Streams streams;
-    for (int64_t t = 0, row = 0; row < rows_; ++t) {
+    for (int64_t row = 0; row < rows_;) {
       const int64_t first_kept = keeps_sums ? 0 : unfinished;
-      const int64_t end = product_.matrix_words > 0 ? end_of_even_rows(row)
-                                                    : row + height + (t < taller_tiles ? 1 : 0);
+      const int64_t end =
+          product_.matrix_words > 0 ? end_of_even_rows(row) : end_of_call(product_, row, rows_);
       tile_.rows = end - row;
       tile_.row_offsets = &row_offsets_[row];
       tile_.c = scratch_ + (row - first_kept) * product_.sums_row_bytes;
@@ -148,12 +185,14 @@ class Task {
         streams.fetch(product_.epilogue, shared_.epilogue, {first_sum_ + row, first_sum_ + end},
                       columns_);
       kernel(&tile_);
-      tile_.prefetch += tile_.prefetch_step * steps;
+      tile_.prefetch +=
+          tile_.prefetch_step * steps *
+          (product_.rows_at_once > 0 ? ceil_div(tile_.rows, plan::kTileRows) * at_once_ : 1);
       row = end;
-      if (is_last && (row == rows_ || row - unfinished >= plan::kEpilogueRows)) {
+      if (is_last && (row == rows_ || row - unfinished >= epilogue_rows)) {
         run_epilogue(product_, shared_.frame, shared_.epilogue,
                      scratch_ + (unfinished - first_kept) * product_.sums_row_bytes,
-                     {first_sum_ + unfinished, first_sum_ + row}, panel_,
+                     {first_sum_ + unfinished, first_sum_ + row}, columns_,
                      scratch_ + product_.staging_at);
         unfinished = row;
       }
@@ -168,10 +207,12 @@ class Task {
   int64_t batch_, block_, tiles_, rows_;
   int64_t first_sum_;  // The block's first row, counted through all batches.
   Range panels_;
-  int64_t panel_ = 0;
+  int64_t at_once_ = 1;  // The panels that `columns_` are.
   Range columns_{};
   plan::TileArguments tile_{};
   std::array<int64_t, plan::kMaxBlockRows> row_offsets_;
+  std::array<int64_t, plan::kMaxRowTables * plan::kMaxBlockRows> row_tables_;
+  std::array<int64_t, plan::kMaxRowTables + 1> places_;
 };
 
 }  // namespace

@@ -111,6 +111,8 @@ class Run {
       run_sweep(*sweep, frame_, team, launch.threads);
     } else if (const auto* product = std::get_if<plan::Product>(&launch.work)) {
       run_product(*product, frame_, team, launch.threads);
+    } else if (const auto* region = std::get_if<plan::Region>(&launch.work)) {
+      run_region(*region, frame_, team, launch.threads);
     } else if (const auto* copy = std::get_if<plan::Copy>(&launch.work)) {
       run_copy(*copy, team, launch.threads);
     } else if (const auto* call = std::get_if<plan::Call>(&launch.work)) {

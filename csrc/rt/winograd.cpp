@@ -35,7 +35,8 @@ class ChunkedTask {
                              .columns = columns_.end - columns_.begin,
                              .segments = &segment,
                              .segments_end = &segment + 1,
-                             .prefetch = a_};
+                             .prefetch = a_,
+                             .sums_step = product_.sums_row_bytes};
     if (product_.b_is_dense) {
       tile.prefetch = frame_.pointer(product_.b) + columns_.end * product_.column_step;
       tile.prefetch_step = ceil_div(packing.panel_bytes, points * tiles * chunked_.channels);
@@ -50,20 +51,21 @@ class ChunkedTask {
         tile.a = a_ + point * product_.batches.a.back() + chunk * run_bytes;
         tile.b = scratch_ + chunked_.points_at + point * chunked_.point_bytes;
         char* sums = scratch_ + point * rows * product_.sums_row_bytes;
-        for (int64_t t = 0, row = 0; t < tiles; ++t, row += tile.rows) {
-          tile.rows = rows / tiles + (t < rows % tiles ? 1 : 0);
+        for (int64_t row = 0; row < rows; row += tile.rows) {
+          tile.rows = end_of_call(product_, row, rows) - row;
           tile.row_offsets = &row_offsets_[row];
           tile.c = sums + row * product_.sums_row_bytes;
           for (int64_t i = 0; i < tile.rows; ++i) {
             prefetch(tile.a + product_.batches.a.back() + tile.row_offsets[i], run_bytes);
           }
           kernel(&tile);
-          tile.prefetch += tile.prefetch_step * chunked_.channels;
+          tile.prefetch +=
+              tile.prefetch_step * chunked_.channels * ceil_div(tile.rows, plan::kTileRows);
         }
         if (chunk + 1 < chunks) continue;
         const int64_t first = point * product_.rows.count + rows_.begin;
         run_epilogue(product_, frame_, {product_.epilogue, frame_}, sums, {first, first + rows},
-                     panel_, scratch_ + chunked_.staging_at);
+                     columns_, scratch_ + chunked_.staging_at);
       }
     }
   }

@@ -19,6 +19,11 @@
 namespace lazuli::runtime {
 namespace {
 
+passes::AttentionSupport attention_support() {
+  if (backend_has_own_memory()) return passes::AttentionSupport::off_host();
+  return {settings::backend.number() == settings::kCpu, cpu::has_bf16_products(cpu_options())};
+}
+
 lower::Lowered timed_graph(const trace::Trace& trace, const std::vector<bool>& varying) {
   static auto& time = metrics::timer("lower");
   const metrics::Stopwatch stopwatch(time);
@@ -58,7 +63,7 @@ lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& var
     if (after) after(lowered.graph, pass);
   };
   show(nullptr);
-  passes::optimize(lowered.graph, show);
+  passes::optimize(lowered.graph, attention_support(), show);
   return lowered;
 }
 

@@ -2,6 +2,7 @@
 #include "runtime/listing.h"
 
 #include "base/text.h"
+#include "passes/passes.h"
 #include "stablehlo/emit.h"
 
 namespace lazuli::runtime {
@@ -16,8 +17,10 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
   }
   const auto print = [&](const ir::Graph& graph, const std::string& heading) {
     if (format == "stablehlo") {
+      ir::Graph plain = graph;
+      passes::spell_out_attention(plain, passes::AttentionSupport::off_host());
       return (heading.empty() ? "" : "// " + on_one_line(heading) + "\n") +
-             emit(graph, stablehlo::whole(graph), {matmul_precision(), {}, notes});
+             emit(plain, stablehlo::whole(plain), {matmul_precision(), {}, notes});
     }
     return format == "dot" ? to_dot(graph, notes, heading) : to_text(graph, notes, heading);
   };

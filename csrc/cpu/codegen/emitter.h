@@ -95,6 +95,7 @@ void emit_interleaved_store(Emitter& e, DType dtype, const Emitter::Values& part
 
 void emit_kernel(llvm::Module& module, const Target& target, const LoopKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const TileKernel& kernel);
+void emit_kernel(llvm::Module& module, const Target& target, const BlockKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const TransposeKernel& kernel);
 
 }  // namespace lazuli::cpu

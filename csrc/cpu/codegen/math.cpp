@@ -32,11 +32,11 @@ class Single {
     Value* vanishes = less(x, -104);
     Value* inside = select(vanishes, number(0), at_most(x, 89));
     // Two factors, since the power of two alone may be out of range where the result is not.
-    auto [mantissa, exponent] = exp_parts(inside, 2 * kBias);
+    auto [excess, exponent] = exp_parts(inside, 2 * kBias);
     Value* half = e.CreateLShr(exponent, 1);
-    Value* result =
-        mul(mul(mantissa, power_of_two(half)), power_of_two(e.CreateSub(exponent, half)));
-    return select(vanishes, number(0), result);
+    Value* first = power_of_two(half);
+    Value* second = select(vanishes, number(0), power_of_two(e.CreateSub(exponent, half)));
+    return mul(fma(excess, first, first), second);
   }
 
   Value* expm1(Value* x) {
@@ -155,20 +155,24 @@ class Single {
     return fma(mul(r, r), series, r);
   }
 
-  // e^x as a mantissa near 1, and a word whose low bits are a power of two plus `bias`.
+  // e^x as what its mantissa exceeds 1 by, and a word whose low bits are a power of two plus
+  // `bias`. The polynomial is in two halves, since kernels wait for its latency more than for its
+  // work.
   std::pair<Value*, Value*> exp_parts(Value* x, int bias) {
     Value* shifted = fma(x, number(std::numbers::log2e), number(kRounder + bias));
     Value* n = e.CreateFSub(shifted, number(kRounder + bias));
     Value* r = fma(n, number(-kLn2Low), fma(n, number(-kLn2High), x));
-    return {
-        polynomial(r, {1, 1, 0.499999983, 0.166665132, 0.0416669523, 0.00836956663, 0.00139050412}),
-        e.CreateBitCast(shifted, int_)};
+    Value* r2 = mul(r, r);
+    Value* high = fma(r2, number(0.00139050412), polynomial(r, {0.0416669523, 0.00836956663}));
+    Value* series = fma(r2, high, polynomial(r, {0.499999983, 0.166665132}));
+    return {fma(r2, series, r), e.CreateBitCast(shifted, int_)};
   }
 
   // For |x| < 87.
   Value* exp_in_range(Value* x) {
-    auto [mantissa, exponent] = exp_parts(x, kBias);
-    return mul(mantissa, power_of_two(exponent));
+    auto [excess, exponent] = exp_parts(x, kBias);
+    Value* power = power_of_two(exponent);
+    return fma(excess, power, power);
   }
 
   Value* reduced_sine(Value* x, bool quarter_turn_ahead) {

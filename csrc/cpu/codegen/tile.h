@@ -1,6 +1,8 @@
 // What the tile kernels of floats and of small integers share.
 #pragma once
 
+#include <llvm/IR/IntrinsicsX86.h>
+
 #include "cpu/codegen/emitter.h"
 #include "plan/calls.h"
 
@@ -54,6 +56,22 @@ class TileEmitter {
                     return body(e.word(segment, 0), e.word(segment, 1), e.word(segment, 2),
                                 carried);
                   });
+  }
+
+  Value* fma(Value* a, Value* b, Value* c) {
+    if (!kernel_.paired) return multiply_add(a, b, c);
+    llvm::Type* pairs = llvm::FixedVectorType::get(e.getBFloatTy(), 2 * lanes_);
+    return e.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
+                             {c, e.CreateBitCast(a, pairs), e.CreateBitCast(b, pairs)});
+  }
+
+  Value* load_b(Value* address, Value* mask) {
+    return emit_convert(e, e.load(kernel_.b_dtype, lanes_, address, mask), kernel_.b_dtype,
+                        kernel_.dtype);
+  }
+
+  Values zeros(int count) {
+    return Values(count, llvm::Constant::getNullValue(e.type_of(kernel_.dtype, lanes_)));
   }
 
   // For operands in groups, as ir/coding.h lays them out.

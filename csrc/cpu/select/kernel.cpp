@@ -6,10 +6,26 @@ namespace {
 
 void append_key(const KernelSpec& spec, Words& key) {
   const auto add = [&](auto... words) { (key.push_back(static_cast<int64_t>(words)), ...); };
+  const auto add_tile = [&](const TileKernel& tile) {
+    add(tile.dtype, tile.b_dtype, tile.vectors, tile.paired, tile.fetches_ahead, tile.coding,
+        tile.in_matrices);
+  };
+  const auto add_instr = [&](const Instr& instr, int64_t group) {
+    const auto [a, b, c] = instr.operands;
+    add(instr.kind | static_cast<int>(instr.op) << 8 | static_cast<int>(instr.dtype) << 16 |
+            int64_t{instr.access + 1} << 24 | group << 44,
+        int64_t{a + 1} | int64_t{b + 1} << 20 | int64_t{c + 1} << 40);
+    if (instr.kind == Instr::Constant) add(instr.word);
+  };
   add(spec.index());
   if (const auto* tile = std::get_if<TileKernel>(&spec)) {
-    add(tile->dtype, tile->b_dtype, tile->vectors, tile->paired, tile->fetches_ahead, tile->coding,
-        tile->in_matrices);
+    add_tile(*tile);
+  } else if (const auto* block = std::get_if<BlockKernel>(&spec)) {
+    add_tile(block->tile);
+    add(block->operands.size());
+    for (const BlockKernel::Operand& operand : block->operands)
+      add(operand.is_sums, operand.row_table, operand.along_columns);
+    for (const Instr& instr : block->code) add_instr(instr, 0);
   } else if (const auto* transpose = std::get_if<TransposeKernel>(&spec)) {
     add(transpose->element_bytes);
   } else {
@@ -26,14 +42,8 @@ void append_key(const KernelSpec& spec, Words& key) {
       add(stores.size());
       for (const int store : stores) add(store);
     }
-    for (const Instr& instr : loop.code) {
-      const auto [a, b, c] = instr.operands;
-      const int64_t group = instr.access < 0 ? 0 : loop.group_of_access[instr.access];
-      add(instr.kind | static_cast<int>(instr.op) << 8 | static_cast<int>(instr.dtype) << 16 |
-              int64_t{instr.access + 1} << 24 | group << 44,
-          int64_t{a + 1} | int64_t{b + 1} << 20 | int64_t{c + 1} << 40);
-      if (instr.kind == Instr::Constant) add(instr.word);
-    }
+    for (const Instr& instr : loop.code)
+      add_instr(instr, instr.access < 0 ? 0 : loop.group_of_access[instr.access]);
   }
 }
 

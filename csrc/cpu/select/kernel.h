@@ -56,11 +56,23 @@ struct TileKernel {
   bool in_matrices = false;  // It uses the target's matrix registers.
 };
 
+// All tiles of some rows and panels of a product of floats, with an epilogue on their registers.
+struct BlockKernel {
+  struct Operand {
+    bool is_sums;
+    int row_table;  // Or -1, if all rows share it.
+    bool along_columns;
+  };
+  TileKernel tile;
+  std::vector<Instr> code;  // With none, it is the TileKernel, which stores the sums.
+  Small<Operand> operands;
+};
+
 struct TransposeKernel {
   int element_bytes;
 };
 
-using KernelSpec = std::variant<LoopKernel, TileKernel, TransposeKernel>;
+using KernelSpec = std::variant<LoopKernel, TileKernel, TransposeKernel, BlockKernel>;
 
 // The distinct kernels of one plan.
 class KernelTable {

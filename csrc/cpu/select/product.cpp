@@ -98,15 +98,13 @@ class ProductSelector {
       narrow_panels();
     } else {
       choose_matrices();
-      // All widths at once: a later shape then finds its own among them.
-      for (int vectors = 1; vectors <= s.target.panel_vectors(); ++vectors) request_tile(vectors);
       choose_panels();
     }
+    choose_fetches();
     add_epilogue();
     if (chunk_ > 0) p.chunked = select_chunked(s, work_, p, chunk_);
     share();
     lay_out_scratch();
-    choose_fetches();
     const int64_t points = p.batches.count * depth_.count * p.panels.size;
     s.note().flops = 2 * terms_per_step() * static_cast<double>(work_.operands.points());
     s.note().bytes = static_cast<double>(work_.operands.reach(a_) * size_of(a_.dtype) +
@@ -287,19 +285,65 @@ class ProductSelector {
                             span == s.program.variables[b_.variable].bytes;
   }
 
+  [[nodiscard]] bool has_tiles_of_floats() const {
+    return !p.few_rows && p.matrix_words == 0 && work_.coding == ir::Coding::None;
+  }
+
+  // Whether one call of a tile kernel can finish the sums of many tiles.
+  [[nodiscard]] bool makes_whole_sums() const {
+    return has_tiles_of_floats() && chunk_ == 0 && p.fetched_bytes == 0 &&
+           p.packed.chunks.size() == 1 && (!p.in_place || p.in_place->chunks.size() == 1);
+  }
+
   void add_epilogue() {
     Nest nest = statement_.nest;
     nest.coalesce();
     if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
+    const int64_t width = p.panels.unit;
+    // One or two rows gain nothing from a kernel of their own.
+    if (makes_whole_sums() && p.rows.count > 2 && p.panels.size % p.lanes == 0 &&
+        fits_in_registers(nest)) {
+      p.blocks = select_blocks(s, nest, {a_.dtype, b_.dtype, 0, work_.paired},
+                               Dims{std::min(p.panels.size, width), p.panels.size % width});
+      p.panels_at_once = widest_group();
+      return;
+    }
+    // All widths at once: a later shape then finds its own among them.
+    for (int vectors = 1; !p.few_rows && vectors <= s.target.panel_vectors(); ++vectors)
+      request_tile(vectors);
+    if (has_tiles_of_floats()) choose_calls(nest);
     const int outer = nest.axes();
     p.sums = accesses_of(nest, loops::kAccumulator);
     p.epilogue = select_loop(s, std::move(nest), outer, outer - 1);
   }
 
+  // An epilogue streams best along long rows, unless it transposes.
+  void choose_calls(Nest& epilogue) {
+    // A tile's rows of this length leave most of the first-level cache to the operands.
+    constexpr int64_t kWidestSums = 1024;
+    // A call costs about ten steps. But between calls, what comes next is fetched.
+    constexpr int64_t kStepsInACall = 512;
+    const auto lies_across = [](const Access& access) {
+      return access.is_memory() && access.strides.back() != 0 && access.strides.back() != 1;
+    };
+    if (makes_whole_sums() && std::ranges::none_of(epilogue.accesses, lies_across)) {
+      p.panels_at_once = std::min(widest_group(), kWidestSums / p.sums_row_bytes);
+      p.sums_row_bytes *= p.panels_at_once;
+      for (const int32_t sums : accesses_of(epilogue, loops::kAccumulator)) {
+        for (int axis = 0; axis + 1 < epilogue.axes(); ++axis)
+          epilogue.accesses[sums].strides[axis] *= p.panels_at_once;
+      }
+    }
+    const int64_t tiles =
+        p.fetched_bytes > 0 || chunk_ > 0 ? 1 : kStepsInACall / (depth_.count * p.panels_at_once);
+    p.rows_at_once = std::clamp(tiles * kTileRows, kTileRows, plan::kEpilogueRows);
+  }
+
   void lay_out_scratch() {
     const int64_t held =
         p.packing && !p.packing->transforms ? ceil_div(p.panels.parts, p.tasks.groups.parts) : 0;
-    p.panel_at = std::min(p.rows.count, plan::kMaxBlockRows) * p.sums_row_bytes;
+    const int64_t kept_rows = p.panels_at_once > 1 ? p.rows_at_once + 2 : plan::kMaxBlockRows;
+    p.panel_at = p.blocks ? 0 : std::min(p.rows.count, kept_rows) * p.sums_row_bytes;
     p.staging_at = p.panel_at + round_up(held * panel_bytes_, plan::kLine);
     s.need_scratch(p.staging_at + std::max(p.epilogue.scratch_bytes(),
                                            p.packing ? p.packing->loop.scratch_bytes() : 0));
@@ -347,15 +391,19 @@ class ProductSelector {
         std::min<int64_t>(threads, std::max(count(p.tasks), count(p.tasks_if_packed))));
   }
 
+  // A group shares the cache with the next one, and with a block of rows.
+  [[nodiscard]] int64_t widest_group() const {
+    return p.few_rows
+               ? 1
+               : std::clamp<int64_t>(3 * s.target.l2_bytes / 8 / panel_bytes_, 1, p.panels.parts);
+  }
+
   // Rows and panels are cut only as far as caches and an even share for each thread need it.
   [[nodiscard]] plan::Product::Tasks tasks(int64_t threads, bool by_rows, bool repacks) const {
     const int64_t panels = p.panels.parts;
     const int64_t tiles = ceil_div(p.rows.count, p.tile_rows);
     const int64_t rows_in_cache = s.target.l2_bytes / (depth_.count * size_of(a_.dtype));
-    // A group shares the cache with the next one, and with a block of rows.
-    const int64_t widest =
-        p.few_rows ? 1 : std::max<int64_t>(s.target.l2_bytes / 4 / panel_bytes_, 1);
-    int64_t groups = ceil_div(panels, widest);
+    int64_t groups = ceil_div(panels, widest_group());
     const int64_t part_rows = std::max(
         rows_in_cache / 2, by_rows && !repacks ? 2 * plan::kEpilogueRows : kRowsWorthPacking);
     int64_t parts = groups == 1 ? 1 : std::max<int64_t>(p.rows.count / part_rows, 1);

@@ -81,6 +81,7 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
     switch (statement.kind) {
       case Statement::Loop: select_sweep(s, statement); break;
       case Statement::Multiply: select_product(s, statement); break;
+      case Statement::Blocks: select_region(s, *statement.region); break;
       case Statement::Copy: select_copy(s, statement); break;
       case Statement::Call: select_call(s, statement, graph); break;
       case Statement::Check: s.launch().work = plan::Check{s.place(accesses[0])}; break;

@@ -59,6 +59,12 @@ int64_t winograd_chunk(int tile, int64_t rows, int64_t channels, int64_t filters
 plan::Product::Chunked select_chunked(Selector& s, const loops::Product& work,
                                       const plan::Product& p, int64_t channels);
 
+// block.cpp. An epilogue's axes are rows, and then the columns.
+bool fits_in_registers(const loops::Nest& epilogue);
+// Makes kernels for panels of these numbers of columns.
+plan::Blocks select_blocks(Selector& s, const loops::Nest& epilogue, TileKernel tile,
+                           DimsRef widths);
+
 // Orders a nest's axes for its kernel: the outer ones first, ending with the rows and the columns.
 // `column` is the outer axis to make the columns, or -1 to choose one. Returns how many are outer.
 int arrange_axes(loops::Nest& nest, int column);
@@ -71,6 +77,7 @@ plan::Packing select_packing(Selector& s, loops::Nest nest, const plan::Product&
 
 // These fill in the launch and its note.
 void select_sweep(Selector& s, const loops::Statement& statement);
+void select_region(Selector& s, const loops::Region& region);
 void select_product(Selector& s, const loops::Statement& statement);
 
 }  // namespace lazuli::cpu

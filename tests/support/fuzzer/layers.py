@@ -293,6 +293,33 @@ def attention(n, shape):
 
 
 @layer(3)
+def long_attention(n, shape):
+    """Long enough for a region: as the operator, or spelled out."""
+    batch, channels, length = shape[0], shape[1], math.prod(shape[2:])
+    heads, queries = n.divisor(channels), n.between(32, 200)
+    if length < 128 or batch * length * queries * max(channels, 16 * heads) > MAX_PRODUCTS // 2:
+        return None
+    start = n.between(0, length - 32)
+    queries = min(queries, length - start)
+    sizes = [*n.broadcastable([batch, heads, queries]), length]
+    key = f"torch.arange({length}, device=x.device)"
+    band = f"(({key} - {key}[:{queries}, None]).abs() < {n.between(1, length)})"
+    mask, bias = n.pick(n.mask(sizes, 0.7), band), f"{n.weights(*sizes, scale=1)}.detach()"
+    scores = f"(y[0] @ y[1].mT / {math.sqrt(channels // heads):.3f}{n.pick('', ' + ' + bias)})"
+    scores += n.pick("", f".masked_fill(~{mask}, -30)", f".masked_fill(~{band}, -torch.inf)")
+    kept = n.pick("", f" * {n.mask(sizes, 0.9)}")
+    option = n.pick("None", "is_causal=True", mask, bias)
+    attended = n.pick(
+        f"F.scaled_dot_product_attention(*y, {option})", f"(({scores}.softmax(-1){kept}) @ y[2])"
+    )
+    return (
+        f"y = x.reshape({batch}, {heads}, -1, {length}).mT.contiguous(); "
+        f"y = y[:, :, {start}:{start + queries}].tanh(), y, y.flip(2); "
+        f"y = {attended}.mT.reshape({batch}, {channels}, {queries})"
+    )
+
+
+@layer(3)
 def reduce(n, shape):
     dims = n.random.sample(range(len(shape)), n.between(1, len(shape)))
     total = n.pick("x.mean", "x.amax", "x.logsumexp", "x.square().mean") + f"({dims}, keepdim=True)"
