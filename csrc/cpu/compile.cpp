@@ -109,6 +109,7 @@ class CpuExecutable final : public ir::Executable {
 Target target_for(const CompileOptions& options) {
   Target target = host(options.vector_bits);
   target.threads = options.threads;
+  if (assumed_cache_bytes > 0) target.l2_bytes = assumed_cache_bytes;
   target.vector_math = rt::has_vector_math(target.vector_bytes);
   return target;
 }

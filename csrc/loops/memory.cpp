@@ -63,6 +63,7 @@ class MemoryPlanner {
     int last = -1;
     int first_variable = -1;
     int next = -1;
+    bool spans_bands = false;
   };
 
   int host(int variable) {
@@ -80,6 +81,31 @@ class MemoryPlanner {
       });
       if (program_.statements[i].may_fail()) last_failure_ = i;
     }
+    for (const Program::Bands& bands : program_.bands) keep_through(bands);
+  }
+
+  // Every band needs what lives outside its statements, which then overwrite none of that.
+  void keep_through(const Program::Bands& bands) {
+    Small<int> outside;
+    for (int i = bands.begin; i < bands.end; ++i) {
+      program_.statements[i].for_each_use([&](int variable, bool /*written*/) {
+        const Life& life = lives_[variable];
+        if (life.first < bands.begin || life.last >= bands.end ||
+            variables_[variable].home != Variable::Nowhere)
+          outside.push_back(variable);
+      });
+    }
+    for (const int variable : outside) {
+      Life& life = lives_[variable];
+      life.first = std::min(life.first, bands.begin);
+      life.last = std::max(life.last, bands.end - 1);
+      life.spans_bands = true;
+    }
+  }
+
+  [[nodiscard]] bool is_in_bands(int i) const {
+    const auto next = std::ranges::upper_bound(program_.bands, i, {}, &Program::Bands::end);
+    return next != program_.bands.end() && next->begin <= i;
   }
 
   // Lets statement `i` write `to` over `from`, if that is the end of one and the start of the
@@ -87,6 +113,7 @@ class MemoryPlanner {
   bool reuse(int i, int from, int to) {
     Life& earlier = lives_[from];
     Life& later = lives_[host(to)];
+    if (is_in_bands(i) && (earlier.spans_bands || lives_[to].spans_bands)) return false;
     if (variables_[from].home != Variable::Nowhere || earlier.next >= 0 || earlier.last != i ||
         later.first != i || later.first_variable != to ||
         variables_[host(to)].home == Variable::Input ||

@@ -13,6 +13,9 @@ constexpr int kAccumulator = -3;  // A product's block of sums, as its epilogue 
 constexpr int kPanel = -4;        // Where a product's right operand is packed.
 constexpr int kScratch = -5;      // What the steps of a region pass on, for one block.
 
+// The parameter of a move that is the number of the band being run.
+constexpr int kBand = -1;
+
 // What an axis is for. Only neighbours with equal roles are ever merged.
 struct Role {
   enum Kind : uint8_t {

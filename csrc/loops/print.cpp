@@ -28,7 +28,8 @@ std::string variable_text(int variable) {
 std::string access_text(const Access& access) {
   std::string text = variable_text(access.variable) + "[";
   if (access.offset != 0) text += str(access.offset, " + ");
-  for (const auto& [param, stride] : access.moves) text += str(stride, " p", param, " + ");
+  for (const auto& [param, stride] : access.moves)
+    text += str(stride, param == kBand ? " band" : str(" p", param), " + ");
   return text + join(access.strides) + "]";
 }
 
@@ -112,7 +113,13 @@ std::string describe(const Statement& statement) {
 std::string to_text(const Program& program) {
   std::string text;
   std::vector<bool> shown(program.variables.size());
+  auto bands = program.bands.begin();
   for (const Statement& statement : program.statements) {
+    if (bands != program.bands.end() && bands->begin == &statement - program.statements.data()) {
+      text +=
+          str("the next ", bands->end - bands->begin, " statements, in ", bands->count, " bands\n");
+      ++bands;
+    }
     statement.for_each_use([&](int number, bool /*written*/) {
       if (shown[number]) return;
       shown[number] = true;

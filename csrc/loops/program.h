@@ -107,9 +107,15 @@ struct Program {
     int variable;
     int replaces;  // The variable of the input that it overwrites, or -1.
   };
+  // Statements that run `count` times in turn, each time on another band of their arrays.
+  struct Bands {
+    int begin, end;
+    int64_t count;
+  };
   std::vector<Variable> variables;
   std::vector<Statement> statements;
   std::vector<Output> outputs;
+  std::vector<Bands> bands;
   int64_t arena_bytes = 0;
   int64_t fused_in_place = 0;  // Products whose epilogue overwrites an operand of its own.
 };

@@ -7,6 +7,7 @@ Program make_program(const ir::Graph& graph, const Target& target, const Algorit
   Program program = build(graph, target, algorithms);
   fuse(program, target);
   schedule(program);
+  cut_into_bands(program, target);
   plan_memory(program);
   return program;
 }

@@ -50,6 +50,9 @@ void fuse(Program& program, const Target& target);
 // Orders the statements, so that as many values as possible can be written over their predecessors.
 void schedule(Program& program);
 
+// Lets chains of statements that pass on large arrays run a band at a time.
+void cut_into_bands(Program& program, const Target& target);
+
 // Gives every variable a home. No input is overwritten before the last check or call.
 void plan_memory(Program& program);
 

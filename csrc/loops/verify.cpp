@@ -28,29 +28,38 @@ class Verifier {
   }
 
   void run() {
-    for (const Statement& statement : program_.statements) {
-      statement_ = &statement;
-      if (statement.has_code()) code(statement.nest);
-      if (statement.product) product(statement.product->operands);
-      if (statement.region) region(*statement.region);
-      require(!statement.may_fail() || !input_overwritten_, "nothing fails after an overwrite");
-      statement.for_each_use([&](int variable, bool written) {
-        const Variable& v = program_.variables[variable];
-        require(v.home != Variable::Nowhere, "variables have homes");
-        require(v.home != Variable::Arena || v.position + v.bytes <= program_.arena_bytes,
-                "variables lie in the arena");
-        require(written || v.bytes == 0 || intact_[variable] || writes(statement, variable),
-                "what is read has been written, and not overwritten");
-      });
-      statement.for_each_use([&](int variable, bool written) {
-        if (!written) return;
-        input_overwritten_ |= program_.variables[variable].home == Variable::Input;
-        occupy(variable);
-      });
+    auto bands = program_.bands.begin();
+    for (int i = 0; i < length(program_.statements); ++i) {
+      visit(program_.statements[i]);
+      if (bands == program_.bands.end() || bands->end != i + 1) continue;
+      // The second band must find what the first did.
+      for (int again = bands->begin; again <= i; ++again) visit(program_.statements[again]);
+      ++bands;
     }
   }
 
  private:
+  void visit(const Statement& statement) {
+    statement_ = &statement;
+    if (statement.has_code()) code(statement.nest);
+    if (statement.product) product(statement.product->operands);
+    if (statement.region) region(*statement.region);
+    require(!statement.may_fail() || !input_overwritten_, "nothing fails after an overwrite");
+    statement.for_each_use([&](int variable, bool written) {
+      const Variable& v = program_.variables[variable];
+      require(v.home != Variable::Nowhere, "variables have homes");
+      require(v.home != Variable::Arena || v.position + v.bytes <= program_.arena_bytes,
+              "variables lie in the arena");
+      require(written || v.bytes == 0 || intact_[variable] || writes(statement, variable),
+              "what is read has been written, and not overwritten");
+    });
+    statement.for_each_use([&](int variable, bool written) {
+      if (!written) return;
+      input_overwritten_ |= program_.variables[variable].home == Variable::Input;
+      occupy(variable);
+    });
+  }
+
   void require(bool holds, const char* rule) const {
     if (holds) return;
     internal_error("statement ", statement_ - program_.statements.data(), ", ",

@@ -256,7 +256,7 @@ class Matcher {
       return g[user].op == Op::Mul &&
              user_of(user, [&](Id sum) { return is_last_reduced(sum, Op::Add); }) != kNone;
     });
-    if (terms == kNone) return false;
+    if (terms == kNone || (side(terms, 0) != weights && side(terms, 1) != weights)) return false;
     const Id grads = side(terms, side(terms, 0) == weights ? 1 : 0);
     Id product = grads;
     while (g[product].op == Op::Mul || g[product].op == Op::Div) product = side(product, 0);
@@ -313,6 +313,9 @@ class Matcher {
     Small<Id> users;
     for (const Id id : inside_) collect_users(id, users);
     const auto is_inside = [&](Id id) { return contains(inside_, id); };
+    // Operands whose batches are grouped differently would broadcast to more.
+    const auto has_grown = [&](Id id) { return g[id].numel() > g[m.product].numel(); };
+    if (std::ranges::any_of(inside_, has_grown)) return false;
     const auto reads_inside = [&](Id operand) {
       while (regroups(operand) || transposes(operand)) operand = g[operand].operands[0];
       return is_inside(operand);

@@ -26,8 +26,9 @@ constexpr int64_t kEpilogueRows = 8 * kTileRows;
 struct Place {
   // A Number has no memory: it is a counter, or an offset from what the launch supplies.
   enum Base : uint8_t { Number, Arena, Input, Output, Params };
-  // Adds a parameter of the run, times `bytes`.
+  // Adds a parameter of the run, or the number of the band, times `bytes`.
   struct Move {
+    static constexpr int64_t kBand = -1;
     int64_t param, bytes;
 
     bool operator==(const Move&) const = default;
@@ -335,6 +336,14 @@ struct Launch {
   auto fields() { return std::tie(name, work, threads, guard); }
 };
 
+// Launches that run `count` times in turn, each time on another band of their arrays.
+struct Bands {
+  int32_t begin = 0, end = 0;
+  int64_t count = 1;
+
+  auto fields() { return std::tie(begin, end, count); }
+};
+
 struct Plan {
   std::vector<Launch> launches;
   std::vector<Weight> weights;
@@ -342,10 +351,11 @@ struct Plan {
   int64_t arena_bytes = 0;
   int64_t scratch_bytes = 0;  // For each thread.
   int64_t spare_bytes = 0;
+  std::vector<Bands> bands;
 
   auto fields() {
     return std::tie(launches, weights, inputs, outputs, kernels, arena_bytes, scratch_bytes,
-                    spare_bytes);
+                    spare_bytes, bands);
   }
 };
 

@@ -13,7 +13,9 @@ std::string text_of(const Place& place) {
   std::string text = std::array{"", "arena", "in", "out", "params"}[place.base];
   if (place.base == Place::Input || place.base == Place::Output) text += str(place.index);
   if (place.offset != 0 || text.empty()) text += str(text.empty() ? "" : "+", place.offset);
-  for (const Place::Move& move : place.moves) text += str("+", move.bytes, "*p", move.param);
+  for (const Place::Move& move : place.moves)
+    text +=
+        str("+", move.bytes, move.param == Place::Move::kBand ? "*band" : str("*p", move.param));
   return text;
 }
 
@@ -88,7 +90,13 @@ std::string text_of(const Check& check) { return "fails if " + text_of(check.fai
 std::string to_text(const Plan& plan) {
   std::string text = str(counted(plan.kernels, "kernel"), ", arena ", plan.arena_bytes,
                          " bytes, scratch ", plan.scratch_bytes, " bytes a thread\n");
+  auto bands = plan.bands.begin();
   for (const Launch& launch : plan.launches) {
+    if (bands != plan.bands.end() && bands->begin == &launch - plan.launches.data()) {
+      text +=
+          str("the next ", bands->end - bands->begin, " launches, in ", bands->count, " bands\n");
+      ++bands;
+    }
     text += launch.name;
     if (launch.guard) {
       text += str(launch.guard->if_any ? ", if any of " : ", if none of ",

@@ -246,6 +246,16 @@ void verify(const Plan& plan) {
     verifier.check(weight.place);
     verifier(weight.packing);
   }
+  const std::string repeats = "that starts some bands";
+  for (int32_t next = 0; const Bands& bands : plan.bands) {
+    const Verifier verifier(plan, repeats);
+    verifier.require(next <= bands.begin && bands.begin < bands.end &&
+                         bands.end <= length(plan.launches) && bands.count > 0,
+                     "bands follow one another");
+    for (next = bands.begin; next < bands.end; ++next)
+      verifier.require(!std::holds_alternative<Call>(plan.launches[next].work),
+                       "no call runs in bands");
+  }
   for (const Launch& launch : plan.launches) {
     const Verifier verifier(plan, launch.name);
     verifier.require(launch.threads >= 1, "it has a thread");

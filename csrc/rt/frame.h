@@ -31,10 +31,12 @@ struct Frame {
   std::span<const std::shared_ptr<char>> weights;  // Null where one has not been packed.
   char* spare = nullptr;  // For the panels of a product that packs them all first.
   int64_t products = 0;   // Run so far.
+  int64_t band = 0;
 
   [[nodiscard]] int64_t resolve(const plan::Place& place) const {
     int64_t address = place.offset;
-    for (const plan::Place::Move& move : place.moves) address += params[move.param] * move.bytes;
+    for (const plan::Place::Move& move : place.moves)
+      address += (move.param == plan::Place::Move::kBand ? band : params[move.param]) * move.bytes;
     switch (place.base) {
       case plan::Place::Arena: return address + as_number(arena);
       case plan::Place::Input: return address + as_number(inputs[place.index].data);

@@ -37,7 +37,7 @@ class Run {
           std::any_of(&launches[next], launches.data() + end,
                       [](const plan::Launch& launch) { return launch.threads > 1; });
       Team::gather(arguments_.crew, shares ? arguments_.threads : 1, [&](Team& team) {
-        for (; good && next < end; ++next) {
+        for (; good && next < end; next = after(next)) {
           const auto launch = [&] { good = run(launches[next], team); };
           arguments_.around ? arguments_.around(next, std::ref(launch)) : launch();
           if (!good && arguments_.on_failure) arguments_.on_failure(next);
@@ -56,6 +56,13 @@ class Run {
  private:
   [[nodiscard]] bool is_call(int launch) const {
     return std::holds_alternative<plan::Call>(plan_.launches[launch].work);
+  }
+
+  int after(int launch) {
+    if (bands_ == plan_.bands.end() || launch + 1 != bands_->end) return launch + 1;
+    if (++frame_.band < bands_->count) return bands_->begin;
+    frame_.band = 0;
+    return bands_++->end;
   }
 
   // Null if there is no room: a packed copy is only ever a way to be faster.
@@ -148,6 +155,7 @@ class Run {
   std::vector<Worker> workers_;
   std::vector<std::shared_ptr<char>> weights_;
   Frame frame_;
+  std::vector<plan::Bands>::const_iterator bands_ = plan_.bands.begin();  // The next to end.
   int64_t launched_ = 0;
 };
 

@@ -55,7 +55,10 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
     if (watched != nullptr && kernel == 0) watched->bytes_taken = bytes_in_use() - bytes_before;
     const int64_t start = metrics::now_ns();
     run();
-    if (watched != nullptr) watched->kernel_ns.push_back(metrics::now_ns() - start);
+    if (watched == nullptr) return;
+    // A kernel may run again, on another band.
+    if (kernel == length(watched->kernel_ns)) watched->kernel_ns.push_back(0);
+    watched->kernel_ns[kernel] += metrics::now_ns() - start;
   };
   if (watched != nullptr) watched->kernel_ns.reserve(compiled.executable->kernels().size());
   if (watched != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;

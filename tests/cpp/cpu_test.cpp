@@ -15,7 +15,9 @@
 #include "cpu/jit/kernel_cache.h"
 #include "cpu/select/select.h"
 #include "ir/arithmetic.h"
+#include "ir/attention.h"
 #include "ir/interpreter.h"
+#include "ir/shaping.h"
 #include "passes/passes.h"
 
 namespace lazuli::ir {
@@ -23,11 +25,12 @@ namespace {
 
 constexpr int64_t kElements = 2 * 6 * 10 * 12;
 
-Graph graph_of(const std::function<Value(Value)>& build, bool in_place = false) {
+Graph graph_of(const std::function<Value(Value)>& build, bool in_place = false,
+               const passes::AttentionSupport& support = {}) {
   Graph graph;
   const Value x = reshape(input(graph, 0, DType::F32, kElements), {2, 6, 10, 12});
   graph.outputs.push_back({build(x).id(), in_place ? 0 : -1});
-  passes::optimize(graph);
+  passes::optimize(graph, support);
   cpu::verifies = true;
   return graph;
 }
@@ -169,6 +172,76 @@ TEST(Cpu, ProductsMatchTheInterpreter) {
     const Value y = conv(image, reshape(x, {2, 20, 6, 3, 2}), {5, 12}, sliding);
     return conv_filter_grad(image, y, {3, 2}, sliding);
   }));
+}
+
+// The last has the registers of AVX-512, which LLVM splits on a host that lacks them.
+std::vector<loops::Target> targets_of_each_width() {
+  loops::Target widest = cpu::host(512);
+  std::tie(widest.vector_bytes, widest.registers, widest.cheap_masks) = std::tuple(64, 32, true);
+  return {cpu::host(128), cpu::host(256), widest};
+}
+
+// Small integers, in an order that depends on `seed`.
+Value spread_out(Value x, const Dims& shape, int64_t seed) {
+  const Value index = (iota(x.graph(), product(shape)) * (2 * seed + 7) + seed) % kElements;
+  return reshape(gather(reshape(x, {kElements}), {index}, {-1}, index.shape()), shape);
+}
+
+TEST(Cpu, EpiloguesMatchTheInterpreterAtEachWidth) {
+  settings::cache_dir.set("");
+  for (const int64_t columns : {16, 112, 300}) {
+    const Graph graph = graph_of([&](Value x) {
+      const auto sums = [&](int64_t seed) {
+        return dot(spread_out(x, {19, 9}, seed), spread_out(x, {9, columns}, seed + 1), 0, 1);
+      };
+      const Value y = maximum(sums(1) + spread_out(x, {columns}, 3), 0);
+      return concat({y, abs(abs(abs(abs(sums(4) - 1) - 2) - 3) - 4)}, 0);
+    });
+    const std::vector<float> expected = run(*make_interpreter(graph), graph);
+    for (const loops::Target& target : targets_of_each_width())
+      EXPECT_EQ(run_for(target, graph), expected) << target.vector_bytes;
+  }
+}
+
+// With every operand, and then its gradient.
+Value attention_of(Value x, bool causal) {
+  int64_t seed = 0;
+  const auto next = [&](const Dims& shape) { return spread_out(x, shape, ++seed); };
+  Attention<Value> a{next({1, 2, 85, 5}), next({1, 131, 5}), next({1, 131, 3}), like(x, 0.02)};
+  a.causal = causal;
+  if (!causal) {
+    a.bias = next({85, 131}) / 4;
+    a.hidden = next({131}) > 3;
+    a.fill = like(x, -kInfinity);
+    a.keep = next({1, 2, 85, 131}) < 5;
+  }
+  Values results = attend(a);
+  a.grad = next(results[0].shape());
+  a.peak = results[1];
+  a.share = 1 / results[2];
+  a.along_output = sum(a.grad * results[0], {3});
+  a.grad_scale = a.scale;
+  if (a.hidden) a.grad_fill = like(x, 0);
+  results.append(attend(a));
+  for (Value& result : results) result = reshape(result, {result.numel()});
+  return concat(results, 0);
+}
+
+TEST(Cpu, AttentionsRegionsMatchWhatIsSpelledOut) {
+  settings::cache_dir.set("");
+  for (const bool causal : {false, true}) {
+    const auto build = [&](Value x) { return attention_of(x, causal); };
+    const Graph spelled_out = graph_of(build);
+    const Graph graph = graph_of(build, false, {.has_region = true});
+    ASSERT_EQ(std::ranges::count_if(graph.nodes, is_attention, &Node::op), 2);
+    const std::vector<float> expected = run(*make_interpreter(spelled_out), spelled_out);
+    for (loops::Target target : targets_of_each_width()) {
+      target.threads = 2;
+      const std::vector<float> got = run_for(target, graph);
+      for (int i = 0; i < length(got); ++i)
+        ASSERT_NEAR(got[i], expected[i], 2e-5 * (1 + std::abs(expected[i]))) << i;
+    }
+  }
 }
 
 TEST(Cpu, AnInputIsOverwrittenOnlyOnceItHasBeenRead) {

@@ -270,7 +270,7 @@ def test_the_costliest_kernel_has_its_line_and_its_share_of_the_peak():
     ("front_end", "device"), [(lambda f: f, "lazuli"), (compile_with_lazuli, "cpu")]
 )
 def test_peak_memory_counts_what_a_step_needs_only_meanwhile(front_end, device):
-    step, x = front_end(lambda x: (x @ x.T).softmax(1) @ x), torch.ones(2048, 8).to(device)
+    step, x = front_end(lambda x: (x @ x.T).softmax(0) @ x), torch.ones(2048, 8).to(device)
     with lazuli.explain() as explanation:
         step(x).cpu()
     assert 2048 * 2048 * 4 <= explanation.peak_bytes <= 2.5 * 2048 * 2048 * 4

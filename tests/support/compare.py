@@ -79,6 +79,18 @@ def using_threads(threads):
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def assuming_cache(size):
+    """Plans for a second-level cache of this many bytes, or for the host's if 0."""
+    _C.clear_trace_cache()
+    _C.assume_cache_bytes(size)
+    try:
+        yield
+    finally:
+        _C.assume_cache_bytes(0)
+        _C.clear_trace_cache()
+
+
 def cases(module, prefix):
     """Runs a test once for each function of `module` whose name starts so, given as `case`."""
     names = [name for name in vars(module) if name.startswith(prefix)]

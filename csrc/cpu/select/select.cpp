@@ -1,5 +1,6 @@
 // Turns each statement into a launch.
 #include "base/memory.h"
+#include "base/text.h"
 #include "cpu/select/selector.h"
 
 namespace lazuli::cpu {
@@ -7,6 +8,8 @@ namespace {
 
 using loops::Statement;
 using loops::Variable;
+
+static_assert(loops::kBand == plan::Place::Move::kBand);
 
 void select_copy(Selector& s, const Statement& statement) {
   constexpr int64_t kPiece = 128 << 10;
@@ -72,7 +75,13 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
   Selector s{program, target, result};
   for (const Variable& variable : program.variables)
     s.input_bytes += variable.home == Variable::Input ? variable.bytes : 0;
+  auto bands = program.bands.begin();
   for (const Statement& statement : program.statements) {
+    if (bands != program.bands.end() && bands->begin == &statement - program.statements.data()) {
+      const int first = length(result.plan.launches);
+      result.plan.bands.push_back({first, first + bands->end - bands->begin, bands->count});
+      ++bands;
+    }
     const auto& accesses = statement.nest.accesses;
     // The memory plan has made such a copy unnecessary.
     if (statement.kind == Statement::Copy && s.place(accesses[0]) == s.place(accesses[1])) continue;
@@ -90,6 +99,13 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
       s.launch().guard = {s.place({.variable = flags}), program.variables[flags].bytes, if_any};
     }
     s.note().kernels = result.plan.kernels = length(result.kernels.entries());
+  }
+  for (const plan::Bands& repeated : result.plan.bands) {
+    for (int i = repeated.begin; i < repeated.end; ++i) {
+      result.plan.launches[i].name += str(", in ", repeated.count, " bands");
+      result.notes[i].flops *= static_cast<double>(repeated.count);
+      result.notes[i].bytes *= static_cast<double>(repeated.count);
+    }
   }
   find_replacements(program, result.plan);
   return result;

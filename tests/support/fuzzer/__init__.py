@@ -3,12 +3,15 @@
 import dataclasses
 import warnings
 
+from support.compare import assuming_cache
 from support.fuzzer import aliasing, networks
 from support.fuzzer.judge import EagerRefuses, difference
 
 KINDS = {"aliasing": aliasing.generate, "network": networks.generate}
 # One, an even split, and more threads than most loops have blocks.
 THREADS = (1, 2, 7)
+# The host's, and one so small that a network's arrays are as a large model's.
+CACHES = (0, 8 << 10)
 
 
 def shrink(lines, fails):
@@ -27,6 +30,7 @@ def check(kind, seed, front_end="device"):
     Raises EagerRefuses if there is nothing to compare with.
     """
     threads = THREADS[seed % len(THREADS)]
+    cache = CACHES[seed // len(THREADS) % len(CACHES)]
 
     def fault_in(lines):
         try:
@@ -34,12 +38,12 @@ def check(kind, seed, front_end="device"):
         except EagerRefuses:
             return None
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), assuming_cache(cache):
         whole = KINDS[kind](seed)
         if difference(whole, front_end, threads) is None:
             return None
         lines = shrink(whole.lines, fault_in)
-        title = f"# {kind} {seed}, {front_end}, {threads} threads"
+        title = f"# {kind} {seed}, {front_end}, {threads} threads, cache {cache or 'of the host'}"
         return f"{title}\n{dataclasses.replace(whole, lines=lines)}\n# {fault_in(lines)}"
 
 

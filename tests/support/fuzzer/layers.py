@@ -66,6 +66,20 @@ def paired_convolution(n, shape):
     return f"F.conv2d({wide}, {n.weights(filters, channels, side, side)}, padding=1)"
 
 
+@layer(3)
+def inverted_residual(n, shape):
+    """It passes on arrays that are larger than any outside it, and so may run in bands."""
+    wide = n.pick(2, 4, 6) * shape[1]
+    if len(shape) != 4 or math.prod(shape) * wide > MAX_PRODUCTS // 4:
+        return None
+    gate = n.pick("", " * y.mean([2, 3], keepdim=True).sigmoid()")
+    return (
+        f"y = F.conv2d(x, {n.weights(wide, shape[1], 1, 1)}, {n.maybe(wide)}); "
+        f"y = F.conv2d(y.tanh(), {n.weights(wide, 1, 3, 3)}, padding=1, groups={wide}); "
+        f"y = x + F.conv2d(y{gate}, {n.weights(shape[1], wide, 1, 1)})"
+    )
+
+
 @layer(1)
 def rows_in_a_loop(n, shape):
     dim = n.between(0, len(shape) - 1)

@@ -1,0 +1,201 @@
+// Where neighbouring statements pass on arrays that no cache holds, they all run on one band of the
+// outermost axis, such as one image, and then on the next. Such an array then has one band's size.
+#include <map>
+
+#include "loops/stages.h"
+
+namespace lazuli::loops {
+namespace {
+
+// With fewer rows in a band, a product would spend a noticeable time on reading its weight again.
+constexpr int64_t kFewestRows = 512;
+
+// Statements that may be run in bands, and those among them that must first run whole.
+struct Chain {
+  std::vector<int> members, before;
+  std::map<int, int> uses;  // Of each variable that a member writes.
+  int open = 0;             // How many large ones are still to be used.
+  int64_t divides = 0;      // The number of bands must divide this,
+  int64_t most = INT64_MAX, wanted = 1;
+
+  [[nodiscard]] int64_t count() const {
+    int64_t best = 1;
+    // Beyond twice what is wanted, bands would be too small for the threads.
+    for (int64_t n = 2; n <= std::min({divides, most, 2 * wanted}) && best < wanted; ++n) {
+      if (divides % n == 0) best = n;
+    }
+    return best;
+  }
+};
+
+class Bander {
+ public:
+  Bander(Program& program, const Target& target)
+      : program_(program),
+        target_(target),
+        // So much stays in the caches near the threads, and still gives each of them enough to do.
+        band_bytes_(4 * target.l2_bytes * target.threads),
+        uses_(program.variables.size()),
+        overwrites_(program.variables.size()) {}
+
+  void run() {
+    if (std::ranges::none_of(program_.variables, [&](const Variable& v) { return is_large(v); }))
+      return;
+    for (const Statement& statement : program_.statements)
+      statement.for_each_use([&](int variable, bool /*written*/) { ++uses_[variable]; });
+    for (const Program::Output& output : program_.outputs)
+      overwrites_[output.variable] = output.replaces >= 0;
+    for (int next = 0; next < length(program_.statements);) {
+      Chain chain;
+      int end = next;
+      while (end < length(program_.statements) && take(chain, end)) {
+        ++end;
+        if (chain.open == 0) break;
+      }
+      if (pays(chain)) cut(chain, next);
+      next = std::max(end, next + 1);
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_large(const Variable& variable) const {
+    return variable.home == Variable::Nowhere && variable.bytes > 2 * band_bytes_;
+  }
+
+  [[nodiscard]] bool is_inside(const Chain& chain, int variable) const {
+    return program_.variables[variable].home == Variable::Nowhere &&
+           chain.uses.contains(variable) && chain.uses.at(variable) == uses_[variable];
+  }
+
+  // The axis along which a statement's result is outermost.
+  static int axis_of(const Statement& statement) {
+    const auto* result = std::ranges::find(statement.nest.accesses, true, &Access::written);
+    return statement.product ? 0 : static_cast<int>(stride_order(result->strides)[0]);
+  }
+
+  // Whether each step along the axis has its own equal part of every variable that moves with it,
+  // and the others are not the chain's.
+  [[nodiscard]] bool stays_in_bands(const Nest& nest, int axis, const Chain& chain) const {
+    if (nest.roles[axis] == kReduced || nest.roles[axis] == kDepth || nest.roles[axis] == kColumn)
+      return false;
+    return std::ranges::all_of(nest.accesses, [&](const Access& access) {
+      if (access.variable < 0) return true;
+      const int64_t stride = access.strides[axis];
+      if (stride == 0) return !access.written && !chain.uses.contains(access.variable);
+      int64_t low = access.offset;
+      int64_t high = access.offset;
+      for (int other = 0; other < nest.axes(); ++other) {
+        if (other != axis)
+          (access.strides[other] < 0 ? low : high) +=
+              (nest.extents[other] - 1) * access.strides[other];
+      }
+      return !access.indirect && access.moves.empty() && !overwrites_[access.variable] &&
+             low >= 0 && high < stride &&
+             stride * nest.extents[axis] * size_of(access.dtype) ==
+                 program_.variables[access.variable].bytes;
+    });
+  }
+
+  // Narrows down the chain's number of bands to what the statement allows.
+  [[nodiscard]] bool admits(Chain& limits, const Chain& chain, const Statement& statement) const {
+    if (!statement.has_code() || statement.guard.variable >= 0 || statement.nest.axes() == 0)
+      return false;
+    const int axis = axis_of(statement);
+    if (!stays_in_bands(statement.nest, axis, chain)) return false;
+    limits.divides = std::gcd(limits.divides, statement.nest.extents[axis]);
+    if (!statement.product) return true;
+    const Nest& operands = statement.product->operands;
+    const Access& right = operands.accesses[1];
+    limits.divides = std::gcd(limits.divides, operands.extents[0]);
+    if (right.strides[0] == 0 &&
+        2 * operands.reach(right) * size_of(right.dtype) > target_.l2_bytes)
+      limits.most = std::min(limits.most, operands.extent_of(kRow) / kFewestRows);
+    // A weight is packed before the first band.
+    return stays_in_bands(operands, 0, chain) && statement.product->winograd_tile == 0 &&
+           (right.strides[0] == 0 || !program_.variables[right.variable].constant);
+  }
+
+  bool take(Chain& chain, int position) const {
+    const Statement& statement = program_.statements[position];
+    bool depends = false;
+    int64_t largest = 0;
+    statement.for_each_use([&](int variable, bool written) {
+      depends |= chain.uses.contains(variable);
+      if (written && is_large(program_.variables[variable]))
+        largest = std::max(largest, program_.variables[variable].bytes);
+    });
+    if (!depends && largest == 0) {
+      chain.before.push_back(position);
+      return !chain.members.empty();
+    }
+    Chain limits{.divides = chain.divides,
+                 .most = chain.most,
+                 .wanted = std::max(chain.wanted, ceil_div(largest, band_bytes_))};
+    // Bands that are four times too large still beat main memory.
+    if (!admits(limits, chain, statement) ||
+        limits.count() < std::max<int64_t>(2, limits.wanted / 4))
+      return false;
+    std::tie(chain.divides, chain.most, chain.wanted) =
+        std::tuple(limits.divides, limits.most, limits.wanted);
+    chain.members.push_back(position);
+    statement.for_each_use([&](int variable, bool written) {
+      if (!written && !chain.uses.contains(variable)) return;
+      const int uses = ++chain.uses[variable];
+      if (is_large(program_.variables[variable]))
+        chain.open += (uses == 1 ? 1 : 0) - (uses == uses_[variable] ? 1 : 0);
+    });
+    return true;
+  }
+
+  // What training keeps for its gradients goes to main memory whatever is done.
+  [[nodiscard]] bool pays(const Chain& chain) const {
+    int64_t balance = 0;
+    for (const auto& [number, uses] : chain.uses) {
+      const Variable& variable = program_.variables[number];
+      if (is_large(variable))
+        balance += is_inside(chain, number) ? 2 * variable.bytes : -variable.bytes;
+    }
+    return balance > 0;
+  }
+
+  void narrow(Nest& nest, int axis, const Chain& chain, int64_t count) const {
+    nest.extents[axis] /= count;
+    for (Access& access : nest.accesses) {
+      const bool stays =
+          access.variable >= 0 ? is_inside(chain, access.variable) : access.variable != kCounter;
+      if (!stays && access.strides[axis] != 0)
+        access.moves.emplace_back(kBand, access.strides[axis] * nest.extents[axis]);
+    }
+    if (nest.extents[axis] == 1) nest.fix_axis(axis, 0);
+  }
+
+  void cut(const Chain& chain, int begin) {
+    const int64_t count = chain.count();
+    std::vector<Statement> ordered;
+    for (const int position : chain.before)
+      ordered.push_back(std::move(program_.statements[position]));
+    for (const int position : chain.members) {
+      Statement& statement = ordered.emplace_back(std::move(program_.statements[position]));
+      narrow(statement.nest, axis_of(statement), chain, count);
+      if (statement.product) narrow(statement.product->operands, 0, chain, count);
+    }
+    std::ranges::move(ordered, program_.statements.begin() + begin);
+    for (const auto& [variable, uses] : chain.uses) {
+      if (is_inside(chain, variable)) program_.variables[variable].bytes /= count;
+    }
+    program_.bands.push_back({begin + length(chain.before), begin + length(ordered), count});
+  }
+
+  Program& program_;
+  const Target& target_;
+  int64_t band_bytes_;
+  // For each variable:
+  std::vector<int> uses_;
+  std::vector<bool> overwrites_;  // It will replace an input.
+};
+
+}  // namespace
+
+void cut_into_bands(Program& program, const Target& target) { Bander(program, target).run(); }
+
+}  // namespace lazuli::loops
