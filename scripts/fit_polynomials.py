@@ -38,7 +38,6 @@ if __name__ == "__main__":
     fit("expm1", lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.35, 5)
     fit("exp", lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.35, 4, lambda r: r * r / 2)
     fit("log", of_square(lambda s: (2 * math.atanh(s) - 2 * s) / s**3), 1e-5, 0.0295, 2)
-    fit("tanh", of_square(lambda x: (math.tanh(x) - x) / x**3), 1e-5, 0.625**2, 4)
     fit("log2 erfc", lambda x: math.log2(math.erfc(x)) / x, 1e-6, 4.0, 7, _reach_of_log_erfc)
     fit("2^r - 1", lambda r: (2**r - 1) / r, -0.501, 0.5, 5)
     fit("sin", of_square(lambda x: (math.sin(x) - x) / x**3), 1e-4, 0.79**2, 3)

@@ -3,6 +3,7 @@
 // Vectors run along the queries. So keys and values are left operands, which need no packing; a
 // block's weights lie as the next product wants them; and the softmax never adds across lanes.
 #include <cmath>
+#include <utility>
 
 #include "ir/attention.h"
 #include "loops/builder.h"
@@ -36,6 +37,7 @@ class Attender {
     choose_blocks();
     for (Expr* e : {&a.scale, &a.bias, &a.hidden, &a.fill, &a.keep, &a.grad_scale, &a.grad_fill})
       prepare(*e, scores_);
+    for (Expr* e : {&a.bias, &a.hidden, &a.fill, &a.keep}) gather_scattered(*e);
     for (Expr* e : {&a.first, &a.end, &a.peak, &a.share, &a.along_output})
       prepare(*e, with_last(scores_, 1));
     for (Expr* e : {&a.query, &a.grad}) prepare(*e, e->shape);
@@ -198,6 +200,23 @@ class Attender {
     b.broadcast(e, shape);
     e.coalesce();
     if (!e.is_whole()) b.realize_whole(e);
+  }
+
+  // A block is read fast only along the queries or the keys, and not if the heads are innermost.
+  void gather_scattered(Expr& e) {
+    if (!is_given(e)) return;
+    const auto is_scattered = [&](const Access& access) {
+      const int64_t step = std::abs(access.strides[axis(kQueries)]);
+      return access.is_memory() && step > 1 && access.strides[axis(kKeys)] > 1;
+    };
+    if (std::ranges::none_of(spread(e, kQueries, kKeys).accesses, is_scattered)) return;
+    for (int i = e.axes() - 1; i >= 0; --i) {
+      const auto moves = [&](const Access& access) { return access.strides[i] != 0; };
+      if (std::ranges::none_of(e.accesses, moves)) b.narrow(e, e.dim_of(i), 0, 1);
+    }
+    const Expr copy = b.allocate(e.dtype(), e.shape, range(0, e.rank()));
+    b.store(copy, std::exchange(e, copy), true);
+    e.broadcast(scores_);
   }
 
   // Rows that lie far apart fall into few sets of the cache. With several blocks a copy pays.

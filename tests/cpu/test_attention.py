@@ -94,6 +94,7 @@ def masks(size):
         "nothing": torch.zeros(size, size, dtype=torch.bool),
         "by head": torch.rand(1, 4, size, size) < 0.5,
         "bias": torch.randn(2, 4, size, size),
+        "heads innermost": torch.randn(size, size, 4).permute(2, 0, 1)[None],
         "expanded": (key <= query).expand(2, 4, size, size),
     }
 

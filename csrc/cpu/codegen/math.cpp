@@ -78,14 +78,15 @@ class Single {
     return select(e.CreateFCmpOEQ(sum, number(1)), x, result);
   }
 
+  // g / (g + 2), where g = e^2x - 1. Near 0, the power of two is 1 and nothing cancels.
   Value* tanh(Value* x) {
-    Value* size = abs(x);
-    Value* x2 = mul(x, x);
-    Value* series =
-        polynomial(x2, {-0.333333289, 0.133327699, -0.053850939, 0.0209973084, -0.00609688577});
-    Value* grown = exp_in_range(mul(at_most(size, 10), number(2)));
-    Value* large = e.CreateFSub(number(1), e.CreateFDiv(number(2), e.CreateFAdd(grown, number(1))));
-    return copysign(select(less(size, 0.625), fma(mul(series, x2), size, size), large), x);
+    Value* size = at_most(abs(x), 10);
+    auto [excess, exponent] = exp_parts(e.CreateFAdd(size, size), kBias);
+    Value* power = power_of_two(exponent);
+    const auto plus = [&](double term) {
+      return fma(excess, power, e.CreateFAdd(power, number(term)));
+    };
+    return copysign(e.CreateFDiv(plus(-1), plus(1)), x);
   }
 
   // 1 - 2^t, where t = log2 erfc is split as n + r. Near 0, n is 0 and nothing cancels.
@@ -166,13 +167,6 @@ class Single {
     Value* high = fma(r2, number(0.00139050412), polynomial(r, {0.0416669523, 0.00836956663}));
     Value* series = fma(r2, high, polynomial(r, {0.499999983, 0.166665132}));
     return {fma(r2, series, r), e.CreateBitCast(shifted, int_)};
-  }
-
-  // For |x| < 87.
-  Value* exp_in_range(Value* x) {
-    auto [excess, exponent] = exp_parts(x, kBias);
-    Value* power = power_of_two(exponent);
-    return fma(excess, power, power);
   }
 
   Value* reduced_sine(Value* x, bool quarter_turn_ahead) {
