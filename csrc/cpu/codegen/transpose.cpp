@@ -43,9 +43,24 @@ void emit_kernel(llvm::Module& module, const Target& target, const TransposeKern
     return e.CreateGEP(e.type_of(dtype),
                        e.at(e.argument(array), e.CreateMul(i, e.argument(array + 1))), along);
   };
+  // LLVM would write a branch for each masked lane, and take a fifth of a second over them.
+  const bool lacks_masks = kernel.element_bytes < 4 && !target.cheap_masks;
+  const auto by_elements = [&](Value* top, Value* left) {
+    const auto end = [&](Value* first, Value* count) {
+      return e.smaller(e.CreateAdd(first, e.integer(lanes)), count);
+    };
+    return e.loop(top, end(top, rows), 1, {}, [&](Value* i, const Values&) {
+      return e.loop(left, end(left, columns), 1, {}, [&](Value* j, const Values&) {
+        e.store(dtype, e.load(dtype, 1, line(0, i, 0, rows, j)), line(2, j, 0, columns, i));
+        return Values();
+      });
+    });
+  };
   e.vector_loop(e.integer(0), rows, lanes, {}, [&](Value* i, Value* row_mask, const Values&) {
     return e.vector_loop(e.integer(0), columns, lanes, {},
                          [&](Value* j, Value* mask, const Values&) {
+                           if (lacks_masks && (mask != nullptr || row_mask != nullptr))
+                             return by_elements(i, j);
                            Values block;
                            for (int k = 0; k < lanes; ++k) {
                              Value* address = line(0, i, k, rows, j);
