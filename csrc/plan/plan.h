@@ -19,6 +19,8 @@ constexpr int64_t kBlock = 64;
 constexpr int64_t kBlockBytes = kBlock * kBlock * 8;
 // An epilogue on a tile's registers has at most this many operands and results.
 constexpr int kMaxRowTables = 6;
+// The runtime keeps merged products on the stack too.
+constexpr int kMaxMerged = 4;
 // The rows whose sums an epilogue finds in the first-level cache.
 constexpr int64_t kEpilogueRows = 8 * kTileRows;
 
@@ -332,8 +334,9 @@ struct Launch {
   std::variant<Sweep, Product, Copy, Call, Check, Region> work;
   int32_t threads = 1;
   std::optional<Guard> guard;
+  int32_t merged = 0;  // So many products after this one may run at the same time.
 
-  auto fields() { return std::tie(name, work, threads, guard); }
+  auto fields() { return std::tie(name, work, threads, guard, merged); }
 };
 
 // Launches that run `count` times in turn, each time on another band of their arrays.

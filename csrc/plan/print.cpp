@@ -102,6 +102,7 @@ std::string to_text(const Plan& plan) {
       text += str(launch.guard->if_any ? ", if any of " : ", if none of ",
                   text_of(launch.guard->flags));
     }
+    if (launch.merged > 0) text += str(", together with the next ", launch.merged);
     text += str("\n  ", counted(launch.threads, "thread"), ", ",
                 std::visit([](const auto& work) { return text_of(work); }, launch.work), "\n");
   }

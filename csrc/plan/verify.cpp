@@ -259,6 +259,15 @@ void verify(const Plan& plan) {
   for (const Launch& launch : plan.launches) {
     const Verifier verifier(plan, launch.name);
     verifier.require(launch.threads >= 1, "it has a thread");
+    verifier.require(launch.merged >= 0 && launch.merged < kMaxMerged &&
+                         launch.merged <= &plan.launches.back() - &launch,
+                     "merged launches exist");
+    for (const Launch& each : std::span(&launch, launch.merged > 0 ? launch.merged + 1 : 0)) {
+      const auto* product = std::get_if<Product>(&each.work);
+      verifier.require(
+          product != nullptr && !each.guard && !product->chunked && !product->packs_first(),
+          "only plain products are merged");
+    }
     if (launch.guard) verifier.check(launch.guard->flags, launch.guard->bytes);
     std::visit(verifier, launch.work);
   }

@@ -55,6 +55,7 @@ struct Frame {
 
 void run_sweep(const plan::Sweep& sweep, const Frame& frame, Team& team, int threads);
 void run_product(const plan::Product& product, Frame& frame, Team& team, int threads);
+void run_merged(std::span<const plan::Launch> launches, Frame& frame, Team& team);
 void run_region(const plan::Region& region, const Frame& frame, Team& team, int threads);
 // Packs every panel of every batch.
 void pack_all(const plan::Packing& packing, char* to, const Frame& frame, Team& team, int threads);

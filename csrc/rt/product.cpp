@@ -10,12 +10,27 @@ namespace {
 
 // What the tasks of one run of a product share.
 struct Shared {
+  Shared(const plan::Product& product, Frame& frame, const char* packed)
+      : product(product),
+        tasks(packed != nullptr ? product.tasks_if_packed : product.tasks),
+        frame(frame),
+        a(frame.pointer(product.a)),
+        b(frame.pointer(product.b)),
+        packed(packed),
+        number(++frame.products),
+        epilogue(product.epilogue, frame) {}
+
+  [[nodiscard]] int64_t count() const {
+    return tasks.parts * product.batches.count * tasks.groups.parts * tasks.blocks;
+  }
+
   const plan::Product& product;
   const plan::Product::Tasks& tasks;
   const Frame& frame;
   const char* a;
   const char* b;
   const char* packed;  // All panels, if they were packed beforehand.
+  int64_t number;
   Addresses epilogue;
 };
 
@@ -47,8 +62,7 @@ class Task {
 
   void run() {
     const int64_t group = batch_ * product_.panels.parts + panels_.begin;
-    const bool is_held =
-        worker_.held_product == shared_.frame.products && worker_.held_group == group;
+    const bool is_held = worker_.held_product == shared_.number && worker_.held_group == group;
     look_ahead();
     if (product_.blocks) find_row_tables(*product_.blocks);
     const int64_t whole_panels = std::min(panels_.end, product_.panels.size / product_.panels.unit);
@@ -68,7 +82,7 @@ class Task {
                         : run_chunk(depth, steps, chunk + 1 == length(depth.chunks));
       }
     }
-    worker_.held_product = shared_.frame.products;
+    worker_.held_product = shared_.number;
     worker_.held_group = group;
   }
 
@@ -215,12 +229,14 @@ class Task {
   std::array<int64_t, plan::kMaxRowTables + 1> places_;
 };
 
+const char* kept_panels(const plan::Product& product, const Frame& frame) {
+  return product.weight >= 0 ? frame.weights[product.weight].get() : nullptr;
+}
+
 }  // namespace
 
 void run_product(const plan::Product& product, Frame& frame, Team& team, int threads) {
-  ++frame.products;
-
-  const char* packed = product.weight >= 0 ? frame.weights[product.weight].get() : nullptr;
+  const char* packed = kept_panels(product, frame);
   if (packed == nullptr && product.chunked) return run_chunked(product, frame, team, threads);
   if (packed == nullptr && product.packs_first()) {
     static auto& weights_packed = metrics::counter("weights_packed");
@@ -228,16 +244,25 @@ void run_product(const plan::Product& product, Frame& frame, Team& team, int thr
     pack_all(*product.packing, frame.spare, frame, team, threads);
     packed = frame.spare;
   }
-  const plan::Product::Tasks& tasks = packed != nullptr ? product.tasks_if_packed : product.tasks;
-  const Shared shared{product,
-                      tasks,
-                      frame,
-                      frame.pointer(product.a),
-                      frame.pointer(product.b),
-                      packed,
-                      {product.epilogue, frame}};
-  team.run(threads, tasks.parts * product.batches.count * tasks.groups.parts * tasks.blocks,
+  const Shared shared(product, frame, packed);
+  team.run(threads, shared.count(),
            [&](int64_t task, int thread) { Task(shared, task, frame.workers[thread]).run(); });
+}
+
+void run_merged(std::span<const plan::Launch> launches, Frame& frame, Team& team) {
+  std::array<std::optional<Shared>, plan::kMaxMerged> all;
+  int64_t count = 0;
+  int threads = 1;
+  for (int i = 0; i < length(launches); ++i) {
+    const auto& product = std::get<plan::Product>(launches[i].work);
+    count += all[i].emplace(product, frame, kept_panels(product, frame)).count();
+    threads = std::max(threads, launches[i].threads);
+  }
+  team.run(threads, count, [&](int64_t task, int thread) {
+    int i = 0;
+    for (; task >= all[i]->count(); ++i) task -= all[i]->count();
+    Task(*all[i], task, frame.workers[thread]).run();
+  });
 }
 
 }  // namespace lazuli::rt

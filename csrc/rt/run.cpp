@@ -38,6 +38,13 @@ class Run {
                       [](const plan::Launch& launch) { return launch.threads > 1; });
       Team::gather(arguments_.crew, shares ? arguments_.threads : 1, [&](Team& team) {
         for (; good && next < end; next = after(next)) {
+          // An observer times each launch by itself.
+          if (const int merged = launches[next].merged; merged > 0 && !arguments_.around) {
+            run_merged(launches.subspan(next, merged + 1), frame_, team);
+            launched_ += merged + 1;
+            next += merged;
+            continue;
+          }
           const auto launch = [&] { good = run(launches[next], team); };
           arguments_.around ? arguments_.around(next, std::ref(launch)) : launch();
           if (!good && arguments_.on_failure) arguments_.on_failure(next);

@@ -165,6 +165,19 @@ TEST_F(Planning, ALaunchHasTheThreadsThatItsWorkPaysFor) {
   EXPECT_EQ(threads(10'000'000), 64);
 }
 
+TEST_F(Planning, ProductsOfFewRowsMergeUnlessOneNeedsTheOther) {
+  const auto before_a_product = [&](int64_t rows) {
+    const Value x = data({rows, 512});
+    const Value first = linear(x, weight({512, 512}));
+    return planned(linear(first, linear(x, weight({512, 512})))).launches[0].merged;
+  };
+  EXPECT_EQ(before_a_product(2), 1);
+  EXPECT_EQ(before_a_product(100), 0);
+  const Value x = data({2, 512});
+  const Value gate = exp(linear(x, weight({512, 512})));
+  EXPECT_EQ(planned(gate * linear(x, weight({512, 512}))).launches[0].merged, 0);
+}
+
 TEST_F(Planning, ADeepSumIsSplitOnlyWhenTilesAreTooFew) {
   const Value y = matmul(data({24, 1 << 16}), data({1 << 16, 32}));
   EXPECT_EQ(first_product(y, 2).batches.count, 1);

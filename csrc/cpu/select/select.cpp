@@ -75,6 +75,7 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
   Selector s{program, target, result};
   for (const Variable& variable : program.variables)
     s.input_bytes += variable.home == Variable::Input ? variable.bytes : 0;
+  std::vector<const Statement*> launched;
   auto bands = program.bands.begin();
   for (const Statement& statement : program.statements) {
     if (bands != program.bands.end() && bands->begin == &statement - program.statements.data()) {
@@ -86,6 +87,7 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
     // The memory plan has made such a copy unnecessary.
     if (statement.kind == Statement::Copy && s.place(accesses[0]) == s.place(accesses[1])) continue;
     result.plan.launches.push_back({describe(statement)});
+    launched.push_back(&statement);
     result.notes.push_back({statement.nest.origins});
     switch (statement.kind) {
       case Statement::Loop: select_sweep(s, statement); break;
@@ -107,6 +109,7 @@ Selection select(const ir::Graph& graph, const loops::Program& program, const Ta
       result.notes[i].bytes *= static_cast<double>(repeated.count);
     }
   }
+  merge_products(s, launched);
   find_replacements(program, result.plan);
   return result;
 }

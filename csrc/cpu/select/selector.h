@@ -75,6 +75,9 @@ plan::Loop select_loop(Selector& s, loops::Nest nest, int outer, int vector_axis
 plan::Packing select_packing(Selector& s, loops::Nest nest, const plan::Product& p,
                              plan::Axes batches, int64_t panel_bytes);
 
+// merge.cpp. `statements` has the one of each launch.
+void merge_products(Selector& s, std::span<const loops::Statement* const> statements);
+
 // These fill in the launch and its note.
 void select_sweep(Selector& s, const loops::Statement& statement);
 void select_region(Selector& s, const loops::Region& region);

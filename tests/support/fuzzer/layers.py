@@ -81,6 +81,19 @@ def inverted_residual(n, shape):
 
 
 @layer(1)
+def projections_of_few_rows(n, shape):
+    """They share their left operand, and each is worth a second thread."""
+    rows, depth = n.between(1, 4), min(math.prod(shape) // 4, 300)
+    if depth < 100:
+        return None
+    first, second, third = (f"F.linear(y, {n.weights(n.between(300, 400), depth)})" for _ in "qkv")
+    return (
+        f"y = x.flatten()[:{rows * depth}].view({rows}, {depth}); y = {first}, {second}, {third}; "
+        "y = (y[0][:, :8, None, None] * y[1][:, None, -9:, None]) + y[2][:, None, None, ::20]"
+    )
+
+
+@layer(1)
 def rows_in_a_loop(n, shape):
     dim = n.between(0, len(shape) - 1)
     places = [n.between(0, shape[dim] - 1) for _ in range(n.between(3, 7))]
