@@ -172,6 +172,7 @@ class Bander {
   void cut(const Chain& chain, int begin) {
     const int64_t count = chain.count();
     std::vector<Statement> ordered;
+    ordered.reserve(chain.before.size() + chain.members.size());
     for (const int position : chain.before)
       ordered.push_back(std::move(program_.statements[position]));
     for (const int position : chain.members) {

@@ -120,7 +120,8 @@ class RegionSelector {
     const auto columns = static_cast<double>(region_.columns);
     const double side = std::min(rows, columns);
     const double seen = region_.triangular ? side * (rows - (side - 1) / 2) / (rows * columns) : 1;
-    const double terms = static_cast<double>(nest.points() / nest.extents[region_.dealing]) * seen;
+    const int64_t points = nest.points() / nest.extents[region_.dealing];
+    const double terms = static_cast<double>(points) * seen;
     s.note().flops += 2 * terms;
     cycles_ += terms / s.target.lanes(dtype) / 2;
   }
