@@ -1,6 +1,7 @@
 // Where neighbouring statements pass on arrays that no cache holds, they all run on one band of the
 // outermost axis, such as one image, and then on the next. Such an array then has one band's size.
 #include <map>
+#include <set>
 
 #include "loops/stages.h"
 
@@ -147,13 +148,18 @@ class Bander {
     return true;
   }
 
-  // What training keeps for its gradients goes to main memory whatever is done.
+  // Whatever else the chain reads or writes goes through main memory anyway, as what training keeps
+  // for its gradients does. And bands would keep a residual's sum from replacing its addend.
   [[nodiscard]] bool pays(const Chain& chain) const {
+    std::set<int> used;
+    for (const int member : chain.members)
+      program_.statements[member].for_each_use(
+          [&](int variable, bool /*written*/) { used.insert(variable); });
     int64_t balance = 0;
-    for (const auto& [number, uses] : chain.uses) {
+    for (const int number : used) {
       const Variable& variable = program_.variables[number];
       if (is_large(variable))
-        balance += is_inside(chain, number) ? 2 * variable.bytes : -variable.bytes;
+        balance += is_inside(chain, number) ? variable.bytes : -variable.bytes;
     }
     return balance > 0;
   }

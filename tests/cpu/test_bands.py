@@ -63,8 +63,8 @@ def test_expansion_depthwise_and_projection(threads, images, middle):
     assert any("k=48 n=8" in name for name in names)
 
 
-def test_a_gate_on_the_channels():
-    assert banded_kernels(inverted_residual(Gate(48)), torch.randn(8, 8, 30, 31))
+def test_a_gate_whose_mean_is_summed_in_parts_ends_the_bands():
+    assert banded_kernels(inverted_residual(Gate(48)), torch.randn(8, 8, 30, 31)) == []
 
 
 def test_what_mixes_the_images_ends_the_bands():

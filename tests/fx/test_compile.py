@@ -15,6 +15,7 @@ from _lazuli import _C
 from _lazuli.bench.workloads import resnet18_config, with_running_stats
 from support.compare import (
     assert_same,
+    assuming_cache,
     check_compiled,
     check_on_device,
     compile_with_lazuli,
@@ -239,14 +240,16 @@ def test_resnet50_fuses_its_residuals_in_place(dtype, dynamic):
             block.layer[-1].normalization.weight.fill_(0.1)
     model = with_running_stats(model).eval().to(dtype)
     run = compile_with_lazuli(model, dynamic=dynamic)
-    _C.clear_trace_cache()
     # Without bf16 products, the last sum of three stages is stored only in fp32, for the next
     # convolutions, and so does not fit where its addend was.
     widens = dtype == torch.bfloat16 and "+avx512bf16" not in _C.host_processor()[1]
     for batch in (2, 3) if dynamic else (2,):
         lazuli.metrics.reset()
         x = torch.randn(batch, 3, 224, 224).to(dtype)
-        assert_same(run(x).logits, model(x).logits, 1e-3 if dtype == torch.float32 else 3e-2)
+        # With a smaller cache, a stage may run in bands, whose sums are smaller than their addends.
+        with assuming_cache(2 << 20):
+            logits = run(x).logits
+        assert_same(logits, model(x).logits, 1e-3 if dtype == torch.float32 else 3e-2)
         assert count("fused_inplace") == (13 if widens else 16)
 
 
