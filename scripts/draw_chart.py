@@ -1,6 +1,7 @@
 """Draws the chart of docs/performance.md: python scripts/draw_chart.py ROWS.json CHART.svg"""
 
 import json
+import math
 import pathlib
 import sys
 
@@ -21,7 +22,9 @@ if __name__ == "__main__":
     figure, axes = pyplot.subplots(figsize=(8, 7), layout="constrained")
     for place, (label, (names, colour)) in enumerate(BARS.items()):
         ran = [w for w in workloads if (w, names[0]) in seconds]
-        gains = [seconds[w, "eager"] / min(seconds[w, name] for name in names) for w in ran]
+        gains = [
+            seconds[w, "eager"] / min(seconds.get((w, n), math.inf) for n in names) for w in ran
+        ]
         positions = [workloads.index(w) + (place - 1.5) / 5 for w in ran]
         bars = axes.barh(positions, gains, 0.2, label=label, color=colour)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
