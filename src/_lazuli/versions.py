@@ -13,6 +13,7 @@ import torch
 
 from _lazuli._build import TORCH_VERSION
 
+TORCH_RELEASES = ">=2.11,<2.17"
 JAX_RELEASES = ("0.10", "0.11", "0.12")
 
 if (_installed := torch.__version__.partition("+")[0]) != TORCH_VERSION:
@@ -31,8 +32,8 @@ def is_draw(node: torch.fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def register_gloo(name: str, devices: list[str]) -> None:
-    """Gives Gloo another name, under which it serves these devices."""
+def register_gloo(name: str) -> None:
+    """Gives Gloo another name, under which it serves CPU and device tensors."""
     c10d: Any = torch.distributed.distributed_c10d
 
     def create(options: Any, _: Any) -> Any:
@@ -47,7 +48,7 @@ def register_gloo(name: str, devices: list[str]) -> None:
     takes_type = "_backend_type" in inspect.signature(register).parameters
     kind = {"_backend_type": c10d.ProcessGroup.BackendType.GLOO} if takes_type else {}
     creator = getattr(c10d, "_create_gloo_process_group", create)
-    register(name, creator, extended_api=True, devices=devices, **kind)
+    register(name, creator, extended_api=True, devices=["cpu", "lazuli"], **kind)
 
 
 def never_merging(draws: Iterable[Any]) -> AbstractContextManager[Any]:

@@ -136,3 +136,8 @@ def test_a_diffusion_pipeline():
         return torch.from_numpy(images)
 
     check_on_device(sample)
+
+
+def test_automatic_placement_counts_memory_once():
+    assert list(accelerate.utils.get_max_memory()) == [0]
+    assert accelerate.utils.get_max_memory({0: 1, "cpu": 2}) == {0: 1, "cpu": 2}

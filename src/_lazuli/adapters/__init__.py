@@ -3,24 +3,12 @@
 An adapter runs when the user imports its library, and imports none itself.
 """
 
-from _lazuli.adapters import (
-    accelerate,
-    kernels,
-    lightning,
-    patching,
-    safetensors,
-    sentence_transformers,
-    torch_defaults,
-    torch_random,
-    torch_sharing,
-    torchao,
-    transformers,
-)
+import importlib
+import pkgutil
 
 
 def install() -> None:
-    """Adapts what has been imported, and the rest as it is."""
-    libraries = accelerate, kernels, lightning, safetensors, sentence_transformers, transformers
-    for adapter in (torch_defaults, torch_random, torch_sharing, torchao, *libraries):
-        for module_name, adapt in adapter.ADAPTS.items():
-            patching.after_import(module_name, adapt)
+    """Installs the `ADAPTERS` of each file here."""
+    for file in pkgutil.iter_modules(__path__):
+        for adapter in getattr(importlib.import_module(f"{__name__}.{file.name}"), "ADAPTERS", ()):
+            adapter.install()

@@ -1,16 +1,15 @@
-"""Lightning's Trainer and Fabric, under both of their package names; tested with 2.6.
+"""Lightning's Trainer and Fabric, under both of their package names.
 
 The accelerator goes into Lightning's registry. But Lightning gives any accelerator that is not its
 own the CPU as its device, and CUDA's autocast and streams; the rest of this file corrects that.
 """
 
-import functools
 import warnings
 from typing import Any
 
 import torch
 
-from _lazuli.adapters.patching import replace, wrap
+from _lazuli.adapters.patching import Adapter, amend, wrap
 
 
 class LazuliAccelerator:
@@ -54,48 +53,55 @@ class LazuliAccelerator:
         pass
 
 
-def _adapt_connector(connector_name: str, registry_name: str, module: Any) -> None:
-    connector, registry = getattr(module, connector_name), getattr(module, registry_name)
+def _adapt(module: Any, connector: Any, registry: Any, strategies: Any, find_ids: str) -> None:
     single, mixed = module.SingleDeviceStrategy, module.MixedPrecision
 
-    def choose_strategy(choose: Any, self: Any) -> Any:
-        strategy = choose(self)
-        ours = isinstance(self.accelerator, LazuliAccelerator) and type(strategy) is single
-        return single(device=torch.device("lazuli", 0)) if ours else strategy
+    def on_the_device(strategy: Any, self: Any) -> Any:
+        is_ours = isinstance(self.accelerator, LazuliAccelerator) and type(strategy) is single
+        return single(device=torch.device("lazuli", 0)) if is_ours else strategy
 
-    def choose_precision(choose: Any, self: Any) -> Any:
-        if not isinstance(self.accelerator, LazuliAccelerator):
-            return choose(self)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*CUDA is not available")
-            plugin = choose(self)
-        for_cuda = type(plugin) is mixed and plugin.device == "cuda"
-        return mixed(plugin.precision, "lazuli") if for_cuda else plugin
+    def with_our_autocast(plugin: Any, self: Any) -> Any:
+        is_ours = isinstance(self.accelerator, LazuliAccelerator) and type(plugin) is mixed
+        return mixed(plugin.precision, "lazuli") if is_ours and plugin.device == "cuda" else plugin
 
-    wrap(connector, "_choose_strategy", choose_strategy)
-    wrap(connector, "_check_and_init_precision", choose_precision)
+    amend(connector, "_choose_auto_accelerator", lambda _: "lazuli")
+    amend(connector, "_choose_strategy", on_the_device)
+    wrap(connector, "_check_and_init_precision", _without_warning)
+    amend(connector, "_check_and_init_precision", with_our_autocast)
+    amend(strategies.DDPStrategy, find_ids, _device_ids)
     module.Accelerator.register(LazuliAccelerator)
     registry.register("lazuli", LazuliAccelerator, "The lazuli device", override=True)
-    replace(connector, "_choose_auto_accelerator", staticmethod(LazuliAccelerator.name))
 
 
-def _adapt_ddp(method_name: str, module: Any) -> None:
-    def device_ids(find: Any, strategy: Any) -> Any:
-        return None if strategy.root_device.type == "lazuli" else find(strategy)
+def _without_warning(choose: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The plugin that is about to be replaced makes CUDA's gradient scaler."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*CUDA is not available")
+        return choose(*args, **kwargs)
 
-    wrap(module.DDPStrategy, method_name, device_ids)
+
+def _device_ids(ids: Any, self: Any) -> Any:
+    return None if self.root_device.type == "lazuli" else ids
 
 
-ADAPTS = {}
-for _package in ("lightning.pytorch", "pytorch_lightning"):
-    ADAPTS[f"{_package}.strategies.ddp"] = functools.partial(_adapt_ddp, "determine_ddp_device_ids")
-    ADAPTS[f"{_package}.trainer.connectors.accelerator_connector"] = functools.partial(
-        _adapt_connector, "_AcceleratorConnector", "AcceleratorRegistry"
+def _adapt_trainer(package: Any) -> None:
+    module = package.trainer.connectors.accelerator_connector
+    connector, registry = module._AcceleratorConnector, module.AcceleratorRegistry
+    _adapt(module, connector, registry, package.strategies, "determine_ddp_device_ids")
+
+
+def _adapt_fabric(package: Any) -> None:
+    module = package.connector
+    connector, registry = module._Connector, module.ACCELERATOR_REGISTRY
+    _adapt(module, connector, registry, package.strategies, "_determine_ddp_device_ids")
+
+
+ADAPTERS = [
+    Adapter(f"the accelerator of {package}", package, ">=2.6,<3", adapt)
+    for package, adapt in (
+        ("lightning.pytorch", _adapt_trainer),
+        ("pytorch_lightning", _adapt_trainer),
+        ("lightning.fabric", _adapt_fabric),
+        ("lightning_fabric", _adapt_fabric),
     )
-for _package in ("lightning.fabric", "lightning_fabric"):
-    ADAPTS[f"{_package}.strategies.ddp"] = functools.partial(
-        _adapt_ddp, "_determine_ddp_device_ids"
-    )
-    ADAPTS[f"{_package}.connector"] = functools.partial(
-        _adapt_connector, "_Connector", "ACCELERATOR_REGISTRY"
-    )
+]

@@ -1,82 +1,143 @@
-"""How an adapter waits for its library, and replaces a part of it."""
+"""Changes to another library that apply whole or not at all, and never break it."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
+import inspect
 import logging
 import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
-Adapter = Callable[[Any], None]
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
+from _lazuli.adapters.importing import after_import
 
-def _adapt(module: ModuleType, adapter: Adapter) -> None:
-    """An adapter stops at the first name that its library no longer has."""
-    try:
-        adapter(module)
-    except (AttributeError, KeyError) as error:
-        logging.getLogger("lazuli").info("%s has changed, and is left: %r", module.__name__, error)
+Function = Callable[..., Any]
 
-
-class _Watcher(MetaPathFinder):
-    def __init__(self) -> None:
-        self.adapters: dict[str, Adapter] = {}
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self.adapters:
-            return None
-        specs = (other.find_spec(name, path, target) for other in sys.meta_path if other != self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_adapt(module: ModuleType) -> None:
-                execute(module)
-                # A loader may serve other modules too, as that of a zip file does.
-                if module.__name__ == name:
-                    _adapt(module, self.adapters[name])
-
-            loader.exec_module = execute_and_adapt
-        return spec
+_applying = contextvars.ContextVar["Adapter"]("adapter")
+# Why each feature that is off is so.
+faults: dict[str, str] = {}
 
 
-_watcher = _Watcher()
+@dataclasses.dataclass
+class Adapter:
+    """Runs `adapt` on `module` once it is imported, if its library has one of `versions`.
+
+    `adapt` makes its changes with this file's functions, which can be undone. Any other comes last.
+    """
+
+    feature: str
+    module: str
+    versions: str
+    adapt: Callable[[Any], object]
+    _changes: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+    def install(self) -> None:
+        after_import(self.module, self._apply)
+
+    def _apply(self, module: ModuleType) -> None:
+        token = _applying.set(self)
+        try:
+            version = Version(sys.modules[self.module.partition(".")[0]].__version__)
+            if version.base_version in SpecifierSet(self.versions):
+                faults.pop(self.feature, None)
+                self.adapt(module)
+            else:
+                self.withdraw(f"has version {version}")
+        except Exception as error:
+            self.withdraw(f"is not as expected ({error!r})")
+        finally:
+            _applying.reset(token)
+
+    def withdraw(self, reason: str) -> None:
+        self._changes.close()
+        library = self.module.partition(".")[0]
+        fault = f"it needs {library}{self.versions}, and the installed one {reason}"
+        if faults.get(self.feature) != fault:
+            faults[self.feature] = fault
+            # Not warnings.warn, which under -W error would make the library's import fail.
+            logging.getLogger("lazuli").warning("lazuli: %s is off: %s.", self.feature, fault)
 
 
-def after_import(module_name: str, adapter: Adapter) -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    _watcher.adapters[module_name] = adapter
-    if module := sys.modules.get(module_name):
-        _adapt(module, adapter)
+def require(feature: str) -> None:
+    """For a feature that has no plain path."""
+    if feature in faults:
+        raise RuntimeError(f"lazuli: {feature} is off: {faults[feature]}")
+
+
+def keep(patch: contextlib.AbstractContextManager[Any]) -> None:
+    """Enters one of `unittest.mock`'s patches, for as long as the adapter applies."""
+    _applying.get()._changes.enter_context(patch)
 
 
 def replace(owner: Any, name: str, replacement: Any) -> None:
-    """Sets an attribute. Whoever has taken it by `from owner import name` gets the new one too."""
+    """Sets an attribute. Any module that has imported it from `owner` gets the new one too."""
     original = getattr(owner, name)
-    setattr(owner, name, replacement)
+    keep(mock.patch.object(owner, name, replacement))
     for module in list(sys.modules.values()) if isinstance(owner, ModuleType) else ():
         # Any ordinary access would load a lazy module.
-        names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-        if names.get(name) is original:
-            names[name] = replacement
+        is_module = issubclass(type(module), ModuleType)
+        names = object.__getattribute__(module, "__dict__") if is_module else {}
+        for alias in [alias for alias, value in names.copy().items() if value is original]:
+            names[alias] = replacement
+            _applying.get()._changes.callback(names.__setitem__, alias, original)
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), ModuleType)
+def _decorate(owner: Any, name: str, decorator: Callable[[Function], Function]) -> None:
+    held = inspect.getattr_static(owner, name)
+    original = held.fget if isinstance(held, property) else getattr(held, "__func__", held)
+    new: Any = functools.wraps(original)(decorator(original))
+    if isinstance(held, staticmethod | classmethod):
+        new = type(held)(new)
+    replace(owner, name, held.getter(new) if isinstance(held, property) else new)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a function or a method with `wrapper`, whose first argument is the original."""
-    original = getattr(owner, name)
+def wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Puts `wrapper(original, ...)` in the place of a function, a method or a property.
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    It must take every call that the original does, and mean the same by each name. Its errors
+    reach the caller, so where only the result changes, use `amend`.
+    """
 
-    replace(owner, name, wrapped)
+    def decorator(original: Function) -> Function:
+        theirs, ours = inspect.signature(original).parameters.values(), inspect.signature(wrapper)
+        for given in ([p for p in theirs if p.default is p.empty], theirs):
+            by_position = [p.name for p in given if p.kind <= p.VAR_POSITIONAL]
+            by_name = {p.name: p.name for p in given if p.kind > p.VAR_POSITIONAL}
+            bound = ours.bind(original, *by_position, **by_name).arguments
+        for p in list(ours.parameters.values())[1:]:
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and bound.get(p.name) != p.name:
+                raise TypeError(f"{name} takes no {p.name} in its usual place")
+        return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
+
+    _decorate(owner, name, decorator)
+
+
+def amend(owner: Any, name: str, correct: Function) -> None:
+    """Makes a function return `correct(result, ...)`, which gets those arguments that it names.
+
+    If that raises, the adapter is withdrawn and the caller gets the original's result.
+    """
+    adapter, wanted = _applying.get(), list(inspect.signature(correct).parameters)[1:]
+
+    def decorator(original: Function) -> Function:
+        signature = inspect.signature(original)
+        defaults = {key: signature.parameters[key].default for key in wanted}
+
+        def amended(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            try:
+                given = defaults | signature.bind(*args, **kwargs).arguments if wanted else {}
+                return correct(result, *(given[key] for key in wanted))
+            except Exception as error:
+                adapter.withdraw(f"is not as expected ({error!r})")
+                return result
+
+        return amended
+
+    _decorate(owner, name, decorator)

@@ -1,16 +1,17 @@
-"""safetensors; tested with 0.8.
+"""safetensors.
 
 Its reader knows a fixed list of devices, so a file is read on the CPU and its tensors are moved.
 peft, Accelerate and Transformers load through it.
 """
 
 import abc
+import inspect
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from _lazuli.adapters.patching import replace
+from _lazuli.adapters.patching import Adapter, replace
 
 
 def _is_ours(device: Any) -> bool:
@@ -29,7 +30,8 @@ class _Moving:
         self._reader = reader
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._reader, name)
+        if not callable(method := getattr(self._reader, name)):
+            return method
         finish = _Moving if name == "get_slice" else _moved
         return lambda *args, **kwargs: finish(method(*args, **kwargs))
 
@@ -46,21 +48,25 @@ class _Moving:
 
 def _adapt(safetensors: Any) -> None:
     original = safetensors.safe_open
+    signature = inspect.signature(original)
+    signature.bind_partial(device="cpu")  # Raises if there is no such parameter.
 
     # It stays a class, for the sake of `isinstance` and of annotations.
     class safe_open(metaclass=abc.ABCMeta):  # noqa: B024
         __doc__ = original.__doc__
 
-        def __new__(
-            cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any
-        ) -> Any:
-            if not _is_ours(device):
-                return original(filename, framework, device, *args, **kwargs)
-            return _Moving(original(filename, framework, "cpu", *args, **kwargs))
+        __signature__ = signature
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            call = signature.bind(*args, **kwargs)
+            if not _is_ours(call.arguments.get("device")):
+                return original(*args, **kwargs)
+            call.arguments["device"] = "cpu"
+            return _Moving(original(*call.args, **call.kwargs))
 
     safe_open.register(original)
     safe_open.register(_Moving)
     replace(safetensors, "safe_open", safe_open)
 
 
-ADAPTS = {"safetensors": _adapt}
+ADAPTERS = [Adapter("reading safetensors onto the device", "safetensors", ">=0.5,<1", _adapt)]

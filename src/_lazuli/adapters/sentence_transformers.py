@@ -1,12 +1,12 @@
-"""sentence-transformers; tested with 6.3. It takes its default device from a fixed list."""
+"""sentence-transformers takes its default device from a fixed list."""
 
 from typing import Any
 
-from _lazuli.adapters.patching import wrap
+from _lazuli.adapters.patching import Adapter, amend
 
 
-def _adapt(module: Any) -> None:
-    wrap(module, "get_device_name", lambda _: "lazuli")
+def _adapt(library: Any) -> None:
+    amend(library.util, "get_device_name", lambda _: "lazuli")
 
 
-ADAPTS = {"sentence_transformers.util.environment": _adapt}
+ADAPTERS = [Adapter("the device as the default", "sentence_transformers", ">=6,<7", _adapt)]

@@ -2,18 +2,20 @@
 
 import inspect
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from _lazuli.adapters.patching import wrap
+from _lazuli.adapters.patching import Adapter, keep, wrap
+from _lazuli.versions import TORCH_RELEASES
 
 
 def _any_on_device(values: Any) -> bool:
     return any(isinstance(x, torch.Tensor) and x.device.type == "lazuli" for x in values)
 
 
-def _parallel_device_type(find: Any) -> str | None:
+def _parallel_type(find: Any) -> str | None:
     """With no device, DataParallel leaves its module where it is, and only calls it."""
     found = find()
     return None if found == "lazuli" else found
@@ -41,15 +43,17 @@ def _call_once_in_parallel(call: Any, module: Any, inputs: Any, *args: Any, **kw
 def _adapt_data_parallel(module: Any) -> None:
     # Only this module's name for it: distributed checkpoints ask too.
     find = module._get_available_device_type
-    module._get_available_device_type = lambda: _parallel_device_type(find)
+    keep(mock.patch.object(module, "_get_available_device_type", lambda: _parallel_type(find)))
     wrap(module.DataParallel, "forward", _call_in_parallel)
     wrap(module, "data_parallel", _call_once_in_parallel)
 
 
-def _compile(inductor: Any, wrapper: Any, graph: Any, inputs: Any, /, **kwargs: Any) -> Any:
+def _compile(
+    inductor: Any, wrapper: Any, graph: Any, inputs: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """Inductor has no code generator for the device, so a plain `torch.compile` gets Lazuli's."""
     if not _any_on_device(tree_leaves([n.meta.get("example_value") for n in graph.graph.nodes])):
-        return inductor(wrapper, graph, inputs, **kwargs)
+        return inductor(wrapper, graph, inputs, *args, **kwargs)
     # PyTorch's tracing machinery takes seconds to import.
     from _lazuli.backend import compile_graph
 
@@ -62,11 +66,15 @@ def _adapt_compile(module: Any) -> None:
 
 def _adapt_fake_tensors(module: Any) -> None:
     """With any device present, fake CUDA tensors ask the driver, and abort if there is none."""
-    module._is_privateuse1_backend_available = lambda: False
+    if hasattr(module, "_is_privateuse1_backend_available"):  # Older releases do not ask.
+        keep(mock.patch.object(module, "_is_privateuse1_backend_available", lambda: False))
 
 
-ADAPTS = {
-    "torch": _adapt_compile,
-    "torch._subclasses.fake_tensor": _adapt_fake_tensors,
-    "torch.nn.parallel.data_parallel": _adapt_data_parallel,
-}
+ADAPTERS = [
+    Adapter(feature, module, TORCH_RELEASES, adapt)
+    for feature, module, adapt in (
+        ("a plain torch.compile on the device", "torch", _adapt_compile),
+        ("faking CUDA tensors", "torch._subclasses.fake_tensor", _adapt_fake_tensors),
+        ("DataParallel on the device", "torch.nn.parallel.data_parallel", _adapt_data_parallel),
+    )
+]

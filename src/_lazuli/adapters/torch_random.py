@@ -6,10 +6,12 @@ The device's generator is the CPU's Mersenne Twister, whose state is a table, an
 import copyreg
 import hashlib
 from typing import Any
+from unittest import mock
 
 import torch
 
-from _lazuli.adapters.patching import wrap
+from _lazuli.adapters.patching import Adapter, amend, keep, wrap
+from _lazuli.versions import TORCH_RELEASES
 
 # Where a CPU generator's state holds its position and its table, of 32-bit words in 64 bits each.
 _TABLE_WORDS = 624
@@ -47,20 +49,19 @@ def _adapt_dtensor(module: Any) -> None:
     wrap(module, "_PhiloxState", read_state)
 
 
+def _generators_device(found: Any, args: Any) -> Any:
+    has_ours = any(torch.is_tensor(arg) and arg.device.type == "lazuli" for arg in args)
+    return "cpu" if found == "lazuli" or (found is None and has_ours) else found
+
+
 def _adapt_recomputation(module: Any) -> None:
     """A compiled checkpoint saves and restores the generator of a device on a fixed list."""
-    find = module.get_device
-
-    def get_device(args: Any, kwargs: Any) -> Any:
-        found = find(args, kwargs)
-        has_ours = any(torch.is_tensor(arg) and arg.device.type == "lazuli" for arg in args)
-        return "cpu" if found == "lazuli" or (found is None and has_ours) else found
-
-    module.get_device = get_device
-    kernels, keys = module.run_dtensor_rng_op.py_kernels, torch._C.DispatchKey
-    # This one would refuse the CPU. Its kernel for CUDA serves any device.
-    kernels[keys.BackendSelect] = kernels[keys.CUDA]
-    module.run_dtensor_rng_op._dispatch_cache.clear()
+    amend(module, "get_device", _generators_device)
+    if operator := getattr(module, "run_dtensor_rng_op", None):  # Older releases have none.
+        kernels, keys = operator.py_kernels, torch._C.DispatchKey
+        # This one would refuse the CPU. Its kernel for CUDA serves any device.
+        keep(mock.patch.dict(kernels, {keys.BackendSelect: kernels[keys.CUDA]}))
+        operator._dispatch_cache.clear()
 
 
 def _reduce_generator(generator: torch.Generator) -> Any:
@@ -70,8 +71,15 @@ def _reduce_generator(generator: torch.Generator) -> Any:
     return torch.Generator, (generator.device,), no_offset
 
 
-ADAPTS = {
-    "torch.distributed.tensor._random": _adapt_dtensor,
-    "torch._prims.rng_prims": _adapt_recomputation,
-    "torch.random": lambda _: copyreg.pickle(torch.Generator, _reduce_generator),
-}
+def _adapt_pickling(_: Any) -> None:
+    copyreg.pickle(torch.Generator, _reduce_generator)
+
+
+ADAPTERS = [
+    Adapter(feature, module, TORCH_RELEASES, adapt)
+    for feature, module, adapt in (
+        ("DTensor's RNG on the device", "torch.distributed.tensor._random", _adapt_dtensor),
+        ("the RNG of a compiled checkpoint", "torch._prims.rng_prims", _adapt_recomputation),
+        ("pickling the device's generators", "torch.random", _adapt_pickling),
+    )
+]

@@ -1,83 +1,107 @@
-"""Transformers; tested with 5.27.
+"""Transformers.
 
 `Trainer` and `pipeline` choose from a fixed list of devices, and so do the tests for bf16 and for
 a capture. `generate` records traces whose shapes change at every token.
 """
 
 import contextlib
+import inspect
+import operator
 from typing import Any
 
 import torch
 
 from _lazuli import _C
-from _lazuli.adapters.patching import wrap
-from _lazuli.generation.entry import generate
+from _lazuli.adapters.patching import Adapter, amend, faults, wrap
+from _lazuli.generation.entry import FEATURE, generate
 from _lazuli.observe.loops import generating
 
 
-def _training_device(choose: Any, arguments: Any) -> torch.device:
+def _training_device(device: Any, self: Any) -> Any:
     """Accelerate moves the batches, so the model must be where it says."""
-    device = choose(arguments)
-    state = getattr(arguments, "distributed_state", None)
+    state = getattr(self, "distributed_state", None)
     if state is None or state.device.type != "lazuli":
         return device
-    arguments._n_gpu = 1
+    self._n_gpu = 1
     return torch.device("lazuli", 0)
 
 
-def _start_pipeline(start: Any, pipeline: Any, /, model: Any, *args: Any, **kwargs: Any) -> None:
+def _start_pipeline(start: Any, /, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(start).bind(*args, **kwargs)
+    model = call.arguments.get("model")
     placed = getattr(model, "hf_device_map", None) is not None
-    if not placed and kwargs.get("device") in (None, 0):
-        kwargs["device"] = torch.device("lazuli", 0)
-    start(pipeline, model, *args, **kwargs)
-    if placed and model.device.type == "lazuli":
-        pipeline.device = model.device
+    if (
+        isinstance(model, torch.nn.Module)
+        and not placed
+        and call.arguments.get("device") in (None, 0)
+    ):
+        call.arguments["device"] = torch.device("lazuli", 0)
+    start(*call.args, **call.kwargs)
+    if placed and _is_on_device(model):
+        args[0].device = torch.device("lazuli", 0)
+
+
+def _is_on_device(model: Any) -> bool:
+    return getattr(getattr(model, "device", None), "type", None) == "lazuli"
 
 
 def _generate(run: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The reports have other advice for what runs in here."""
-    with generating() if model.device.type == "lazuli" else contextlib.nullcontext():
+    if FEATURE in faults and kwargs.get("custom_generate") is generate:
+        del kwargs["custom_generate"]  # The plain loop gives the same text.
+    with generating() if _is_on_device(model) else contextlib.nullcontext():
         return run(model, *args, **kwargs)
 
 
 def _sample(sample: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     config = kwargs.get("generation_config")
     is_usual = config is not None and "logits_processor" in kwargs and not config.compile_config
-    if model.device.type != "lazuli" or not is_usual or _C.is_capturing():
+    if not _is_on_device(model) or not is_usual or _C.is_capturing():
         return sample(model, *args, **kwargs)
     from _lazuli.generation.loops import plain
 
     return plain(sample, model, *args, **kwargs)
 
 
-def _loop_arguments(extract: Any, model: Any, /, custom_generate: Any, *args: Any) -> Any:
+def _loop_arguments(
+    extract: Any, model: Any, /, custom_generate: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Transformers gives a custom loop no streamer and no tokenizer."""
-    return extract(model, None if custom_generate is generate else custom_generate, *args)
+    return extract(model, None if custom_generate is generate else custom_generate, *args, **kwargs)
 
 
-def _adapt_generation(module: Any) -> None:
+def _adapt_decoding(module: Any) -> None:
     wrap(module.GenerationMixin, "_extract_generation_mode_kwargs", _loop_arguments)
     wrap(module.GenerationMixin, "_sample", _sample)
+
+
+def _adapt_generate(module: Any) -> None:
     wrap(module.GenerationMixin, "generate", _generate)
 
 
 def _adapt_trainer(module: Any) -> None:
-    wrap(vars(module.TrainingArguments)["_setup_devices"], "func", _training_device)
+    amend(module.TrainingArguments, "device", _training_device)
+    amend(module, "is_torch_bf16_gpu_available", lambda _: True)
 
 
 def _adapt_pipelines(module: Any) -> None:
+    # This raises if either parameter is gone.
+    operator.itemgetter("model", "device")(inspect.signature(module.Pipeline).parameters)
     wrap(module.Pipeline, "__init__", _start_pipeline)
 
 
-def _adapt_tests(module: Any) -> None:
-    wrap(module, "is_torch_bf16_gpu_available", lambda _: True)
-    # Models then leave out the host reads by which they skip a mask.
-    wrap(module, "is_cuda_stream_capturing", lambda is_so: is_so() or _C.is_capturing())
+def _adapt_masks(module: Any) -> None:
+    """Models then leave out the host reads by which they skip a mask."""
+    amend(module, "is_cuda_stream_capturing", lambda is_so: is_so or _C.is_capturing())
 
 
-ADAPTS = {
-    "transformers.training_args": _adapt_trainer,
-    "transformers.pipelines.base": _adapt_pipelines,
-    "transformers.utils.import_utils": _adapt_tests,
-    "transformers.generation.utils": _adapt_generation,
-}
+ADAPTERS = [
+    Adapter(feature, f"transformers.{module}", f">={oldest},<6", adapt)
+    for feature, module, oldest, adapt in (
+        ("Trainer on the device", "training_args", "4.48", _adapt_trainer),
+        ("the device as a pipeline's default", "pipelines.base", "4.48", _adapt_pipelines),
+        ("capturing models that test their mask", "utils.import_utils", "5.0", _adapt_masks),
+        ("advice on generate", "generation.utils", "4.48", _adapt_generate),
+        (FEATURE, "generation.utils", "5.17", _adapt_decoding),
+    )
+]

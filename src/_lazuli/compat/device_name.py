@@ -4,11 +4,13 @@ import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
 from _lazuli import _C
-from _lazuli.adapters.patching import wrap
+from _lazuli.adapters.patching import Adapter, keep, replace, require, wrap
+from _lazuli.versions import TORCH_RELEASES
 
 _saved_location = contextvars.ContextVar[str | None]("location", default=None)
 
@@ -51,17 +53,23 @@ def save_as_cpu_tensors(data: Any, file: Any) -> None:
         _saved_location.reset(token)
 
 
-def register() -> None:
+def _adapt(_: Any) -> None:
     # Dynamo notes Tensor's own methods when it is imported, so that comes first.
     from torch._dynamo.backends import registry
 
     from _lazuli.backend import compile_graph
 
     registry.lookup_backend("openxla")
-    registry._COMPILER_FNS["openxla"] = compile_graph
-    _C.register_xla_name()
+    keep(mock.patch.dict(registry._COMPILER_FNS, openxla=compile_graph))
     # Without this, moving a tensor to where it already is would copy it.
-    torch.Tensor.to = _renaming(torch.Tensor.to)  # type: ignore[method-assign]
+    replace(torch.Tensor, "to", _renaming(torch.Tensor.to))
     wrap(torch.autocast, "__init__", _start_autocast)
-    torch.GradScaler.__init__ = _renaming(torch.GradScaler.__init__)  # type: ignore[method-assign]
+    replace(torch.GradScaler, "__init__", _renaming(torch.GradScaler.__init__))
     torch.serialization.register_package(0, lambda _: _saved_location.get(), _restore)
+    _C.register_xla_name()
+
+
+def register() -> None:
+    adapter = Adapter('the name "xla"', "torch", TORCH_RELEASES, _adapt)
+    adapter.install()
+    require(adapter.feature)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from _lazuli import process_group
+from _lazuli.versions import register_gloo
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -60,5 +60,5 @@ def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
 
 def register_process_group() -> None:
     """For `init_process_group("xla", init_method="xla://")`."""
-    process_group.register("xla")
+    register_gloo("xla")
     dist.register_rendezvous_handler("xla", _rendezvous)

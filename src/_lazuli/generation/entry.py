@@ -4,6 +4,10 @@ from typing import Any
 
 import torch
 
+from _lazuli.adapters.patching import require
+
+FEATURE = "fast decoding"
+
 
 def generate(
     model: Any, input_ids: torch.Tensor, inputs_tensor: torch.Tensor | None = None, **kwargs: Any
@@ -12,6 +16,7 @@ def generate(
 
     It decodes as the plain loop does, but with a captured step, so the model's Python does not run.
     """
+    require(FEATURE)
     if "generation_config" not in kwargs or "stopping_criteria" not in kwargs:
         raise TypeError("call it as model.generate(..., custom_generate=lazuli.generate)")
     from _lazuli.generation import loops

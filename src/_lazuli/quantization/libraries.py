@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from _lazuli.adapters.patching import after_import, wrap
+from _lazuli.adapters.patching import Adapter, wrap
 from _lazuli.quantization.layers import QuantizedLayer
 
 
@@ -24,9 +24,14 @@ def _copy_for_training(
 
 
 def _adapt_peft(module: Any) -> None:
-    wrap(module.ModulesToSaveWrapper, "update", _copy_for_training)
+    wrap(module.utils.ModulesToSaveWrapper, "update", _copy_for_training)
 
 
 def install() -> None:
-    after_import("transformers.modeling_utils", _adapt_transformers)
-    after_import("peft.utils.other", _adapt_peft)
+    Adapter(
+        "saving and loading quantized models",
+        "transformers.modeling_utils",
+        ">=5.17,<6",
+        _adapt_transformers,
+    ).install()
+    Adapter("training a quantized head", "peft", ">=0.18,<1", _adapt_peft).install()
