@@ -11,9 +11,6 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 import torch  # noqa: E402
 
 import lazuli  # noqa: E402
-from _lazuli import _C  # noqa: E402
-
-_C.verify_plans(True)
 
 
 def pytest_configure(config):

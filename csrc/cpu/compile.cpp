@@ -121,9 +121,9 @@ struct Planned {
 
 Planned make_plan(const ir::Graph& graph, const Target& target, bool winograd) {
   Planned planned{make_program(graph, target, CheapestAlgorithms(target, winograd)), {}};
-  if (verifies) verify(planned.program);
+  verify(planned.program);
   planned.selection = select(graph, planned.program, target);
-  if (verifies) verify(planned.selection.plan);
+  verify(planned.selection.plan);
   return planned;
 }
 

@@ -14,10 +14,8 @@ struct CompileOptions {
   int threads = 1;
 };
 
-// Tests set this: each program and plan is then verified.
-inline std::atomic<bool> verifies = false;
-// And this, if not 0, as the second-level cache's size: small programs are then planned as large
-// ones.
+// Tests set this, if not 0, as the second-level cache's size: small programs are then planned as
+// large ones.
 inline std::atomic<int64_t> assumed_cache_bytes = 0;
 
 bool has_bf16_products(const CompileOptions& options);

@@ -146,6 +146,9 @@ void Builder::window(Expr& e, int64_t dim, int64_t size, int64_t step, int64_t d
 }
 
 int Builder::merge(Expr& into, Expr other) {
+  // Each index of a gather may be long, and there may be dozens. A kernel's addresses have a bound.
+  constexpr size_t kMostAccesses = 512;
+  if (into.accesses.size() + other.accesses.size() > kMostAccesses) realize(other);
   broadcast(other, into.shape);
   if (!align(into, other)) {
     realize_whole(other);

@@ -114,12 +114,15 @@ struct Lowering {
   std::function<std::vector<trace::Requirement>(const Signature&)> requirements;
   // Calls that ATen's kernel runs faster. On the host they are library calls.
   std::function<bool(const Signature&)> is_slower;
+  // Calls that are left to ATen for the values of their numbers, which no signature holds.
+  std::function<bool(Call&)> declines;
   bool may_fail = false;  // `build` adds checks of its own.
   bool enabled = true;
 
   Lowering& when(decltype(accepts) test) { return accepts = std::move(test), *this; }
   Lowering& requiring(decltype(requirements) list) { return requirements = std::move(list), *this; }
   Lowering& slower_when(decltype(is_slower) test) { return is_slower = std::move(test), *this; }
+  Lowering& unless(decltype(declines) test) { return declines = std::move(test), *this; }
   Lowering& checked() { return may_fail = true, *this; }
 };
 

@@ -41,7 +41,7 @@ void lower_node(Call& call, const trace::SignatureRef& signature, Venue venue) {
   for (const trace::Requirement& requirement : signature->requirements)
     add_check(call, requirement);
   const Lowering* lowering = lowering_of(*signature, venue);
-  if (lowering == nullptr) {
+  if (lowering == nullptr || (lowering->declines && lowering->declines(call))) {
     lower_as_extern(call, signature);
     return;
   }
@@ -55,7 +55,9 @@ void lower_node(Call& call, const trace::SignatureRef& signature, Venue venue) {
 }  // namespace
 
 bool Assumptions::hold(std::span<const ir::Word> params) const {
-  return std::ranges::all_of(fixed, [&](const auto& f) { return params[f.first] == f.second; }) &&
+  // A float's word has the sign of its value.
+  return std::ranges::all_of(positive, [&](int param) { return params[param] > 0; }) &&
+         std::ranges::all_of(fixed, [&](const auto& f) { return params[f.first] == f.second; }) &&
          std::ranges::all_of(
              digits, [&](const Digit& d) { return digit_of(d, params[d.param]) <= d.most; });
 }

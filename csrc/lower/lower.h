@@ -15,6 +15,7 @@ struct Assumptions {
     int64_t most;
   };
   std::vector<std::pair<int, ir::Word>> fixed;
+  std::vector<int> positive;
   std::vector<Digit> digits;
 
   [[nodiscard]] bool hold(std::span<const ir::Word> params) const;

@@ -21,6 +21,13 @@ class Params {
     return words_[param];
   }
 
+  // The graph is then good for all values above 0, or else for this one alone.
+  bool is_positive(int param) {
+    if (words_[param] <= 0) return fix(param) > 0;
+    assumptions_.positive.push_back(param);
+    return true;
+  }
+
   // Returns the new param.
   int add_digit(const Assumptions::Digit& digit) {
     assumptions_.digits.push_back(digit);

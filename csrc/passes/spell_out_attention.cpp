@@ -147,13 +147,11 @@ bool AttentionSupport::suits_region(int64_t queries, int64_t keys) const {
 }
 
 bool AttentionSupport::suits_region(const ir::Node& query, const ir::Node& value) const {
-  // It keeps a block's features in cache, and a task's position on the stack.
+  // It keeps a block's features in cache.
   constexpr int64_t kMostFeatures = 512;
-  constexpr int kMostDimensions = 8;
   return suits_region(query.shape.end()[-2], value.shape.end()[-2]) &&
          !(has_bf16_products && query.dtype == DType::BF16) && query.numel() > 0 &&
-         value.numel() > 0 && query.rank() <= kMostDimensions &&
-         std::max(query.shape.back(), value.shape.back()) <= kMostFeatures;
+         value.numel() > 0 && std::max(query.shape.back(), value.shape.back()) <= kMostFeatures;
 }
 
 void spell_out_attention(ir::Graph& graph, const AttentionSupport& support) {

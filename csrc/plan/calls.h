@@ -42,7 +42,8 @@ struct TileArguments {
   const Segment* segments;
   const Segment* segments_end;
   char* c;  // Rows are one panel apart, unless the kernel reads `sums_step`.
-  int64_t accumulate;
+  int64_t
+      accumulate;  // If above 0, the sums are added to those in c. If below, they start as those.
   const char* prefetch;
   int64_t prefetch_step;
   int64_t row_step;  // Between rows of a. This and the next are only for matrix registers.

@@ -120,8 +120,9 @@ struct Depth {
   std::vector<Segment> segments;
   std::vector<Chunk> chunks;
   int64_t a_step = 0, b_step = 0;
+  bool resumes = false;  // Each chunk goes on from the sums so far, and so all round as one would.
 
-  auto fields() { return std::tie(segments, chunks, a_step, b_step); }
+  auto fields() { return std::tie(segments, chunks, a_step, b_step, resumes); }
 };
 
 // How a product's right operand is copied into panels: a few vectors wide, and dense along the sum.
@@ -189,10 +190,11 @@ struct Product {
     Loop transform;   // Its places are offsets in scratch memory.
     int64_t channels = 0, blocks = 1;
     int64_t panel_at = 0, points_at = 0, point_bytes = 0, staging_at = 0;
+    bool resumes = false;  // As in a Depth.
 
     auto fields() {
       return std::tie(packing, transform, channels, blocks, panel_at, points_at, point_bytes,
-                      staging_at);
+                      staging_at, resumes);
     }
   };
   Place a, b;
@@ -243,7 +245,6 @@ struct Product {
 // Steps that a task runs on a block of rows, and on one block of columns after another. What passes
 // between them stays in its scratch memory.
 struct Region {
-  static constexpr int kMaxBatchAxes = 10;
   static constexpr int kMaxNumbers = 32;  // Of a step that reduces.
 
   // One of a kernel's rows, columns and depth.

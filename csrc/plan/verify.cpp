@@ -77,9 +77,9 @@ class Verifier {
 
   void operator()(const Region& region) const {
     const int axes = length(region.batches);
-    require(axes <= Region::kMaxBatchAxes && region.dealing >= 0 &&
-                region.dealing < region.independent && region.independent <= axes &&
-                product(region.batches) > 0 && region.batches[region.dealing] <= region.rows.parts,
+    require(region.dealing >= 0 && region.dealing < region.independent &&
+                region.independent <= axes && product(region.batches) > 0 &&
+                region.batches[region.dealing] <= region.rows.parts,
             "each task has rows");
     check(region.rows, region.rows.size);
     require(region.columns > 0 && region.column_block > 0 && region.column_block % kTileRows == 0,

@@ -50,7 +50,6 @@ void bind_machine(py::module_& module) {
     return cpu::disk_cache::read(key);
   });
   module.def("write_disk_cache", &cpu::disk_cache::write);
-  module.def("verify_plans", [](bool on) { cpu::verifies = on; });
   module.def("assume_cache_bytes", [](int64_t bytes) { cpu::assumed_cache_bytes = bytes; });
   module.def("clear_disk_cache", [] { cpu::disk_cache::trim(0); });
   module.def("clear_trace_cache", &runtime::clear_trace_cache, Unlocked());

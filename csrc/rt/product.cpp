@@ -76,7 +76,7 @@ class Task {
       for (int chunk = 0; chunk < length(depth.chunks); ++chunk) {
         tile_.segments = tile_.segments_end;
         tile_.segments_end = depth.segments.data() + depth.chunks[chunk].end;
-        tile_.accumulate = chunk;
+        tile_.accumulate = depth.resumes ? -chunk : chunk;
         const int64_t steps = depth.chunks[chunk].length;
         product_.blocks ? run_in_registers(*product_.blocks, steps)
                         : run_chunk(depth, steps, chunk + 1 == length(depth.chunks));

@@ -1,4 +1,6 @@
 // Runs the steps of a region, block by block.
+#include <alloca.h>
+
 #include "rt/loop.h"
 
 namespace lazuli::rt {
@@ -9,8 +11,12 @@ using Step = Region::Step;
 
 class Task {
  public:
-  Task(const Region& region, const Frame& frame, char* scratch)
-      : region_(region), frame_(frame), scratch_(scratch), row_axis_(length(region.batches)) {}
+  Task(const Region& region, const Frame& frame, char* scratch, int64_t* position)
+      : region_(region),
+        frame_(frame),
+        scratch_(scratch),
+        row_axis_(length(region.batches)),
+        position_(position) {}
 
   void run(int64_t number) {
     const int64_t in_order = product(DimsRef(region_.batches).subspan(region_.independent));
@@ -131,7 +137,7 @@ class Task {
   const Frame& frame_;
   char* scratch_;
   const int row_axis_;
-  std::array<int64_t, Region::kMaxBatchAxes + 2> position_{};
+  int64_t* position_;  // Along the batch axes, the rows and the columns.
   std::array<int64_t, 2> sizes_{};
 };
 
@@ -139,7 +145,8 @@ class Task {
 
 void run_region(const Region& region, const Frame& frame, Team& team, int threads) {
   team.run(threads, region.tasks(), [&](int64_t task, int thread) {
-    Task(region, frame, frame.workers[thread].scratch).run(task);
+    auto* position = static_cast<int64_t*>(alloca((region.batches.size() + 2) * sizeof(int64_t)));
+    Task(region, frame, frame.workers[thread].scratch, position).run(task);
   });
 }
 

@@ -46,7 +46,7 @@ class ChunkedTask {
     const int64_t run_bytes = chunked_.channels * tile.a_step;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       transform(chunk);
-      tile.accumulate = chunk;
+      tile.accumulate = chunked_.resumes ? -chunk : chunk;
       for (int64_t point = 0; point < points; ++point) {
         tile.a = a_ + point * product_.batches.a.back() + chunk * run_bytes;
         tile.b = scratch_ + chunked_.points_at + point * chunked_.point_bytes;

@@ -48,7 +48,8 @@ CompiledRef find_or_compile(const trace::Trace& trace) {
   const std::scoped_lock lock(c.mutex);
   Family family;
   if (const Family* found = c.families.find(key)) {
-    for (const CompiledRef& variant : reversed(found->variants)) {
+    // The oldest first: a later, more general one may round the same step differently.
+    for (const CompiledRef& variant : found->variants) {
       if (!variant->assumptions.hold(trace.params)) continue;
       ++hits;
       return variant;

@@ -31,7 +31,6 @@ Graph graph_of(const std::function<Value(Value)>& build, bool in_place = false,
   const Value x = reshape(input(graph, 0, DType::F32, kElements), {2, 6, 10, 12});
   graph.outputs.push_back({build(x).id(), in_place ? 0 : -1});
   passes::optimize(graph, support);
-  cpu::verifies = true;
   return graph;
 }
 

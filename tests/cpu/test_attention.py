@@ -72,6 +72,26 @@ def test_only_some_gradients(wanted):
     check(fused(scale=-0.3), operands(), wanted=wanted, regions=BOTH[: 1 + len(wanted)])
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("positions", [(5, 7), (150, 600)])
+def test_a_scale_of_any_sign(causal, positions):
+    tensors = operands(positions=positions)
+    for scale in (0.2, 0.0, 0.3, -0.3, -0.0, 0.1):
+        is_ours = positions[0] > 5 and (scale > 0 or not causal)
+        check(fused(scale=scale, is_causal=causal), tensors, regions=BOTH if is_ours else [])
+
+
+@pytest.mark.parametrize("batches", [[1] * 9 + [2], [1, 2, 1] * 6, [2] * 7 + [1] * 20])
+def test_any_rank(batches):
+    def spelled_out(q, k, v, bias):
+        return (q @ k.mT * 0.25 + bias).softmax(-1) @ v
+
+    tensors = [torch.randn(*batches, positions, 4) for positions in (32, 128, 128, 32)]
+    # It moves along every other dimension, so that no two of them can be merged.
+    bias = torch.randn(*(size if i % 2 else 1 for i, size in enumerate(batches)), 32, 128)
+    check(spelled_out, tensors, bias)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 1e-2)])
 def test_other_types(dtype, tolerance):
     check(fused(is_causal=True), operands(dtype=dtype), tolerance=tolerance)

@@ -84,7 +84,7 @@ class BlockEmitter : TileEmitter {
       carried = e.loop(e.integer(0), LAZULI_TILE_NUMBER(columns), int64_t{kernel_.vectors} * lanes_,
                        carried, [&](Value* column, const Values& state) {
                          Tile tile{rows, column};
-                         tile.sums = multiply(a, state[1], state[0]);
+                         tile.sums = multiply(a, state[1], first_sums(tile), state[0]);
                          Value* fetched = tile.sums.pop_back_val();
                          block_.code.empty() ? store_sums(tile) : finish(tile);
                          return Values{fetched, e.at(state[1], LAZULI_TILE_NUMBER(panel_step))};
@@ -110,7 +110,7 @@ class BlockEmitter : TileEmitter {
   }
 
   // Returns the sums, and then the next address to prefetch.
-  Values multiply(const Values& a, Value* panel, Value* fetched) {
+  Values multiply(const Values& a, Value* panel, Values sums, Value* fetched) {
     const int count = length(a) * kernel_.vectors;
     // With 16 registers a step is so short that its own counting would fill the front end.
     const int64_t unrolled = e.target.registers < 32 && length(a) == kTall ? 4 : 1;
@@ -135,7 +135,6 @@ class BlockEmitter : TileEmitter {
           e.CreateIsNotNull(depth), [&] { return steps(depth, at_once, state); },
           [&] { return state; });
     };
-    Values sums = zeros(count);
     sums.push_back(fetched);
     return over_segments(sums, [&](Value* a_offset, Value* b_offset, Value* depth, Values state) {
       state.append({a_offset, e.at(panel, b_offset)});
@@ -170,7 +169,7 @@ class BlockEmitter : TileEmitter {
     return e.at(e.at(start, offset), step * vector * lanes_);
   }
 
-  void store_sums(const Tile& tile) {
+  Values addresses_of_sums(const Tile& tile) {
     Value* start = e.CreateGEP(e.type_of(kernel_.dtype), LAZULI_TILE_POINTER(c), tile.column);
     Value* step = LAZULI_TILE_NUMBER(sums_step);
     Values addresses;
@@ -179,14 +178,30 @@ class BlockEmitter : TileEmitter {
       for (int64_t j = 0; j < kernel_.vectors; ++j)
         addresses.push_back(e.at(first, j * e.target.vector_bytes));
     }
+    return addresses;
+  }
+
+  Values first_sums(const Tile& tile) {
+    const auto none = [&] { return zeros(length(tile.rows) * kernel_.vectors); };
+    if (!block_.code.empty()) return none();
+    const auto so_far = [&] {
+      Values sums = addresses_of_sums(tile);
+      for (Value*& sum : sums) sum = e.load(kernel_.dtype, lanes_, sum);
+      return sums;
+    };
+    return e.branch(e.CreateIsNeg(LAZULI_TILE_NUMBER(accumulate)), so_far, none);
+  }
+
+  void store_sums(const Tile& tile) {
+    const Values addresses = addresses_of_sums(tile);
     const auto added = [&] {
       Values sums = tile.sums;
       for (int i = 0; i < length(sums); ++i)
         sums[i] = e.CreateFAdd(sums[i], e.load(kernel_.dtype, lanes_, addresses[i]));
       return sums;
     };
-    const Values sums = e.branch(e.CreateIsNotNull(LAZULI_TILE_NUMBER(accumulate)), added,
-                                 [&] { return tile.sums; });
+    const Values sums = e.branch(e.CreateICmpSGT(LAZULI_TILE_NUMBER(accumulate), e.integer(0)),
+                                 added, [&] { return tile.sums; });
     for (int i = 0; i < length(sums); ++i) e.store(kernel_.dtype, sums[i], addresses[i]);
   }
 

@@ -1,8 +1,13 @@
 // The keys by which equal kernels are found.
 #include "cpu/select/kernel.h"
 
+#include <utility>
+
 namespace lazuli::cpu {
 namespace {
+
+// At two bits each, beside the size and the step of their group.
+constexpr int kStridesInAWord = 24;
 
 void append_key(const KernelSpec& spec, Words& key) {
   const auto add = [&](auto... words) { (key.push_back(static_cast<int64_t>(words)), ...); };
@@ -34,7 +39,10 @@ void append_key(const KernelSpec& spec, Words& key) {
         loop.code.size());
     for (const LoopKernel::Group& group : loop.groups) {
       int64_t word = group.element_bytes | (group.step + 1) << 4;
-      for (const LoopKernel::Stride stride : group.strides) word = word << 2 | stride;
+      for (int axis = 0; axis < loop.axes; ++axis) {
+        if (axis % kStridesInAWord == kStridesInAWord - 1) add(std::exchange(word, 0));
+        word = word << 2 | group.strides[axis];
+      }
       add(word);
     }
     add(loop.interleaved.size());

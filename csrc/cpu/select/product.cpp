@@ -102,7 +102,10 @@ class ProductSelector {
     }
     choose_fetches();
     add_epilogue();
-    if (chunk_ > 0) p.chunked = select_chunked(s, work_, p, chunk_);
+    if (chunk_ > 0) {
+      p.chunked = select_chunked(s, work_, p, chunk_);
+      p.chunked->resumes = resumes_;
+    }
     share();
     lay_out_scratch();
     const int64_t points = p.batches.count * depth_.count * p.panels.size;
@@ -191,23 +194,43 @@ class ProductSelector {
         (compact || p.rows.count <= 4 * kTileRows || panel_bytes_ > s.target.l2_bytes)) {
       p.in_place = in_chunks(depth_, compact ? chunk : std::min(chunk, kScatteredChunk));
     }
+    p.packed = packed_depth(chunk, true);
+    if (chunk_ > 0 && !is_worth_keeping()) return;
+    add_packing();
+    // What runs only for unusual data is not worth a copy.
+    const bool unusual = statement_.guard.variable >= 0 && statement_.guard.if_any;
+    if (!b_is_constant() || (p.in_place && compact) || unusual) return;
+    keep_packed();
+    // A run must give the same bits before the weight has been packed as after. So either the
+    // shorter chunks go on from one another, or both forms have the same chunks.
+    resumes_ = p.packed.chunks.size() == 1;
+    if (p.in_place && resumes_) {
+      p.in_place->resumes = true;
+    } else if (p.in_place) {
+      // A single tile reads nothing twice, so its chunks need not stay in cache.
+      const int64_t shared = p.rows.count <= kTileRows ? chunk : std::min(chunk, kScatteredChunk);
+      p.in_place = in_chunks(depth_, shared);
+      p.packed = packed_depth(shared, false);
+    } else if (chunk_ > 0 && !resumes_) {
+      p.packed = packed_depth(chunk_, true);
+    }
+  }
+
+  // Unless it `coalesces`, the chunks end where those of the operand in place do.
+  [[nodiscard]] plan::Depth packed_depth(int64_t chunk, bool coalesces) const {
     Nest packed = work_.operands;
     for (int64_t axis = packed.axes() - 1, stride = p.panels.unit; axis >= 0; --axis) {
       if (packed.roles[axis] != loops::kDepth) continue;
       packed.accesses[1].strides[axis] = stride;
       stride *= packed.extents[axis];
     }
-    packed.coalesce();
+    if (coalesces) packed.coalesce();
     const plan::Axes steps = axes_of(packed, loops::kDepth);
-    p.packed = has_groups(work_.coding)
-                   ? in_chunks_of_groups(steps, chunk)
-                   : in_chunks(steps, chunk, std::max<int64_t>(p.matrix_words, 1));
-    p.packed.b_step = row_bytes;
-    if (chunk_ > 0 && !is_worth_keeping()) return;
-    add_packing();
-    // What runs only for unusual data is not worth a copy.
-    const bool unusual = statement_.guard.variable >= 0 && statement_.guard.if_any;
-    if (b_is_constant() && !(p.in_place && compact) && !unusual) keep_packed();
+    plan::Depth depth = has_groups(work_.coding)
+                            ? in_chunks_of_groups(steps, chunk)
+                            : in_chunks(steps, chunk, std::max<int64_t>(p.matrix_words, 1));
+    depth.b_step = p.panels.unit * size_of(b_.dtype);
+    return depth;
   }
 
   // The loop packs one panel of one batch; for Winograd, of all its points.
@@ -438,6 +461,7 @@ class ProductSelector {
   plan::Product p;
   int64_t panel_bytes_, a_bytes_;
   int64_t chunk_ = 0;
+  bool resumes_ = false;
 };
 
 }  // namespace

@@ -50,11 +50,22 @@ Values attend_backward(Call& c) {
 
 bool has_keys(const Signature& call) { return call["key"].layout.numel() > 0; }
 
+// Eager's kernel scales the -inf of later keys too. Which results are then NaN follows from its
+// blocks.
+bool scales_the_mask_away(Call& c) {
+  return c.flag("is_causal") && c.has("scale") &&
+         !c.params.is_positive(c.param_of(c.signature["scale"]));
+}
+
 }  // namespace
 
 void add_attention(Registry& r) {
-  r.add({"_scaled_dot_product_flash_attention_for_cpu"}, attend_forward).when(has_keys);
-  r.add({"_scaled_dot_product_flash_attention_for_cpu_backward"}, attend_backward).when(has_keys);
+  r.add({"_scaled_dot_product_flash_attention_for_cpu"}, attend_forward)
+      .when(has_keys)
+      .unless(scales_the_mask_away);
+  r.add({"_scaled_dot_product_flash_attention_for_cpu_backward"}, attend_backward)
+      .when(has_keys)
+      .unless(scales_the_mask_away);
 }
 
 }  // namespace lazuli::lower

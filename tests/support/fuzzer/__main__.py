@@ -8,7 +8,6 @@ import collections
 import logging
 import sys
 
-from _lazuli import _C
 from support import fuzzer, workers
 from support.fuzzer.judge import PACKAGED
 
@@ -17,7 +16,6 @@ SECONDS_FOR_ONE = 300
 
 
 def verdict(kind, seed, front_end):
-    _C.verify_plans(True)
     try:
         report = fuzzer.check(kind, seed, front_end)
     except fuzzer.EagerRefuses:
