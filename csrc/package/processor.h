@@ -19,7 +19,7 @@ bool has_feature(std::string_view feature);
 // What keeps a variant from running here, such as "avx512f, avx512bw"; empty if nothing does.
 std::string lacking_for(const Variant& variant);
 
-// The cores that this process may use.
+// The cores that this process may use, or as many as its quota can keep busy.
 int usable_cores();
 
 }  // namespace lazuli::package

@@ -1,5 +1,7 @@
 """Packages for other processors, run under QEMU against eager."""
 
+import re
+
 import pytest
 import torch
 import transformers as hf
@@ -32,12 +34,32 @@ def test_the_loader_takes_the_best_that_the_processor_can_run(path):
         ("Haswell,-fma", "x86-64-v2"),
         ("Haswell,-xsave", "x86-64-v2"),
         ("Haswell", "x86-64-v3"),
+        ("Dhyana", "x86-64-v3"),  # Hygon's.
         ("neoverse-n1", "aarch64"),
     ]:
         result = packages.emulated(path, x, cpu=cpu)
         assert result.target == target
         assert_same(result.calls[0], function(x))
     assert_same(lazuli.load(path)(x), function(x))
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v2"])
+def test_fp16_is_converted_without_f16c_or_libgcc(target, path):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    finite = halves[halves.isfinite()].float().sort().values
+    ties = torch.cat([(finite[1:] + finite[:-1]) / 2, torch.tensor([65520.0, -65520])])
+    beside = [ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
+    singles = torch.cat([halves.float(), ties, *beside, torch.tensor([1e-40, -1e-10, 1e5, -3e38])])
+
+    def function(halves, singles):
+        return halves.float(), singles.half(), halves.double(), singles[7].double().half()
+
+    lazuli.package(function, [(halves, singles)], path, targets=target)
+    assert not re.search(rb"__(trunc.fhf2|extendhf)", path.read_bytes())
+    results = lazuli.load(path)(halves, singles)
+    for got, wanted in zip(results, function(halves, singles), strict=True):
+        assert torch.equal(got.isnan(), wanted.isnan())
+        assert got[~got.isnan()].numpy().tobytes() == wanted[~wanted.isnan()].numpy().tobytes()
 
 
 def test_a_processor_that_can_run_no_target_is_told_why(path):

@@ -9,6 +9,48 @@ using llvm::ConstantInt;
 using llvm::Value;
 namespace intrinsic = llvm::Intrinsic;
 
+// For x86 without F16C, LLVM would call functions that only libgcc 12 and later have.
+bool converts_fp16(const Emitter& e) {
+  return e.target.features.find("+f16c") != std::string::npos ||
+         e.target.features.find("+neon") != std::string::npos;
+}
+
+// fp32 has 13 more bits of fraction than fp16, and the bias of its exponent is greater by 112.
+constexpr uint64_t kMoreFraction = 13;
+constexpr uint64_t kMoreBias = 112 << 23;
+
+Value* widen_fp16_by_hand(Emitter& e, Value* bits, llvm::Type* single) {
+  Value* word = e.CreateZExt(bits, single->getWithNewType(e.getInt32Ty()));
+  const auto number = [&](uint64_t value) { return ConstantInt::get(word->getType(), value); };
+  Value* magnitude = e.CreateAnd(word, 0x7FFF);
+  // Infinities and NaNs have the greatest exponent, which takes the difference twice.
+  Value* bias = e.CreateSelect(e.CreateICmpSLT(magnitude, number(0x7C00)), number(kMoreBias),
+                               number(2 * kMoreBias));
+  Value* normal = e.CreateAdd(e.CreateShl(magnitude, kMoreFraction), bias);
+  Value* denormal =
+      e.CreateFMul(e.CreateSIToFP(magnitude, single), llvm::ConstantFP::get(single, 0x1p-24));
+  Value* wide = e.CreateSelect(e.CreateICmpSLT(magnitude, number(0x400)),
+                               e.CreateBitCast(denormal, word->getType()), normal);
+  return e.CreateBitCast(e.CreateOr(wide, e.CreateShl(e.CreateAnd(word, 0x8000), 16)), single);
+}
+
+Value* narrow_to_fp16_by_hand(Emitter& e, Value* single, llvm::Type* result) {
+  Value* word = e.CreateBitCast(single, result->getWithNewType(e.getInt32Ty()));
+  const auto number = [&](uint64_t value) { return ConstantInt::get(word->getType(), value); };
+  Value* magnitude = e.CreateAnd(word, 0x7FFFFFFF);
+  Value* to_even = e.CreateAdd(e.CreateAnd(e.CreateLShr(word, kMoreFraction), 1), number(0xFFF));
+  Value* rounded = e.CreateAdd(e.CreateSub(magnitude, number(kMoreBias)), to_even);
+  Value* normal = e.smaller(e.CreateLShr(rounded, kMoreFraction), number(0x7C00));
+  // The last place of 0.5 is that of fp16's denormals, so the sum does their rounding.
+  Value* sum = e.CreateFAdd(e.CreateBitCast(magnitude, single->getType()),
+                            llvm::ConstantFP::get(single->getType(), 0.5));
+  Value* denormal = e.CreateAnd(e.CreateBitCast(sum, word->getType()), 0x7FF);
+  Value* narrow =
+      e.CreateSelect(e.CreateICmpSLT(magnitude, number(kMoreBias + (1 << 23))), denormal, normal);
+  narrow = e.CreateSelect(e.CreateFCmpUNO(single, single), number(0x7E00), narrow);
+  return e.CreateTrunc(e.CreateOr(narrow, e.CreateAnd(e.CreateLShr(word, 16), 0x8000)), result);
+}
+
 Value* widen_half(Emitter& e, Value* bits, DType half) {
   const int lanes = Emitter::lanes_of(bits);
   llvm::Type* single = e.type_of(DType::F32, lanes);
@@ -16,6 +58,7 @@ Value* widen_half(Emitter& e, Value* bits, DType half) {
     return e.CreateBitCast(e.CreateShl(e.CreateZExt(bits, e.type_of(DType::I32, lanes)), 16),
                            single);
   }
+  if (!converts_fp16(e)) return widen_fp16_by_hand(e, bits, single);
   return e.CreateFPExt(e.CreateBitCast(bits, single->getWithNewType(e.getHalfTy())), single);
 }
 
@@ -23,6 +66,7 @@ Value* narrow_to_half(Emitter& e, Value* single, DType half) {
   const int lanes = Emitter::lanes_of(single);
   llvm::Type* result = e.type_of(half, lanes);
   if (half == DType::F16) {
+    if (!converts_fp16(e)) return narrow_to_fp16_by_hand(e, single, result);
     return e.CreateBitCast(e.CreateFPTrunc(single, result->getWithNewType(e.getHalfTy())), result);
   }
   // Rounds to even by hand: the processor's own instruction flushes denormals.
