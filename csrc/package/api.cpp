@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "package/failure.h"
+#include "package/forks.h"
 #include "package/model.h"
 
 struct lazuli_model : lazuli::package::Instance {
@@ -14,7 +15,9 @@ struct lazuli_model : lazuli::package::Instance {
 
 namespace {
 
+using lazuli::package::Access;
 using lazuli::package::Failure;
+using lazuli::package::ForkGuard;
 
 struct LastError {
   const char* text = "";
@@ -34,6 +37,7 @@ lazuli_status failed(lazuli_status status, const char* text) noexcept {
 }
 
 lazuli_status guarded(const auto& work) noexcept {
+  const ForkGuard guard;
   try {
     work();
     return LAZULI_OK;
@@ -63,15 +67,23 @@ std::span<const DLTensor> list_of(const DLTensor* tensors, int32_t count, const 
   return {count == 0 ? nullptr : &given(tensors, name), static_cast<size_t>(count)};
 }
 
+lazuli_status open_model(const char* path, Access access, lazuli_model** model) {
+  return guarded([&] {
+    given(model, "model") = nullptr;
+    *model = new lazuli_model(std::string(&given(path, "path")), access);
+  });
+}
+
 }  // namespace
 
 const char* lazuli_last_error() { return last_error.text; }
 
 lazuli_status lazuli_open(const char* path, lazuli_model** model) {
-  return guarded([&] {
-    given(model, "model") = nullptr;
-    *model = new lazuli_model(std::string(&given(path, "path")));
-  });
+  return open_model(path, Access::Copy, model);
+}
+
+lazuli_status lazuli_open_mapped(const char* path, lazuli_model** model) {
+  return open_model(path, Access::Map, model);
 }
 
 lazuli_status lazuli_new_instance(const lazuli_model* model, lazuli_model** instance) {
@@ -84,6 +96,7 @@ lazuli_status lazuli_new_instance(const lazuli_model* model, lazuli_model** inst
 }
 
 void lazuli_close(lazuli_model* model) {
+  const ForkGuard guard;
   delete model;
   lazuli::memory::trim();
 }

@@ -1,12 +1,6 @@
 #include "package/file.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <cstring>
-#include <system_error>
 
 #include "package/failure.h"
 #include "plan/serialize.h"
@@ -43,19 +37,17 @@ bool is_sound(const plan::Image& image) {
 }
 
 struct Chunk {
-  const char* data;
-  int64_t bytes, number;
+  int64_t offset, bytes, number;
 
-  Chunk(const char* file, const Blob& blob, int64_t number)
-      : data(file + blob.offset + number * kChunkBytes),
+  Chunk(const Blob& blob, int64_t number)
+      : offset(blob.offset + number * kChunkBytes),
         bytes(std::min(kChunkBytes, blob.padded_bytes() - number * kChunkBytes)),
         number(number) {}
 
-  [[nodiscard]] uint64_t checksum() const { return chunk_checksum(data, bytes, number); }
-
-  void unmap_pages() const {
-    const auto head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % getpagesize());
-    if (bytes > head) madvise(const_cast<char*>(data) + head, bytes - head, MADV_DONTNEED);
+  // Returns the checksum of the very bytes that will be used.
+  [[nodiscard]] uint64_t fetch(const Contents& contents) const {
+    contents.fetch(offset, bytes);
+    return chunk_checksum(contents.data() + offset, bytes, number);
   }
 };
 
@@ -71,8 +63,8 @@ UsedBlobs::UsedBlobs(const Code& code) {
   packed.erase(-1);
 }
 
-File::File(std::string path) : path_(std::move(path)) {
-  map();
+File::File(std::string path, Access access)
+    : path_(std::move(path)), contents_(std::make_unique<Contents>(path_, access)) {
   const Blob blob = read_header();
   index_ = read<Index>(blob);
   check_index(blob);
@@ -82,34 +74,13 @@ void File::require(bool holds, const char* fault) const {
   if (!holds) throw Failure(LAZULI_BAD_FILE, path_, " is damaged: ", fault);
 }
 
-void File::map() {
-  const auto fail = [&] {
-    const int cause = errno;
-    throw std::system_error(cause, std::generic_category(), "cannot open " + path_);
-  };
-  // Opening a pipe would otherwise wait for its writer.
-  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail();
-  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor,
-                                                                [](const int* d) { close(*d); });
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0) fail();
-  if (!S_ISREG(status.st_mode)) throw Failure(LAZULI_BAD_FILE, path_, " is not a regular file");
-  bytes_ = status.st_size;
-  if (bytes_ == 0) throw Failure(LAZULI_BAD_FILE, path_, " is empty");
-  void* start = mmap(nullptr, bytes_, PROT_READ, MAP_SHARED, descriptor, 0);
-  if (start == MAP_FAILED) fail();
-  mapping_.reset(static_cast<char*>(start), [size = bytes_](char* data) { munmap(data, size); });
-  // Where the file system allows it, weights are then read into huge pages.
-  madvise(start, bytes_, MADV_HUGEPAGE);
-}
-
 Blob File::read_header() const {
   Header header;
-  std::memcpy(static_cast<void*>(&header), mapping_.get(),
-              std::min<size_t>(bytes_, sizeof(header)));
+  const int64_t present = std::min<int64_t>(bytes(), sizeof(header));
+  contents_->fetch(0, present);
+  std::memcpy(static_cast<void*>(&header), contents_->data(), present);
   if (header.magic != kMagic) throw Failure(LAZULI_BAD_FILE, path_, " is not a Lazuli package");
-  if (bytes_ < int64_t{sizeof(header)})
+  if (bytes() < int64_t{sizeof(header)})
     throw Failure(LAZULI_BAD_FILE, path_, " is truncated: it ends within its header");
   if (header.format > kFormat || header.convention > plan::kCallingConvention) {
     throw Failure(LAZULI_UNSUPPORTED, path_,
@@ -123,11 +94,11 @@ Blob File::read_header() const {
               lies_before(header.index, kMostBytes),
           "its header does not match its checksum");
   const int64_t expected = header.index.offset + header.index.padded_bytes();
-  if (bytes_ < expected) {
-    throw Failure(LAZULI_BAD_FILE, path_, " is truncated: it has ", bytes_, " of its ", expected,
+  if (bytes() < expected) {
+    throw Failure(LAZULI_BAD_FILE, path_, " is truncated: it has ", bytes(), " of its ", expected,
                   " bytes");
   }
-  require(bytes_ == expected, "bytes follow its end");
+  require(bytes() == expected, "bytes follow its end");
   return header.index;
 }
 
@@ -135,10 +106,10 @@ template <class T>
 T File::read(const Blob& blob) const {
   uint64_t checksum = 0;
   for (int64_t i = 0; i * kChunkBytes < blob.bytes; ++i)
-    checksum += Chunk(mapping_.get(), blob, i).checksum();
+    checksum += Chunk(blob, i).fetch(*contents_);
   require(checksum == blob.checksum, "its tables or its code do not match their checksum");
   try {
-    return plan::deserialize<T>({mapping_.get() + blob.offset, static_cast<size_t>(blob.bytes)});
+    return plan::deserialize<T>({contents_->data() + blob.offset, static_cast<size_t>(blob.bytes)});
   } catch (const plan::FromLaterRelease& error) {
     throw Failure(LAZULI_UNSUPPORTED, "cannot read ", path_, ": ", error.what());
   } catch (const plan::Malformed& error) {
@@ -211,16 +182,17 @@ void File::check_data(const Code& code, rt::Crew& crew, int threads) const {
   for (const int32_t number : blobs) {
     const Blob& blob = index_.blobs[number];
     for (int64_t i = 0; i * kChunkBytes < blob.bytes; ++i)
-      chunks.emplace_back(number, Chunk(mapping_.get(), blob, i));
+      chunks.emplace_back(number, Chunk(blob, i));
   }
   std::vector<std::atomic<uint64_t>> sums(index_.blobs.size());
-  rt::Team::gather(crew, std::min<int64_t>(threads, bytes_ / kChunkBytes), [&](rt::Team& team) {
+  rt::Team::gather(crew, std::min<int64_t>(threads, bytes() / kChunkBytes), [&](rt::Team& team) {
     team.run(threads, length(chunks), [&](int64_t i, int /*thread*/) {
       const auto& [blob, chunk] = chunks[i];
-      sums[blob] += chunk.checksum();
+      sums[blob] += chunk.fetch(*contents_);
       // Runs read little of an embedding table, and need not keep the rest resident.
-      if (!used.packed.contains(blob) && index_.blobs[blob].bytes > kChunkBytes)
-        chunk.unmap_pages();
+      const bool is_table = !used.packed.contains(blob) && index_.blobs[blob].bytes > kChunkBytes;
+      if (is_table || contents_->access == Access::Sample)
+        contents_->forget(chunk.offset, chunk.bytes);
     });
   });
   for (const int32_t blob : blobs)

@@ -4,6 +4,7 @@
 #include <memory>
 #include <set>
 
+#include "package/contents.h"
 #include "package/format.h"
 #include "rt/team.h"
 
@@ -11,24 +12,26 @@ namespace lazuli::package {
 
 class File {
  public:
-  // Maps it, and reads its index.
-  explicit File(std::string path);
+  // Reads its index.
+  File(std::string path, Access access);
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] int64_t bytes() const { return bytes_; }
+  [[nodiscard]] int64_t bytes() const { return contents_->bytes(); }
   [[nodiscard]] const Index& index() const { return index_; }
+  // Of a blob that check_data has read.
   [[nodiscard]] const char* data(int32_t blob) const {
-    return mapping_.get() + index_.blobs[blob].offset;
+    return contents_->data() + index_.blobs[blob].offset;
   }
 
   [[nodiscard]] Code code(const Variant& variant) const;
-  // Compares the weights and the state that the code uses with their checksums.
+  // Reads the weights and the state that the code uses, and compares them with their checksums.
   void check_data(const Code& code, rt::Crew& crew, int threads) const;
+  // Nothing more can be read afterwards.
+  void close() const { contents_->seal(); }
 
   void require(bool holds, const char* fault) const;
 
  private:
-  void map();
   [[nodiscard]] Blob read_header() const;
   void check_index(const Blob& own) const;
   void check_schedule(const Schedule& schedule, const Code& code) const;
@@ -36,8 +39,7 @@ class File {
   [[nodiscard]] T read(const Blob& blob) const;
 
   std::string path_;
-  int64_t bytes_ = 0;
-  std::shared_ptr<char> mapping_;
+  std::unique_ptr<Contents> contents_;
   Index index_;
 };
 

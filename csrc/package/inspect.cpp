@@ -43,7 +43,7 @@ std::string variant_text(const File& file, const Variant& variant, rt::Crew& cre
 }  // namespace
 
 std::string inspect(const std::string& path) {
-  const File file(path);
+  const File file(path, Access::Sample);
   std::string text = str(path, ": a Lazuli package of format ", kFormat, ", ",
                          size_text(static_cast<double>(file.bytes())), "\nsignatures\n");
   for (const Signature& signature : file.index().signatures) {

@@ -6,7 +6,6 @@
 
 #include "package/failure.h"
 #include "package/processor.h"
-#include "package/tensors.h"
 
 namespace lazuli::package {
 namespace {
@@ -32,10 +31,10 @@ std::shared_ptr<char> zeros(int64_t bytes) {
 
 }  // namespace
 
-Model::Listing::Listing(const Signature& signature) {
+Model::Listing::Listing(const Signature& signature, ListedStrides& strides) {
   for (const auto* ports : {&signature.inputs, &signature.outputs}) {
     for (const Port& port : *ports) {
-      tensors.push_back(tensor_for(port));
+      tensors.push_back(strides.tensor_for(port));
       names.push_back(port.name.c_str());
       written.push_back(port.written ? 1 : 0);
     }
@@ -45,9 +44,10 @@ Model::Listing::Listing(const Signature& signature) {
           names.data(), names.data() + inputs,     written.data(), signature.structure.c_str()};
 }
 
-Model::Model(const std::string& path, rt::Crew& crew)
-    : file(path), variant(best_variant(file)), code_(file.code(variant)) {
+Model::Model(const std::string& path, Access access, rt::Crew& crew)
+    : file(path, access), variant(best_variant(file)), code_(file.code(variant)) {
   file.check_data(code_, crew, default_threads());
+  file.close();
   std::vector<rt::Code> kernels(code_.images.size());
   std::ranges::transform(code_.images, kernels.begin(), rt::load);
   for (const Schedule& schedule : code_.schedules) {
@@ -58,7 +58,8 @@ Model::Model(const std::string& path, rt::Crew& crew)
       loaded.weights.emplace_back(std::shared_ptr<char>(), panels);  // The file owns them.
     }
   }
-  for (const Signature& signature : file.index().signatures) listings_.emplace_back(signature);
+  for (const Signature& signature : file.index().signatures)
+    listings_.emplace_back(signature, strides_);
 }
 
 int Model::default_threads() const { return std::min(file.index().threads, usable_cores()); }
@@ -83,7 +84,8 @@ const Model::Loaded& Model::schedule_for(int signature, int threads) const {
   return *best;
 }
 
-Instance::Instance(const std::string& path) : model_(std::make_shared<Model>(path, crew_)) {
+Instance::Instance(const std::string& path, Access access)
+    : model_(std::make_shared<Model>(path, access, crew_)) {
   reset();
 }
 
@@ -116,14 +118,8 @@ void Instance::run(std::span<const DLTensor> inputs, std::span<const DLTensor> o
     throw Failure(LAZULI_BAD_ARGUMENT, "for these inputs the outputs are ",
                   text_of(signature.outputs), ", not ", text_of(outputs));
   }
-  std::vector<Dense> given;
-  given.reserve(inputs.size() + outputs.size());
-  for (int i = 0; i < length(inputs); ++i)
-    given.emplace_back(inputs[i], signature.inputs[i]).copy_in();
-  for (int i = 0; i < length(outputs); ++i) given.emplace_back(outputs[i], signature.outputs[i]);
-  for (int i = 0; i < length(given); ++i) {
-    for (int j = 0; j < i; ++j) given[i].require_apart_from(given[j]);
-  }
+  const std::vector<Dense> given =
+      dense_arguments(inputs, outputs, signature, model_->listed_strides());
 
   const int threads = threads_;
   const Model::Loaded& loaded = model_->schedule_for(number, threads);

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "package/file.h"
+#include "package/tensors.h"
 #include "package/threads.h"
 #include "rt/run.h"
 
@@ -22,7 +23,7 @@ class Model {
   };
 
   // Takes the first variant that this machine can run. The crew helps to check its weights.
-  Model(const std::string& path, rt::Crew& crew);
+  Model(const std::string& path, Access access, rt::Crew& crew);
 
   [[nodiscard]] int default_threads() const;
   // Throws a Failure that lists the signatures.
@@ -33,13 +34,15 @@ class Model {
     return listings_[signature].view;
   }
 
+  [[nodiscard]] const ListedStrides& listed_strides() const { return strides_; }
+
   const File file;
   const Variant& variant;
 
  private:
   // A signature as the C interface shows it.
   struct Listing {
-    explicit Listing(const Signature& signature);
+    Listing(const Signature& signature, ListedStrides& strides);
 
     std::vector<DLTensor> tensors;
     std::vector<const char*> names;
@@ -49,12 +52,13 @@ class Model {
 
   const Code code_;
   std::vector<Loaded> loaded_;
+  ListedStrides strides_;
   std::deque<Listing> listings_;
 };
 
 class Instance {
  public:
-  explicit Instance(const std::string& path);
+  Instance(const std::string& path, Access access);
   explicit Instance(const std::shared_ptr<const Model>& shared);
 
   [[nodiscard]] const std::shared_ptr<const Model>& model() const { return model_; }

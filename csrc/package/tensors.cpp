@@ -22,21 +22,23 @@ std::string type_text(const DLTensor& tensor) {
   return str(name, "[", join(shape_of(tensor), ", "), "]");
 }
 
-bool is_row_major(const Words& shape, const int64_t* strides) {
-  if (strides == nullptr) return true;
-  for (int64_t dim = length(shape) - 1, step = 1; dim >= 0; step *= shape[dim--]) {
-    if (shape[dim] > 1 && strides[dim] != step) return false;
-  }
-  return true;
-}
-
-}  // namespace
-
 DLTensor tensor_for(const Port& port) {
   return {.device = {kDLCPU, 0},
           .ndim = length(port.shape),
           .dtype = {port.code, port.bits, 1},
           .shape = const_cast<int64_t*>(port.shape.data())};
+}
+
+}  // namespace
+
+DLTensor ListedStrides::tensor_for(const Port& port) {
+  Words strides(std::max<size_t>(port.shape.size(), 1), 1);
+  for (int dim = length(port.shape) - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(port.shape[dim], 1);
+  DLTensor tensor = package::tensor_for(port);
+  tensor.strides = strides.data();
+  strides_[tensor.strides] = std::move(strides);
+  return tensor;
 }
 
 bool fit(std::span<const DLTensor> tensors, std::span<const Port> ports) {
@@ -58,8 +60,8 @@ std::string text_of(std::span<const DLTensor> tensors) {
   return "(" + join(parts, ", ") + ")";
 }
 
-Dense::Dense(const DLTensor& tensor, const Port& port)
-    : port_(port), strides_(tensor.strides), first_(static_cast<char*>(tensor.data)) {
+Dense::Dense(const DLTensor& tensor, const int64_t* strides, const Port& port)
+    : port_(port), first_(static_cast<char*>(tensor.data)) {
   // A caller's value may lie outside the enumeration.
   int32_t device = 0;
   std::memcpy(&device, &tensor.device.device_type, sizeof(device));
@@ -67,44 +69,124 @@ Dense::Dense(const DLTensor& tensor, const Port& port)
   if (port.bytes() == 0) return;
   if (first_ == nullptr) throw Failure(LAZULI_BAD_ARGUMENT, port.name, " has no data");
   first_ += tensor.byte_offset;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(first_) % (port.bits / 8) == 0;
-  if (is_aligned && is_row_major(port.shape, strides_)) return;
-  for (int dim = 0; port.written && strides_ != nullptr && dim < length(port.shape); ++dim) {
-    if (port.shape[dim] > 1 && strides_[dim] == 0)
-      throw Failure(LAZULI_BAD_ARGUMENT, port.name, " is written, so it cannot have a stride of 0");
+  const int64_t element = port.bits / 8;
+  run_bytes_ = element;
+  begin_ = end_ = reinterpret_cast<uintptr_t>(first_);
+  for (int dim = length(port.shape) - 1; dim >= 0; --dim) {
+    const int64_t size = port.shape[dim];
+    if (size == 1) continue;
+    const int64_t step = strides == nullptr ? run_bytes_ : strides[dim] * element;
+    if (outer_.empty() && step == run_bytes_) {
+      run_bytes_ *= size;
+    } else {
+      outer_.insert(outer_.begin(), {size, step});
+      (step < 0 ? begin_ : end_) += (size - 1) * step;
+    }
+  }
+  end_ += run_bytes_;
+  if (outer_.empty() && begin_ % element == 0) return;
+  if (port.written && overlaps_itself()) {
+    throw Failure(LAZULI_BAD_ARGUMENT, port.name,
+                  " is written, so its elements cannot overlap, as they do with a stride of 0");
   }
   copy_ = memory::block(port.bytes());
 }
 
+template <class Visit>
+void Dense::for_each_run(const Visit& visit, char* from, int dim) const {
+  if (outer_.empty()) return visit(from);
+  const auto [size, step] = outer_[dim];
+  if (dim + 1 == length(outer_)) {
+    for (int64_t i = 0; i < size; ++i) visit(from + i * step);
+  } else {
+    for (int64_t i = 0; i < size; ++i) for_each_run(visit, from + i * step, dim + 1);
+  }
+}
+
+template <bool Inward>
+void Dense::copy() const {
+  const auto runs_of = [&](auto bytes) {
+    char* dense = copy_.get();
+    for_each_run(
+        [&dense, bytes](char* run) {
+          std::memcpy(Inward ? dense : run, Inward ? run : dense, bytes);
+          dense += bytes;
+        },
+        first_);
+  };
+  // A transposed tensor's runs are single elements, each of which is worth no call.
+  switch (run_bytes_) {
+    case 1: return runs_of(std::integral_constant<size_t, 1>());
+    case 2: return runs_of(std::integral_constant<size_t, 2>());
+    case 4: return runs_of(std::integral_constant<size_t, 4>());
+    case 8: return runs_of(std::integral_constant<size_t, 8>());
+    default: return runs_of(run_bytes_);
+  }
+}
+
 void Dense::copy_in() const {
-  if (copy_) copy(0, first_, copy_.get(), true);
+  if (copy_) copy<true>();
 }
 
 void Dense::copy_out() const {
-  if (copy_ && port_.written) copy(0, first_, copy_.get(), false);
+  if (copy_ && port_.written) copy<false>();
 }
 
-void Dense::copy(int dim, char* strided, char* dense, bool inward) const {
-  const int64_t element = port_.bits / 8;
-  const DimsRef rest = DimsRef(port_.shape).subspan(dim);
-  const int64_t bytes = product(rest) * element;
-  if (strides_ == nullptr || rest.empty() || (rest.size() == 1 && strides_[dim] == 1)) {
-    std::memcpy(inward ? dense : strided, inward ? strided : dense, bytes);
-    return;
-  }
-  const int64_t step = bytes / rest[0];
-  for (int64_t i = 0; i < rest[0]; ++i)
-    copy(dim + 1, strided + i * strides_[dim] * element, dense + i * step, inward);
+std::vector<uintptr_t> Dense::sorted_runs() const {
+  std::vector<uintptr_t> runs;
+  for_each_run([&](char* run) { runs.push_back(reinterpret_cast<uintptr_t>(run)); }, first_);
+  std::ranges::sort(runs);
+  return runs;
 }
 
-void Dense::require_apart_from(const Dense& other) const {
-  if (!port_.written && !other.port_.written) return;
-  const auto mine = reinterpret_cast<uintptr_t>(data());
-  const auto theirs = reinterpret_cast<uintptr_t>(other.data());
-  if (std::max(mine, theirs) < std::min(mine + port_.bytes(), theirs + other.port_.bytes())) {
-    throw Failure(LAZULI_BAD_ARGUMENT, other.port_.name, " and ", port_.name,
-                  " overlap, and the model writes to one of them");
+bool Dense::overlaps_itself() const {
+  // Usually each dimension steps over all that the shorter ones reach.
+  std::vector<Dimension> dimensions = outer_;
+  std::ranges::sort(dimensions, {}, [](const Dimension& d) { return std::abs(d.step); });
+  int64_t reach = run_bytes_;
+  bool is_nested = true;
+  for (const auto [size, step] : dimensions) {
+    is_nested = is_nested && std::abs(step) >= reach;
+    reach += (size - 1) * std::abs(step);
   }
+  if (is_nested) return false;
+  const std::vector<uintptr_t> runs = sorted_runs();
+  const auto touch = [&](uintptr_t run, uintptr_t next) { return run + run_bytes_ > next; };
+  return std::ranges::adjacent_find(runs, touch) != runs.end();
+}
+
+bool Dense::overlaps(const Dense& other) const {
+  if (std::max(begin_, other.begin_) >= std::min(end_, other.end_)) return false;
+  // Columns of one matrix lie between each other, and share nothing.
+  const std::vector<uintptr_t> theirs = other.sorted_runs();
+  auto next = theirs.begin();
+  for (const uintptr_t run : sorted_runs()) {
+    while (next != theirs.end() && *next + other.run_bytes_ <= run) ++next;
+    if (next != theirs.end() && *next < run + run_bytes_) return true;
+  }
+  return false;
+}
+
+std::vector<Dense> dense_arguments(std::span<const DLTensor> inputs,
+                                   std::span<const DLTensor> outputs, const Signature& signature,
+                                   const ListedStrides& listed) {
+  std::vector<Dense> given;
+  given.reserve(inputs.size() + outputs.size());
+  const auto add = [&](const DLTensor& tensor, const Port& port, bool is_output) {
+    const Dense& added = given.emplace_back(tensor, listed.own_strides(tensor), port);
+    for (const Dense& earlier : std::span(given).first(given.size() - 1)) {
+      // An output may take the place of an input that is only read, if a copy comes between them.
+      const bool spoils = is_output ? !added.is_copy() && !earlier.is_copy() : port.written;
+      if ((spoils || earlier.port().written) && added.overlaps(earlier)) {
+        throw Failure(LAZULI_BAD_ARGUMENT, earlier.port().name, " and ", port.name,
+                      " overlap, and the model writes to one of them");
+      }
+    }
+    if (!is_output) added.copy_in();
+  };
+  for (int i = 0; i < length(inputs); ++i) add(inputs[i], signature.inputs[i], false);
+  for (int i = 0; i < length(outputs); ++i) add(outputs[i], signature.outputs[i], true);
+  return given;
 }
 
 }  // namespace lazuli::package

@@ -3,13 +3,26 @@
 
 #include <lazuli.h>
 
+#include <map>
+
 #include "base/memory.h"
 #include "package/format.h"
 
 namespace lazuli::package {
 
-// With no data. It points into the port.
-DLTensor tensor_for(const Port& port);
+// The strides of the tensors that a model's signatures show.
+class ListedStrides {
+ public:
+  // Row-major, with no data. It points into the port, and into this.
+  DLTensor tensor_for(const Port& port);
+  // Null if the tensor has these strides: its caller may have copied it and given it another shape.
+  [[nodiscard]] const int64_t* own_strides(const DLTensor& tensor) const {
+    return strides_.contains(tensor.strides) ? nullptr : tensor.strides;
+  }
+
+ private:
+  std::map<const int64_t*, Words> strides_;
+};
 
 // Throws a Failure if one is not even a description of a tensor.
 bool fit(std::span<const DLTensor> tensors, std::span<const Port> ports);
@@ -23,22 +36,42 @@ std::string text_of(std::span<const DLTensor> tensors);
 class Dense {
  public:
   // It has to fit the port. Throws a Failure if its memory cannot be used.
-  Dense(const DLTensor& tensor, const Port& port);
+  Dense(const DLTensor& tensor, const int64_t* strides, const Port& port);
 
   [[nodiscard]] char* data() const { return copy_ ? copy_.get() : first_; }
+  [[nodiscard]] const Port& port() const { return port_; }
+  [[nodiscard]] bool is_copy() const { return copy_ != nullptr; }
   void copy_in() const;
   void copy_out() const;
 
-  // Throws a Failure if one is written in place and the other lies in the same memory.
-  void require_apart_from(const Dense& other) const;
+  // Whether they have a byte in common, in the caller's memory.
+  [[nodiscard]] bool overlaps(const Dense& other) const;
 
  private:
-  void copy(int dim, char* strided, char* dense, bool inward) const;
+  // Calls `visit` with the start of each run of adjacent elements, in row-major order.
+  template <class Visit>
+  void for_each_run(const Visit& visit, char* from, int dim = 0) const;
+  template <bool Inward>
+  void copy() const;
+  [[nodiscard]] std::vector<uintptr_t> sorted_runs() const;
+  [[nodiscard]] bool overlaps_itself() const;
 
   const Port& port_;
-  const int64_t* strides_;
   char* first_;
+  // The dimensions that count the runs. A step is in bytes.
+  struct Dimension {
+    int64_t size, step;
+  };
+  std::vector<Dimension> outer_;
+  int64_t run_bytes_ = 0;
+  uintptr_t begin_ = 0, end_ = 0;  // All its bytes lie between them.
   memory::Block copy_;
 };
+
+// The inputs, copied in, and then the outputs. They have to fit the signature. Throws a Failure if
+// they share memory in a way that a run would get wrong.
+std::vector<Dense> dense_arguments(std::span<const DLTensor> inputs,
+                                   std::span<const DLTensor> outputs, const Signature& signature,
+                                   const ListedStrides& listed);
 
 }  // namespace lazuli::package

@@ -1,11 +1,11 @@
 #include "package/threads.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <thread>
+
+#include "package/forks.h"
 
 namespace lazuli::package {
 
@@ -36,7 +36,7 @@ class Threads::Pool {
     }
   }
 
-  const pid_t process = getpid();
+  const int64_t depth = fork_depth();
 
  private:
   enum Status : uint8_t { Idle, Called, Working, Dismissed };
@@ -89,7 +89,7 @@ Threads::~Threads() { forget_after_fork(); }
 
 // A child has the pool without its threads, so it can neither use nor destroy that.
 void Threads::forget_after_fork() {
-  if (pool_ && pool_->process != getpid()) {
+  if (pool_ && pool_->depth != fork_depth()) {
     [[maybe_unused]] const Pool* abandoned = pool_.release();
   }
 }

@@ -75,6 +75,9 @@ def package(
     write(model, examples, path, targets, threads)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Opens a package. It holds machine code, so trust it as you would a shared library."""
-    return Model._open(path, TorchArrays(), threads)
+def load(path: str | os.PathLike[str], *, threads: int | None = None, map: bool = False) -> Model:
+    """Opens a package. It holds machine code, so trust it as you would a shared library.
+
+    With `map`, processes share its weights, and the file must not be written while it is open.
+    """
+    return Model._open(path, TorchArrays(), threads, map)

@@ -8,6 +8,9 @@ from lazuli_runtime._model import Model, NumPyArrays, Signature, TensorType
 __all__ = ["Model", "OperandError", "Signature", "TensorType", "inspect", "load", "prefix"]
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Opens a package. It holds machine code, so trust it as you would a shared library."""
-    return Model._open(path, NumPyArrays(), threads)
+def load(path: str | os.PathLike[str], *, threads: int | None = None, map: bool = False) -> Model:
+    """Opens a package. It holds machine code, so trust it as you would a shared library.
+
+    With `map`, processes share its weights, and the file must not be written while it is open.
+    """
+    return Model._open(path, NumPyArrays(), threads, map)

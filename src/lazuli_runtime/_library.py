@@ -6,6 +6,8 @@ import os
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_void_p
 from typing import Any
 
+from lazuli_runtime import _installed
+
 
 class OperandError(IndexError, RuntimeError):
     """An index is out of range, or an integer divisor is 0. Eager raises one or the other base."""
@@ -45,6 +47,7 @@ _STATUS = ctypes.c_uint
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "open": (_STATUS, c_char_p, POINTER(c_void_p)),
+    "open_mapped": (_STATUS, c_char_p, POINTER(c_void_p)),
     "new_instance": (_STATUS, c_void_p, POINTER(c_void_p)),
     "close": (None, c_void_p),
     "signature_count": (c_int32, c_void_p),
@@ -62,8 +65,6 @@ _SYSTEM_ERROR = 6
 
 def prefix() -> str:
     """The folder whose `lib` and `include` hold the C runtime, for CMake and pkg-config."""
-    from lazuli_runtime import _installed
-
     return os.path.dirname(_installed.__file__)
 
 

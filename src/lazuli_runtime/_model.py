@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import itertools
 import json
 import operator
 import os
@@ -41,13 +42,17 @@ class Arrays(Protocol):
     kind: Any
 
     def dtype_name(self, array: Any) -> str: ...
-    def dense(self, array: Any) -> Any:
-        """The array itself, if it is row-major in host memory; otherwise such a copy."""
+    def on_host(self, array: Any) -> Any:
+        """The array itself, if DLPack can describe it in host memory; otherwise such a copy."""
 
     def address(self, array: Any) -> int: ...
+    def strides(self, array: Any) -> Sequence[int] | None:
+        """In elements; None if it is row-major."""
+
+    def overlap(self, first: Any, second: Any) -> bool: ...
     def empty(self, like: TensorType) -> Any: ...
     def check_writable(self, array: Any, name: str) -> None: ...
-    def write_back(self, array: Any, dense: Any) -> None: ...
+    def write_back(self, array: Any, written: Any) -> None: ...
 
 
 @functools.cache
@@ -61,11 +66,19 @@ class NumPyArrays:
     def dtype_name(self, array: Any) -> str:
         return _numpy_name(array.dtype)
 
-    def dense(self, array: Any) -> Any:
-        return np.asarray(array, order="C")
+    def on_host(self, array: Any) -> Any:
+        # A field of a structured array may step by a fraction of its elements.
+        is_whole = array.flags.c_contiguous or all(s % array.itemsize == 0 for s in array.strides)
+        return np.asarray(array, order="K" if is_whole else "C")
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
+
+    def strides(self, array: Any) -> Sequence[int] | None:
+        return None if array.flags.c_contiguous else [s // array.itemsize for s in array.strides]
+
+    def overlap(self, first: Any, second: Any) -> bool:
+        return np.shares_memory(first, second)
 
     def empty(self, like: TensorType) -> Any:
         if like.dtype == "bfloat16":
@@ -76,8 +89,9 @@ class NumPyArrays:
         if not (isinstance(array, np.ndarray) and array.flags.writeable):
             raise ValueError(f"the model writes to {name}, which is read-only")
 
-    def write_back(self, array: Any, dense: Any) -> None:
-        np.copyto(array, dense)
+    def write_back(self, array: Any, written: Any) -> None:
+        if written is not array:
+            np.copyto(array, written)
 
 
 def _types_of(tensors: Any, names: Any, count: int) -> tuple[TensorType, ...]:
@@ -137,12 +151,43 @@ def _given_text(value: Any, arrays: Arrays) -> str:
     )
 
 
+def _point_at(values: Sequence[Any], tensors: Any, arrays: Arrays) -> None:
+    for i, value in enumerate(values):
+        tensor, strides = tensors[i], arrays.strides(value)
+        tensor.data = arrays.address(value)
+        tensor.strides = strides and (ctypes.c_int64 * len(strides))(*strides)
+
+
+def _require_apart(
+    given: Sequence[Any], inputs: Sequence[Any], entry: _Entry, arrays: Arrays
+) -> None:
+    """The runtime checks what it is given, but cannot know where a copy came from."""
+    for i, j in itertools.product(entry.written, range(len(given))):
+        has_copy = inputs[i] is not given[i] or inputs[j] is not given[j]
+        if i != j and has_copy and arrays.overlap(given[i], given[j]):
+            names = " and ".join(entry.signature.inputs[k].name for k in sorted((i, j)))
+            raise ValueError(f"{names} overlap, and the model writes to one of them")
+
+
+_MODELS = weakref.WeakSet["Model"]()
+
+
+def _renew_locks() -> None:
+    """A child lacks the threads that held them. The runtime has let their calls finish."""
+    for model in _MODELS:
+        model._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 class Model:
     """An instance of a package. It runs one call at a time, on threads of its own."""
 
     def __init__(self, handle: ctypes.c_void_p, arrays: Arrays) -> None:
         runtime = library()
         self._handle, self._arrays, self._lock = handle, arrays, threading.Lock()
+        _MODELS.add(self)
         self._close = weakref.finalize(self, runtime.lazuli_close, handle)
         self._close.atexit = False  # A daemon thread may still be running it.
         self._entries = [
@@ -153,9 +198,11 @@ class Model:
         self.target: str = runtime.lazuli_target(handle).decode()
 
     @classmethod
-    def _open(cls, path: str | os.PathLike[str], arrays: Arrays, threads: int | None) -> Self:
+    def _open(
+        cls, path: str | os.PathLike[str], arrays: Arrays, threads: int | None, map: bool
+    ) -> Self:
         handle = ctypes.c_void_p()
-        library().lazuli_open(c_path(path), handle)
+        (library().lazuli_open_mapped if map else library().lazuli_open)(c_path(path), handle)
         model = cls(handle, arrays)
         if threads is not None:
             model.threads = threads
@@ -175,13 +222,14 @@ class Model:
             )
         for i in entry.written:
             arrays.check_writable(given[i], entry.signature.inputs[i].name)
-        inputs = [arrays.dense(array) for array in given]
+        inputs = [arrays.on_host(array) for array in given]
+        _require_apart(given, inputs, entry, arrays)
         outputs = [arrays.empty(like) for like in entry.signature.outputs]
         with self._lock:
             handle = self._open_handle()
-            for tensors, values in ((entry.inputs, inputs), (entry.outputs, outputs)):
-                for i, value in enumerate(values):
-                    tensors[i].data = arrays.address(value)
+            _point_at(inputs, entry.inputs, arrays)
+            for i, output in enumerate(outputs):
+                entry.outputs[i].data = arrays.address(output)
             library().lazuli_run(handle, entry.inputs, len(inputs), entry.outputs, len(outputs))
         for i in entry.written:
             arrays.write_back(given[i], inputs[i])

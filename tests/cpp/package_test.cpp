@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "package/file.h"
+#include "package/quota.h"
 #include "plan/serialize.h"
 
 namespace lazuli::package {
@@ -101,6 +102,71 @@ TEST(Package, NamesWhatIsWrongWithACall) {
   EXPECT_EQ(lazuli_run(model.get(), nullptr, 1, nullptr, 0), LAZULI_BAD_ARGUMENT);
   EXPECT_EQ(lazuli_run(nullptr, nullptr, 0, nullptr, 0), LAZULI_BAD_ARGUMENT);
   EXPECT_EQ(lazuli_open(nullptr, nullptr), LAZULI_BAD_ARGUMENT);
+}
+
+TEST(Package, ListsRowMajorStrides) {
+  const Model model = opened();
+  const lazuli_signature& signature = *lazuli_signature_at(model.get(), 0);
+  const int64_t* strides = signature.inputs[0].strides;
+  EXPECT_EQ(Words(strides, strides + 2), (Words{24, 1}));
+  for (const DLTensor& output : std::span(signature.outputs, signature.output_count))
+    EXPECT_EQ(output.strides[std::max(output.ndim - 1, 0)], 1);
+
+  // As when a caller copies one signature's tensor, and gives it the shape of another's.
+  Call plain(model.get());
+  ASSERT_EQ(plain(model.get()), LAZULI_OK);
+  ASSERT_EQ(lazuli_reset(model.get()), LAZULI_OK);
+  Call reshaped(model.get());
+  reshaped.outputs[0].strides = signature.inputs[0].strides;
+  reshaped.outputs.back().strides = nullptr;
+  ASSERT_EQ(reshaped(model.get()), LAZULI_OK);
+  EXPECT_EQ(reshaped.results, plain.results);
+}
+
+std::optional<double> quota_given(const std::map<std::string, std::string>& files) {
+  const std::string root = testing::TempDir() + "lazuli_groups_" + std::to_string(getpid());
+  for (const auto& [name, text] : files) {
+    std::filesystem::create_directories(std::filesystem::path(root + name).parent_path());
+    std::ofstream(root + name) << text << "\n";
+  }
+  const std::optional<double> quota = cpu_quota(root);
+  std::filesystem::remove_all(root);
+  return quota;
+}
+
+TEST(Quota, IsTheLeastOfAGroupAndThoseAboveIt) {
+  std::map<std::string, std::string> files{
+      {"/proc/self/mountinfo",
+       "20 1 8:1 / / rw - ext4 /dev/sda1 rw\n30 20 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw"},
+      {"/proc/self/cgroup", "0::/pod/box"},
+      {"/cg/pod/box/cpu.max", "max 100000"},
+      {"/cg/other/cpu.max", "1000 100000"}};
+  EXPECT_EQ(quota_given(files), std::nullopt);
+  files["/cg/pod/cpu.max"] = "250000 100000";
+  EXPECT_EQ(quota_given(files), 2.5);
+  files["/cg/pod/box/cpu.max"] = "25000 50000";
+  EXPECT_EQ(quota_given(files), 0.5);
+  files["/proc/self/cgroup"] = "0::/";  // In a namespace of its own.
+  files["/cg/cpu.max"] = "300000 100000";
+  EXPECT_EQ(quota_given(files), 3);
+  EXPECT_EQ(quota_given({}), std::nullopt);
+}
+
+TEST(Quota, IsFoundInVersion1UnderAMountOfOneGroup) {
+  std::map<std::string, std::string> files{
+      {"/proc/self/mountinfo",
+       "31 20 0:27 /a\\134b /cg/set rw - cgroup cgroup rw,cpuset\n"
+       "32 20 0:28 /a\\134b /cg/c\\040pu rw master:9 - cgroup cgroup rw,cpu,cpuacct\n"
+       "33 20 0:29 / /cg/unified rw - cgroup2 cgroup2 rw"},
+      {"/proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/a\\b/job\n0::/"},
+      {"/cg/c pu/job/cpu.cfs_quota_us", "-1"},
+      {"/cg/c pu/job/cpu.cfs_period_us", "100000"}};
+  EXPECT_EQ(quota_given(files), std::nullopt);
+  files["/cg/c pu/cpu.cfs_quota_us"] = "400000";
+  files["/cg/c pu/cpu.cfs_period_us"] = "100000";
+  EXPECT_EQ(quota_given(files), 4);
+  files["/cg/c pu/job/cpu.cfs_quota_us"] = "150000";
+  EXPECT_EQ(quota_given(files), 1.5);
 }
 
 TEST(Threads, RunInstancesOfAPackageAtOnce) {
@@ -210,7 +276,7 @@ class Forger {
     }
   }
 
-  const File file_{kKept};
+  const File file_{kKept, Access::Map};
   std::mt19937_64 random_;
 };
 

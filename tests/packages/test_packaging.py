@@ -21,26 +21,6 @@ from support.compare import assert_same, printed, run_python
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
-@pytest.fixture
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.lazuli"
-
-
-@pytest.fixture
-def packaged(path):
-    def make(model, *examples, **options):
-        lazuli.package(model, examples, path, **options)
-        return lazuli.load(path)
-
-    return make
-
-
 def mlp(width=64):
     return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)).eval()
 
@@ -349,13 +329,6 @@ def test_bad_arguments_to_package_are_named(path):
         with pytest.raises(error, match=message):
             lazuli.package(*arguments, **options)
     assert os.listdir(path.parent) == []
-
-
-def test_a_loaded_file_may_be_replaced(packaged):
-    x, first, second = torch.randn(9, 64), mlp(), mlp()
-    assert_same(
-        [m(x) for m in [packaged(first, (x,)), packaged(second, (x,))]], [first(x), second(x)]
-    )
 
 
 def test_instances_run_at_once_and_end_their_threads(packaged):

@@ -13,7 +13,7 @@ _BURST_SECONDS = 0.25
 
 
 def _package(library: Any, folder: str, threads: int) -> Callable[[dict[str, Any]], Any]:
-    return library.load(f"{folder}/model.lazuli", threads=threads)
+    return library.load(f"{folder}/model.lazuli", threads=threads, map=True)
 
 
 def _onnx(library: Any, folder: str, threads: int) -> Callable[[dict[str, Any]], Any]:

@@ -1,8 +1,7 @@
-"""`lazuli.package`: checks its arguments, and replaces the file only once the new one is whole."""
+"""`lazuli.package`: checks its arguments, traces the examples, and writes the file."""
 
 import operator
 import os
-import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.export import ExportedProgram
 from _lazuli import _C
 from _lazuli.packages.calls import Call, callable_of
 from _lazuli.packages.examples import traced_examples
+from _lazuli.packages.files import replacing
 
 _MOST_THREADS = 1024  # As the runtime allows.
 
@@ -71,22 +71,8 @@ def write(
         raise ValueError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
     function = callable_of(model)
     calls = _distinct_calls(function, _arguments_in(examples, model))
-    final = os.path.realpath(os.fsdecode(path))
-    if os.path.exists(final) and not os.path.isfile(final):
-        raise ValueError(f"cannot write a package to {final}, which is not a regular file")
-    # A running process may have the old file mapped, so that is never written.
-    partial = os.path.join(os.path.dirname(final), f".lazuli-{secrets.token_hex(8)}")
-    try:
-        file = open(partial, "x+b")  # noqa: SIM115
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, final) from None
-    try:
-        with file:
-            graphs, held = traced_examples(function, calls)
-            memory = [(name, tensor.data_ptr(), tensor.nbytes) for name, tensor in held]
-            if cause := _C.write_package(file.fileno(), graphs, memory, names, threads):
-                raise OSError(cause, os.strerror(cause), final)
-        os.replace(partial, final)
-    except BaseException:
-        os.unlink(partial)
-        raise
+    with replacing(path) as file:
+        graphs, held = traced_examples(function, calls)
+        memory = [(name, tensor.data_ptr(), tensor.nbytes) for name, tensor in held]
+        if cause := _C.write_package(file.fileno(), graphs, memory, names, threads):
+            raise OSError(cause, os.strerror(cause), os.fsdecode(path))

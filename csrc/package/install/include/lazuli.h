@@ -1,5 +1,6 @@
 /* Runs a model that lazuli.package has compiled. A package holds machine code: trust it as you
- * would a shared library. Every function may be called from any thread. */
+ * would a shared library. Every function may be called from any thread. A fork waits for the calls
+ * that are under way, and its child may go on using every instance. */
 #ifndef LAZULI_H
 #define LAZULI_H
 
@@ -52,7 +53,8 @@ typedef enum {
 /* An instance of a package, with its own threads and state. It runs one call at a time. */
 typedef struct lazuli_model lazuli_model;
 
-/* One set of shapes that a package takes. Its tensors have no data: copy one, and set that. */
+/* One set of shapes that a package takes. Its tensors are row-major, with strides that say so, and
+ * have no data: copy one, and set that. */
 typedef struct {
   int32_t input_count, output_count;
   const DLTensor* inputs;
@@ -69,8 +71,11 @@ typedef struct {
 /* Why the calling thread's last call failed. It is valid until the next one fails. */
 const char* lazuli_last_error(void);
 
-/* Maps the file, and checks it. While it is open it may be replaced, but not written. */
+/* Reads the file, and checks it. Whatever happens to the file afterwards changes nothing. */
 lazuli_status lazuli_open(const char* path, lazuli_model** model);
+/* Maps the weights instead, so that processes share them, and unused ones take no memory. While it
+ * is open the file may be renamed over or removed, but must not be written or truncated. */
+lazuli_status lazuli_open_mapped(const char* path, lazuli_model** model);
 /* Another instance on the same weights and kernels, with the state that was packaged. */
 lazuli_status lazuli_new_instance(const lazuli_model* model, lazuli_model** instance);
 /* No other call may be using the instance. NULL is allowed. */
@@ -86,7 +91,8 @@ lazuli_status lazuli_find_signature(const lazuli_model* model, const DLTensor* i
                                     int32_t input_count, int32_t* number);
 
 /* Writes the outputs, into the caller's memory. Any strides will do, but others than row-major cost
- * a copy. After a failure the state and the inputs are as they were. */
+ * a copy. A tensor that is written must not overlap another, or itself. After a failure the state
+ * and the inputs are as they were. */
 lazuli_status lazuli_run(lazuli_model* model, const DLTensor* inputs, int32_t input_count,
                          const DLTensor* outputs, int32_t output_count);
 /* Returns the buffers that the model writes to the values that were packaged. */
