@@ -18,6 +18,8 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
+ERRORS = {"IndexError": IndexError, "RuntimeError": RuntimeError}
+
 
 def refined(artifact: bytes, shapes: Sequence[Sequence[int]]) -> bytes:
     """The module for arguments of these shapes. It raises if they fail one of its assertions."""
@@ -48,12 +50,12 @@ def check(array: np.ndarray, entry: dict[str, Any]) -> None:
 def load(folder: pathlib.Path) -> Callable[..., list[np.ndarray]]:
     manifest = json.loads((folder / "manifest.json").read_text())
     version = manifest["format_version"]
-    if version not in (1, 2):
-        raise ValueError(f"{folder} has format version {version}, not 1 or 2")
+    if version not in (1, 2, 3):
+        raise ValueError(f"{folder} has format version {version}, not 1, 2 or 3")
     jax.config.update("jax_enable_x64", True)
     device = jax.local_devices()[0]
     program = (folder / "program.mlirbc").read_bytes()
-    size_checks = (folder / "sizes.mlirbc").read_bytes() if version == 2 else b""
+    size_checks = (folder / "sizes.mlirbc").read_bytes() if "sizes" in manifest else b""
     stored = np.load(folder / "weights.npz")
     weights = [
         jax.device_put(stored[f"arr_{i}"].view(weight["dtype"]), device)
@@ -63,16 +65,22 @@ def load(folder: pathlib.Path) -> Callable[..., list[np.ndarray]]:
     @functools.lru_cache(64)
     def compiled(*shapes: tuple[int, ...]) -> Any:
         fixed = program
-        if version == 2:
+        if size_checks:
             refined(size_checks, shapes)
             fixed = refined(program, [*(weight.shape for weight in weights), *shapes])
         return device.client.compile_and_load(fixed, [device], xla_client.CompileOptions())
 
     def run(**inputs: np.ndarray) -> list[np.ndarray]:
+        names = [entry["name"] for entry in manifest["inputs"]]
+        if inputs.keys() != set(names):
+            raise TypeError(f"the program takes {names}, not {list(inputs)}")
         for entry in manifest["inputs"]:
             check(inputs[entry["name"]], entry)
-        given = [jax.device_put(inputs[entry["name"]], device) for entry in manifest["inputs"]]
+        given = [jax.device_put(inputs[name], device) for name in names]
         outputs = compiled(*(array.shape for array in given)).execute(weights + given)
+        if "checks" in manifest and (failed := int(outputs.pop())):
+            entry = manifest["checks"][failed - 1]
+            raise ERRORS[entry["error"]](entry["message"])
         return [np.asarray(output) for output in outputs]
 
     return run

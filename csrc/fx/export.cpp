@@ -3,15 +3,40 @@
 
 #include <c10/util/Exception.h>
 
-#include "ir/value.h"
+#include "ir/arithmetic.h"
 #include "passes/passes.h"
 #include "runtime/compile.h"
 #include "stablehlo/emit.h"
 
 namespace lazuli::fx {
+namespace {
 
-std::string export_stablehlo(const Template& graph, const std::vector<View>& inputs,
-                             const std::vector<View>& outputs, const std::vector<int64_t>& values) {
+// StableHLO cannot raise, so the checks become one more output. Returns the origin of each.
+std::vector<int> return_first_failure(ir::Graph& graph) {
+  std::vector<int> origins;
+  std::vector<ir::Id> flags;
+  for (const ir::Node& node : graph.nodes) {
+    if (node.op != ir::Op::Check) continue;
+    const ir::Node& flag = graph[node.operands[0]];
+    if (flag.op == ir::Op::Constant && flag.attrs[0] == 0) continue;
+    origins.push_back(node.origin);
+    flags.push_back(node.operands[0]);
+  }
+  if (flags.empty()) return origins;
+  ir::Value first = ir::constant(graph, ir::DType::I64, 0);
+  for (int i = length(flags); i > 0; --i)
+    first =
+        ir::where(ir::Value(graph, flags[i - 1]), ir::constant(graph, ir::DType::I64, i), first);
+  graph.outputs.push_back({first.id()});
+  return origins;
+}
+
+}  // namespace
+
+std::pair<std::string, std::vector<int>> export_stablehlo(const Template& graph,
+                                                          const std::vector<View>& inputs,
+                                                          const std::vector<View>& outputs,
+                                                          const std::vector<int64_t>& values) {
   std::vector<View> views = inputs;
   views.insert(views.end(), outputs.begin(), outputs.end());
   const trace::Trace trace = graph.bind(values, views);
@@ -34,11 +59,8 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
     results.push_back({value.id()});
   }
   pure.outputs = results;
-  // Nothing could raise, so an index out of range is clamped.
-  const ir::Node passes{ir::Op::Constant, ir::DType::Bool, -1, {}, {}, {0}};
-  std::ranges::replace_if(
-      pure.nodes, [](const ir::Node& n) { return n.op == ir::Op::Check; }, passes);
   passes::optimize(pure, passes::AttentionSupport::off_host());
+  std::vector<int> checks = return_first_failure(pure);
 
   stablehlo::Function function = stablehlo::whole(pure);
   const auto used = std::exchange(function.arguments, {});
@@ -53,8 +75,9 @@ std::string export_stablehlo(const Template& graph, const std::vector<View>& inp
   }
   for (int i = 0; i < length(outputs); ++i)
     function.results[i].shape = outputs[i].bind(values).sizes;
+  if (!checks.empty()) function.results.back().shape = {};
   function.num_params = 0;
-  return emit(pure, function, {runtime::matmul_precision(), trace.params});
+  return {emit(pure, function, {runtime::matmul_precision(), trace.params}), std::move(checks)};
 }
 
 }  // namespace lazuli::fx

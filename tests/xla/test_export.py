@@ -112,6 +112,32 @@ def test_an_export_in_format_2_still_runs_and_checks_its_sizes(tmp_path):
     assert "the program needs rows <= 8, but rows = 9" in failed.stderr
 
 
+def export_lookup(folder, rows):
+    program = export(lookup(), (torch.tensor([2, 0]),), dynamic_shapes=[{0: rows}])
+    lazuli.export_stablehlo(program, folder)
+
+
+def lookup():
+    return nn.Embedding.from_pretrained(torch.arange(6.0).view(3, 2))
+
+
+def check_lookup(folder, scratch):
+    good, bad = torch.tensor([1, 2]), torch.tensor([1, 3])
+    assert manifest_of(folder)["format_version"] == 3
+    assert_same(run_with_jax(folder, {"input": good}, scratch), [lookup()(good)])
+    failed = run_command(*loader_command(folder, {"input": bad}, scratch))
+    assert "IndexError: an index is out of range, in embedding" in failed.stderr
+
+
+def test_checks_on_data_are_written_in_format_3(tmp_path):
+    export_lookup(tmp_path / "model", None)
+    check_lookup(tmp_path / "model", tmp_path)
+
+
+def test_an_export_in_format_3_still_runs_and_checks_its_data(tmp_path):
+    check_lookup(ROOT / "tests/xla/format_3", tmp_path)
+
+
 @pytest.mark.long
 def test_control_flow_on_fixed_sizes_is_written_in_format_1(tmp_path):
     lazuli.export_stablehlo(export(Growing(), (), growing(3)), tmp_path / "model")

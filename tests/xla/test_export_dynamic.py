@@ -182,3 +182,20 @@ def test_a_view_as_a_narrower_or_wider_type():
 
     calls = [[torch.randn(rows, 4)] for rows in (3, 5)]
     check_exported(function, *calls, shapes=({0: torch.export.Dim.DYNAMIC},))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_resizing_picks_eagers_formula_for_each_size(rank):
+    linear = ["linear", "bilinear", "trilinear"][rank - 1]
+
+    def resize(x):
+        options = [{"mode": mode} for mode in ("nearest", "nearest-exact", linear)]
+        options.append({"mode": linear, "align_corners": True})
+        targets = {"scale_factor": 1.3}, {"scale_factor": 2.3}, {"size": 7}
+        return [nn.functional.interpolate(x, **o, **t) for o in options for t in targets]
+
+    # Sides that keep or double their length, and images on either side of eager's limit of 128.
+    sides = [(10, 11, 5), (3, 4, 2), (3, 110, 7)]
+    calls = [[torch.randn(1, 2, *sizes[:rank])] for sizes in sides]
+    check_exported(resize, *calls, shapes=(dict.fromkeys(range(2, 2 + rank), Dim.DYNAMIC),))
+    check_exported(resize, calls[1])

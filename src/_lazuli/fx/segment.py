@@ -94,10 +94,6 @@ class Segment:
         )
         return function.call, numbers
 
-    def stablehlo(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
-        template, views, words = self.bound(inputs, outputs)
-        return _C.export_stablehlo(template, views[0], views[1], words)
-
     def bound(self, *ports: Sequence[Node]) -> tuple[_C.Template, list[list[_C.View]], list[int]]:
         """For known sizes: the template, the views of inputs and outputs, and the terms' values."""
         for node in itertools.chain(*ports):

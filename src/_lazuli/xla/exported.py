@@ -17,6 +17,7 @@ from _lazuli.xla.refine import refined
 
 # Each holds memory of its own, and a server may see any number of shapes.
 _KEPT_EXECUTABLES = 64
+_ERRORS = {"IndexError": IndexError, "RuntimeError": RuntimeError}
 
 
 def described(name: str, tensor: Any) -> dict[str, Any]:
@@ -58,16 +59,20 @@ class Exported:
     weights: dict[str, torch.Tensor]
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
+    # An example of each of the program's results. Those that are constants are not outputs.
+    results: list[Any]
+    # If there are any, the module's last result is the number of the first that failed, or 0.
+    checks: list[dict[str, str]]
     # The dynamic sizes, and a module that takes the inputs and only checks those.
     sizes: list[dict[str, Any]] = field(default_factory=list)
-    checks: str = ""
+    size_checks: str = ""
 
     def _compiler(self) -> Callable[..., Any]:
         """From the shapes of the inputs to an executable."""
         if not self.sizes:
             executable = pjrt.compile(self.text)
             return lambda *shapes: executable
-        checks, program = (pjrt.portable_artifact(text)[0] for text in (self.checks, self.text))
+        checks, program = (pjrt.portable_artifact(t)[0] for t in (self.size_checks, self.text))
 
         @functools.lru_cache(_KEPT_EXECUTABLES)
         def compile_for(*shapes: torch.Size) -> Any:
@@ -88,6 +93,9 @@ class Exported:
                 raise ValueError(f"the program was exported for {self.inputs}, not {given}")
             executable = compile_for(*(tensor.shape for tensor in inputs))
             arrays = executable.execute(weights + list(map(_uploaded, inputs)))
+            if self.checks and (failed := int(arrays.pop())):
+                check = self.checks[failed - 1]
+                raise _ERRORS[check["error"]](check["message"])
             return list(map(_downloaded, arrays))
 
         return run
@@ -95,12 +103,15 @@ class Exported:
     def save(self, folder: str | os.PathLike[str]) -> None:
         artifact, version = pjrt.portable_artifact(self.text)
         manifest = {
-            "format_version": 2 if self.sizes else 1,
+            # The oldest that can hold the program, so that older loaders run what they can.
+            "format_version": 3 if self.checks else 2 if self.sizes else 1,
             "stablehlo_version": version,
             "weights": [described(*item) for item in self.weights.items()],
             "inputs": self.inputs,
             "outputs": self.outputs,
         }
+        if self.checks:
+            manifest["checks"] = self.checks
         os.makedirs(folder, exist_ok=True)
         # An earlier export in the folder stays whole until this one is.
         with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -109,7 +120,7 @@ class Exported:
             (draft / "program.mlirbc").write_bytes(artifact)
             if self.sizes:
                 manifest["sizes"] = self.sizes
-                (draft / "sizes.mlirbc").write_bytes(pjrt.portable_artifact(self.checks)[0])
+                (draft / "sizes.mlirbc").write_bytes(pjrt.portable_artifact(self.size_checks)[0])
             (draft / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
             for file in sorted(draft.iterdir(), reverse=True):
                 file.replace(pathlib.Path(folder, file.name))

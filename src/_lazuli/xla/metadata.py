@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from _lazuli.fx.operators import aten, value_of
+from _lazuli.xla.checks import one_hot
 
 
 def _sibling(op: OpOverload, suffix: str) -> Any:
@@ -126,7 +127,7 @@ class PlainViews(TorchFunctionMode):
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs or {})
-        plain = plain_form(op)
+        plain = one_hot if op is aten.one_hot.default else plain_form(op)
         result = plain(*args, **kwargs or {})
         grew = plain in (_resized, _resized_as) and not _aliases(result, args[0])
         if grew and any(x is not args[0] and _aliases(x, args[0]) for x in self._alive):

@@ -27,6 +27,13 @@ def arguments_of(program: ExportedProgram) -> tuple[dict[str, Any], dict[str, An
     return arguments, weights
 
 
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """The example of each leaf of the arguments."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    nodes = zip(program.graph_signature.input_specs, placeholders, strict=True)
+    return [value_of(node) for spec, node in nodes if spec.kind == InputKind.USER_INPUT]
+
+
 def refuse_writes(program: ExportedProgram) -> None:
     """Those that a functional program declares."""
     for spec in program.graph_signature.output_specs:

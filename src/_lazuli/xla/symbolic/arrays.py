@@ -9,7 +9,7 @@ import torch
 
 from _lazuli.xla.symbolic import function
 from _lazuli.xla.symbolic.function import Shape, Size, Type, Value
-from _lazuli.xla.symbolic.scalars import floor_div, plain, scalar, vector
+from _lazuli.xla.symbolic.scalars import check, floor_div, plain, scalar, vector
 
 # Otherwise a GPU or a TPU multiplies fp32 with fewer bits.
 PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
@@ -238,6 +238,11 @@ def reduce(name: str, x: Array, dims: Sequence[int], keep: bool = False) -> Arra
     result = op("reduce", operands, shape, None, [combiner(name, x.dtype)], dimensions=sorted(dims))
     kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     return reshape(result, kept) if keep else result
+
+
+def check_all(holds: Array, cause: str | None = None) -> None:
+    if 0 not in holds.shape:
+        check(reduce("minimum", holds, range(holds.rank)), cause)
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 
-from _lazuli.fx.operators import aten
+from _lazuli.xla.checks import with_preconditions
 from _lazuli.xla.draws import WITHOUT_DRAWS, is_seeded
 from _lazuli.xla.metadata import PlainViews, view_copies
 from _lazuli.xla.symbolic import ops  # noqa: F401
@@ -19,8 +19,6 @@ from _lazuli.xla.symbolic.formulas import FORMULAS
 from _lazuli.xla.symbolic.rules import rule_for
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# PyTorch's table leaves these composites whole.
-_PRESERVED = (aten.upsample_bilinear2d.vec, aten.upsample_nearest2d.vec)
 
 
 def _is_composite(op: Any) -> bool:
@@ -39,7 +37,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
     known = (
         view_copies() | more | torch.export.default_decompositions().materialize() | WITHOUT_DRAWS
     )
-    known |= {op: op.py_kernels[_COMPOSITE] for op in _PRESERVED} | FORMULAS
+    known = with_preconditions(known) | FORMULAS
     return {op: known[op] for op in known if _is_composite(op) or rule_for(op) is None}
 
 

@@ -7,6 +7,8 @@ import torch
 
 from _lazuli.fx.operators import aten
 from _lazuli.quantization import operator
+from _lazuli.xla.checks import FAILED_ASSERTION, one_hot
+from _lazuli.xla.symbolic.resizing import RESIZING
 
 
 def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -21,6 +23,12 @@ def _cdist(a: torch.Tensor, b: torch.Tensor, p: float, mode: int | None) -> torc
 
 
 FORMULAS: dict[Any, Callable[..., Any]] = {
+    **RESIZING,
+    # PyTorch drops this form as dead code.
+    aten._assert_async.default: lambda x: aten._assert_async.msg(x, FAILED_ASSERTION),
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
+    aten.one_hot.default: one_hot,
     aten._cdist_forward.default: _cdist,
     aten.masked_scatter.default: _masked_scatter,
     operator.OPERATOR: operator.decomposed,

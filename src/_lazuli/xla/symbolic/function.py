@@ -64,6 +64,10 @@ class Function:
         # Constants and sizes that have been written. Those of a region end with it.
         self.known: ChainMap[Any, Value] = ChainMap()
         self.conditions: dict[Any, None] = {}
+        # The node that is being written; the checks on data; the number of the first that failed.
+        self.node: Any = None
+        self.checks: list[dict[str, str]] = []
+        self.failed: Value | None = None
 
 
 current: ContextVar[Function] = ContextVar("function")
@@ -123,12 +127,12 @@ def emit(
 
 def region(types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> str:
     function = current.get()
-    outer = function.lines, function.known
+    outer = function.lines, function.known, function.failed
     function.lines, function.known = [], function.known.new_child()
     arguments = new_values(types)
     emit("return", body(*arguments), [])
     lines = "\n".join(function.lines)
-    function.lines, function.known = outer
+    function.lines, function.known, function.failed = outer
     return f"{{\n^bb0({_declared(arguments)}):\n{lines}\n}}"
 
 

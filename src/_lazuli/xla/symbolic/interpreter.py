@@ -16,6 +16,7 @@ from _lazuli.xla.symbolic.arrays import (
     Array,
     array,
     as_array,
+    check_all,
     flatten,
     full,
     loop,
@@ -24,19 +25,14 @@ from _lazuli.xla.symbolic.arrays import (
     region,
     reshape,
 )
-from _lazuli.xla.symbolic.function import Type, UnsupportedError, emit, literal
+from _lazuli.xla.symbolic.function import Type, UnsupportedError, current, emit, literal
 from _lazuli.xla.symbolic.rules import rule_for
-from _lazuli.xla.symbolic.scalars import bind, depends_on_data, require
+from _lazuli.xla.symbolic.scalars import Data, bind, first_failure, require
 from _lazuli.xla.symbolic.sizes import Sizes
 
 _COND = torch.ops.higher_order.cond
 _WHILE_LOOP = torch.ops.higher_order.while_loop
-_ASSERTIONS = (
-    aten._assert_async,
-    aten._assert_tensor_metadata,
-    aten.sym_constrain_range,
-    aten.sym_constrain_range_for_size,
-)
+_RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 _STRIDED = (aten.as_strided, torch.ops.prims.as_strided)
 CONTROL_FLOW = (_COND, _WHILE_LOOP)
 
@@ -85,6 +81,7 @@ class Interpreter:
         placeholders = module.graph.find_nodes(op="placeholder")
         values = dict(zip(placeholders, arguments, strict=True))
         for node in module.graph.nodes:
+            current.get().node = node
             try:
                 if node.op == "get_attr":
                     found = operator.attrgetter(node.target)(module)
@@ -101,11 +98,13 @@ class Interpreter:
     def _number(self, example: Any, computed: Any) -> Any:
         """A number that comes from the data has a new symbol, or `symbol == 1` if it is a bool."""
         expr = self._sizes.number(example)
-        if isinstance(computed, Array) and depends_on_data(expr):
-            (symbol,) = expr.free_symbols
-            if expr not in (symbol, sympy.Eq(symbol, 1)):
-                raise UnsupportedError(f"which needs the number {expr}")
+        if not isinstance(computed, Array):
+            return expr
+        symbol = expr.lhs if isinstance(expr, sympy.Eq) else expr
+        if isinstance(symbol, Data) and symbol not in current.get().known:
             bind(symbol, computed)
+        else:  # PyTorch has put an equal number in its place, and trusts an assertion for that.
+            check_all(computed.eq(expr), f"the program needs a number from its data to be {expr}")
         return expr
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -113,10 +112,17 @@ class Interpreter:
         example = value_of(node)
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is aten._assert_scalar.default:
-            return require(args[0])
-        if getattr(target, "overloadpacket", None) in _ASSERTIONS:
+        if target is aten._assert_tensor_metadata.default:
             return None
+        if target is aten._assert_scalar.default:
+            return require(*args)
+        if target is aten._assert_async.msg:
+            return check_all(args[0].to(torch.bool), args[1])
+        if target in _RANGES:
+            low, high = kwargs.get("min"), kwargs.get("max")
+            low = low or 0 if target is _RANGES[1] else low
+            require(low is None or sympy.Ge(args[0], low))
+            return require(high is None or sympy.Le(args[0], high))
         if target is _COND:
             return self._cond(list(map(self._sizes.type_of, tree_leaves(example))), *args)
         if target is _WHILE_LOOP:
@@ -142,25 +148,36 @@ class Interpreter:
         return results if several else results[0]
 
     def _results(self, module: GraphModule, arguments: Any, kinds: Sequence[Type]) -> list[Array]:
-        return [_conformed(*pair) for pair in zip(self.run(module, arguments), kinds, strict=True)]
+        results = zip(self.run(module, arguments), kinds, strict=True)
+        return [_conformed(*pair) for pair in results]
 
     def _cond(
         self, kinds: list[Type], test: Any, then: GraphModule, otherwise: GraphModule, operands: Any
     ) -> list[Array]:
         def branch(module: GraphModule) -> str:
-            return region([], lambda: self._results(module, operands, kinds))
+            return region(
+                [], lambda: [*self._results(module, operands, kinds), as_array(first_failure())]
+            )
 
         chosen = reshape(array(test, torch.bool), ())
-        return list(map(as_array, emit("if", [chosen], kinds, [branch(then), branch(otherwise)])))
+        types = [*kinds, first_failure()]
+        *results, failed = emit("if", [chosen], types, [branch(then), branch(otherwise)])
+        current.get().failed = failed
+        return list(map(as_array, results))
 
     def _while_loop(
         self, kinds: list[Type], test: GraphModule, body: GraphModule, start: Any, operands: Any
     ) -> list[Array]:
-        def goes_on(*state: Array) -> Array:
-            return reshape(array(self.run(test, [*state, *operands])[0], torch.bool), ())
+        def tested(state: Sequence[Array]) -> list[Array]:
+            """The test runs in the body, since only that can report a failed check."""
+            goes_on = reshape(array(self.run(test, [*state, *operands])[0], torch.bool), ())
+            failed = as_array(first_failure())
+            return [goes_on & failed.eq(0), failed, *state]
 
-        return loop(
-            goes_on,
-            lambda *state: self._results(body, [*state, *operands], kinds),
-            [_conformed(*pair) for pair in zip(start, kinds, strict=True)],
-        )
+        def step(_: Array, failed: Array, *state: Array) -> list[Array]:
+            current.get().failed = failed
+            return tested(self._results(body, [*state, *operands], kinds))
+
+        first = tested([_conformed(*pair) for pair in zip(start, kinds, strict=True)])
+        _, current.get().failed, *results = loop(lambda goes_on, *_: goes_on, step, first)
+        return results

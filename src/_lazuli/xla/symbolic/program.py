@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from _lazuli.fx.operators import SYMBOLIC, value_of
 from _lazuli.xla.draws import refuse_draws
 from _lazuli.xla.exported import Exported, described
-from _lazuli.xla.signature import arguments_of, refuse_writes
+from _lazuli.xla.signature import arguments_of, refuse_writes, user_inputs
 from _lazuli.xla.symbolic.arrays import Array, array, as_array
 from _lazuli.xla.symbolic.decompose import decomposed
 from _lazuli.xla.symbolic.function import UnsupportedError, module, new_values, writing
 from _lazuli.xla.symbolic.interpreter import CONTROL_FLOW, Interpreter
-from _lazuli.xla.symbolic.scalars import require
+from _lazuli.xla.symbolic.scalars import first_failure, require
 from _lazuli.xla.symbolic.sizes import Sizes
 
 
@@ -43,10 +42,7 @@ def _restore_guards(program: ExportedProgram) -> None:
     check = getattr(program.module(), "_guards_fn", None)
     if check is None:
         raise ValueError("cannot export dynamic sizes from a program without its example_inputs")
-    nodes = zip(
-        program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True
-    )
-    check(*(value_of(node) for spec, node in nodes if spec.kind == InputKind.USER_INPUT))
+    check(*user_inputs(program))
 
 
 def _opening(sizes: Sizes, tensors: dict[str, torch.Tensor]) -> dict[str, Array]:
@@ -69,18 +65,22 @@ def _written(program: ExportedProgram) -> Exported:
             require(guard)
         given = (arguments | arrays).values()
         results = Interpreter(sizes).run(program.graph_module, list(given))
-        examples = map(value_of, tree_leaves(program.graph.output_node().args[0]))
+        examples = list(map(value_of, tree_leaves(program.graph.output_node().args[0])))
         outputs = [
             array(result, sizes.type_of(example).dtype)
             for result, example in zip(results, examples, strict=True)
             if isinstance(example, (torch.Tensor, *SYMBOLIC))
         ]
-        text = module(list(arrays.values()), outputs)
+        text = module(
+            list(arrays.values()), [*outputs, first_failure()] if main.checks else outputs
+        )
     exported = Exported(
         text,
         weights,
         [described(name, arrays[name]) for name in inputs],
         [described(f"output_{i}", output) for i, output in enumerate(outputs)],
+        examples,
+        main.checks,
         sizes.described(),
     )
     if exported.sizes:
@@ -88,7 +88,7 @@ def _written(program: ExportedProgram) -> Exported:
             arrays = _opening(sizes, inputs)
             for condition in main.conditions:
                 require(condition)
-            exported.checks = module(list(arrays.values()), [])
+            exported.size_checks = module(list(arrays.values()), [])
     return exported
 
 

@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
+from _lazuli.xla.checks import failure
 from _lazuli.xla.symbolic.function import (
     Size,
     Type,
@@ -103,7 +104,7 @@ def _integer(expr: Any) -> Value:
 
 
 def _floor_div(a: Any, b: Any) -> Value:
-    require(sympy.Ne(b, 0))
+    require(sympy.Ne(b, 0), "ZeroDivisionError")
     if not b.is_nonnegative:
         a = a * larger(-1, smaller(b, 1))
         b = larger(b, -b)
@@ -220,6 +221,9 @@ def _written(expr: Any) -> Value:
         for other in rest:
             result = _op("select", result, *((other, no) if kind == "And" else (yes, other)))
         return _op("select", result, no, yes) if kind == "Not" else result
+    if kind == "Piecewise" and len(args) == 2 and args[1].cond == sympy.true:
+        choices = (scalar(arg.expr, dtype) for arg in args)
+        return _op("select", scalar(args[0].cond, torch.bool), *choices)
     if kind in ("FloorDiv", "CleanDiv"):
         return _floor_div(*args)
     if kind in ("Mod", "PythonMod"):
@@ -237,8 +241,10 @@ def _written(expr: Any) -> Value:
         return _rounded(kind, args[0])
     if kind in ("ToFloat", "Identity"):
         return scalar(args[0], dtype)
-    if kind in ("IntTrueDiv", "FloatTrueDiv") and _is_foldable(nonzero := sympy.Ne(args[1], 0)):
-        require(nonzero)
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        nonzero = sympy.Ne(args[1], 0)
+        if depends_on_data(nonzero) or _is_foldable(nonzero):
+            require(nonzero, "ZeroDivisionError")
     if kind in _FLOAT_FUNCTIONS and dtype == torch.float64:
         return _op(_FLOAT_FUNCTIONS[kind], *(scalar(arg, dtype) for arg in args))
     raise UnsupportedError(f"which needs the number {expr}")
@@ -278,10 +284,26 @@ def vector(sizes: Sequence[Size]) -> Value:
     return remembered(("vector", *sizes), write)
 
 
-def require(condition: Any) -> None:
-    """Makes it an error to give sizes for which this is false. Data is not checked."""
+def first_failure() -> Value:
+    """The number of the first check that has failed so far, counted from 1, or 0."""
+    return current.get().failed or _integer(0)
+
+
+def check(holds: Value, cause: str | None = None) -> None:
+    """Makes it an error to give data for which this scalar is false."""
+    function, earlier = current.get(), first_failure()
+    function.checks.append(failure(function.node, cause))
+    own = _op("select", holds, _integer(0), _integer(len(function.checks)))
+    function.failed = _op("select", _compare("==", earlier, _integer(0)), own, earlier)
+
+
+def require(condition: Any, cause: str | None = None) -> None:
+    """Makes it an error to give sizes or data for which this is false."""
     conditions = current.get().conditions
-    if plain(condition) is True or depends_on_data(condition) or condition in conditions:
+    if plain(condition) is True or condition in conditions:
+        return
+    if depends_on_data(condition):
+        check(scalar(condition, torch.bool), cause or f"the program needs {condition}")
         return
     if plain(condition) is False:
         raise UnsupportedError("which reaches outside its operand")

@@ -9,6 +9,7 @@ from _lazuli.xla.symbolic.arrays import (
     Array,
     array,
     broadcast,
+    check_all,
     common_shape,
     full,
     gather,
@@ -44,14 +45,21 @@ def _at_least_1d(x: Array) -> Array:
     return reshape(x, x.shape or (1,))
 
 
+def _checked(index: Array, x: Array, dim: int) -> Array:
+    index = index.to(torch.int64)
+    check_all((index >= 0) & (index < (x.shape[dim] if x.rank else 1)))
+    return index
+
+
 @rule("embedding")
 def _embedding(out: Type, weight: Array, index: Array, *_: Any) -> Array:
-    return take(weight, 0, index)
+    return take(weight, 0, _checked(index, weight, 0))
 
 
 @rule("index_select")
 def _index_select(out: Type, x: Array, dim: int, index: Array) -> Array:
-    return reshape(take(_at_least_1d(x), axis(dim, x.rank), _at_least_1d(index)), out.shape)
+    index = _at_least_1d(_checked(index, x, dim))
+    return reshape(take(_at_least_1d(x), axis(dim, x.rank), index), out.shape)
 
 
 def _along(dim: int, index: Array) -> dict[int, Array]:
@@ -63,7 +71,7 @@ def _along(dim: int, index: Array) -> dict[int, Array]:
 
 @rule("gather.default")
 def _gather(out: Type, x: Array, dim: int, index: Array, **_: Any) -> Array:
-    return reshape(gather(_at_least_1d(x), _along(dim, index)), out.shape)
+    return reshape(gather(_at_least_1d(x), _along(dim, _checked(index, x, dim))), out.shape)
 
 
 @rule("scatter_reduce")
@@ -78,7 +86,7 @@ def _scatter_reduce(
 ) -> Array:
     if 0 in index.shape:
         return x
-    name, places = _COMBINERS[how], _along(dim, index)
+    name, places = _COMBINERS[how], _along(dim, _checked(index, x, dim))
     x = _at_least_1d(x).to(opmath(x.dtype))
     source = array(source, out.dtype)
     if source.rank:
@@ -107,7 +115,9 @@ def _scatter(
 rule("scatter_add.default")(lambda *arguments: _scatter_reduce(*arguments, "add"))
 
 
-def _places(x: Array, indices: Sequence[Array | None]) -> tuple[dict[int, Array], int]:
+def _places(
+    x: Array, indices: Sequence[Array | None], checked: bool = True
+) -> tuple[dict[int, Array], int]:
     """The indices by dimension, and where their own dimensions go in the result."""
     places = {}
     for dim, index in enumerate(indices):
@@ -117,14 +127,19 @@ def _places(x: Array, indices: Sequence[Array | None]) -> tuple[dict[int, Array]
             raise UnsupportedError("whose mask gives a size that depends on the data")
         index = index.to(torch.int64)
         places[dim] = where(index < 0, index + x.shape[dim], index)
+        if checked:
+            _checked(places[dim], x, dim)
     adjacent = max(places) - min(places) == len(places) - 1
     return places, min(places) if adjacent else 0
 
 
-@rule("index.Tensor", "_unsafe_index")
-def _index(out: Type, x: Array, indices: Sequence[Array | None]) -> Array:
-    places, start = _places(x, indices)
+@rule("index.Tensor")
+def _index(out: Type, x: Array, indices: Sequence[Array | None], checked: bool = True) -> Array:
+    places, start = _places(x, indices, checked)
     return move(gather(x, places), range(out.rank - x.rank + len(places)), start)
+
+
+rule("_unsafe_index")(lambda *arguments: _index(*arguments, checked=False))
 
 
 def _without_leading_ones(x: Array, rank: int) -> Array:
@@ -167,7 +182,7 @@ def _searchsorted(
     if size == 0:
         return full(x.shape, 0, out.dtype)
     edges, x = edges.to(dtype), x.to(dtype)
-    edges = edges if sorter is None else gather(edges, _along(-1, sorter))
+    edges = edges if sorter is None else gather(edges, _along(-1, _checked(sorter, edges, -1)))
 
     def halve(low: Array, high: Array) -> list[Array]:
         middle = (low + high) / 2

@@ -13,6 +13,7 @@ from _lazuli.xla.symbolic.arrays import (
     Array,
     array,
     broadcast,
+    check_all,
     concatenate,
     elementwise,
     narrow,
@@ -41,7 +42,6 @@ _DIRECT = {
     "erfc": "chlo.erfc",
     "exp": "exponential",
     "expm1": "exponential_minus_one",
-    "fmod": "remainder",
     "lgamma": "chlo.lgamma",
     "log": "log",
     "log1p": "log_plus_one",
@@ -95,10 +95,12 @@ _pointwise("sign")(
 )
 _pointwise("fmax")(lambda a, b: where((a > b) | b.ne(b), a, b))
 _pointwise("fmin")(lambda a, b: where((a < b) | b.ne(b), a, b))
-_pointwise("bitwise_left_shift", "shift_left")(lambda a, b: elementwise("shift_left", a, b))
+_pointwise("bitwise_left_shift", "__lshift__", "shift_left")(
+    lambda a, b: elementwise("shift_left", a, b)
+)
 
 
-@_pointwise("bitwise_right_shift", "shift_right_arithmetic")
+@_pointwise("bitwise_right_shift", "__rshift__", "shift_right_arithmetic")
 def _shift_right(a: Array, b: Array) -> Array:
     return elementwise(f"shift_right_{'arithmetic' if a.dtype.is_signed else 'logical'}", a, b)
 
@@ -129,6 +131,16 @@ def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     return x
 
 
+def _divisor(b: Array) -> Array:
+    if b.dtype.is_floating_point or b.dtype.is_complex:
+        return b
+    check_all(b.ne(0), "ZeroDivisionError")
+    return where(b.eq(0), 1, b)  # XLA would crash in folding a constant division by 0.
+
+
+_pointwise("fmod")(lambda a, b: elementwise("remainder", a, _divisor(b)))
+
+
 def _truncated_remainder(a: Array, b: Array) -> tuple[Array, Array]:
     """And where it has another sign than the divisor."""
     rest = elementwise("remainder", a, b)
@@ -137,12 +149,13 @@ def _truncated_remainder(a: Array, b: Array) -> tuple[Array, Array]:
 
 @_pointwise("remainder")
 def _remainder(a: Array, b: Array) -> Array:
-    rest, wraps = _truncated_remainder(a, b)
+    rest, wraps = _truncated_remainder(a, _divisor(b))
     return where(wraps, rest + b, rest)
 
 
 @_pointwise("floor_divide")
 def _floor_divide(a: Array, b: Array) -> Array:
+    b = _divisor(b)
     rest, wraps = _truncated_remainder(a, b)
     quotient = (a - rest) / b - wraps.to(a.dtype)
     if not a.dtype.is_floating_point:
@@ -154,7 +167,8 @@ def _floor_divide(a: Array, b: Array) -> Array:
 def _div(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return _floor_divide(a, b)
-    return _trunc(a / b) if rounding_mode == "trunc" else a / b
+    quotient = a / _divisor(b)
+    return _trunc(quotient) if rounding_mode == "trunc" else quotient
 
 
 @rule("pow", "prims.pow")

@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from _lazuli.xla.checks import BAD_INDEX
 from _lazuli.xla.symbolic.arrays import (
     Array,
     array,
@@ -32,6 +33,7 @@ from _lazuli.xla.symbolic.rules import axis, rule
 from _lazuli.xla.symbolic.scalars import (
     FromEnd,
     depends_on_data,
+    floor_div,
     larger,
     plain,
     require,
@@ -162,6 +164,7 @@ def _slice(
     dim %= x.rank
     start, end = _bound(start, x.shape[dim], 0), _bound(end, x.shape[dim], x.shape[dim])
     if depends_on_data(start) or depends_on_data(end):
+        require(sympy.Eq(floor_div(larger(end - start, 0) + step - 1, step), out.shape[dim]))
         return take(x, dim, _positions(out.shape[dim], start, step))
     return narrow(x, dim, start, larger(start, end), step)
 
@@ -173,17 +176,17 @@ def _slice_scatter(
     dim %= x.rank
     size, count = x.shape[dim], new.shape[dim]
     start, end = _bound(start, size, 0), _bound(end, size, size)
+    require(sympy.Eq(floor_div(larger(end - start, 0) + step - 1, step), count))
     if step != 1 or depends_on_data(start) or depends_on_data(end):
         return scatter("replace", x, {dim: _positions(count, start, step)}, move(new, [dim], 0))
-    require(sympy.Eq(larger(end - start, 0), count))
     parts = narrow(x, dim, 0, start), new.to(x.dtype), narrow(x, dim, start + count, size)
     return reshape(concatenate(parts, dim), out.shape)
 
 
 def _position(index: Size, size: Size) -> Size:
     position = plain(FromEnd(index, size))
-    require(sympy.Ge(position, 0))
-    require(sympy.Lt(position, size))
+    require(sympy.Ge(position, 0), BAD_INDEX)
+    require(sympy.Lt(position, size), BAD_INDEX)
     return position
 
 
