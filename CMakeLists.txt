@@ -88,7 +88,7 @@ if(LAZULI_UNITY)
   compile_by_folder(lazuli_compiler ${compiler_sources})
 endif()
 
-sources(extension_sources trace lower runtime device fx python)
+sources(extension_sources trace lower runtime device fx cpython python)
 Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
 target_link_libraries(_C PRIVATE lazuli_compiler lazuli_torch)
 if(LAZULI_QUICK)
@@ -99,6 +99,9 @@ endif()
 # Parsing these takes longer than compiling most of the files that include them.
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <torch/library.h>)
+file(GLOB interpreter_sources csrc/cpython/*.cpp)
+set_source_files_properties(${interpreter_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                                              SKIP_PRECOMPILE_HEADERS ON)
 # PyTorch is imported first, so its libraries are loaded already and need no search path.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.

@@ -23,7 +23,8 @@ set(layers
     "runtime ir passes cpu stablehlo xla trace lower torch"
     "device ir trace lower runtime torch"
     "fx ir passes packager stablehlo trace lower runtime device torch"
-    "python ir cpu cpu/jit packager stablehlo xla trace lower runtime device fx llvm torch")
+    "cpython torch"
+    "python cpython ir cpu cpu/jit packager stablehlo xla trace lower runtime device fx llvm torch")
 
 function(layer_of path variable)
   string(REGEX MATCH "^cpu/[a-z]+/|^[A-Za-z0-9]+/" folder "${path}")
@@ -35,7 +36,7 @@ endfunction()
 foreach(line IN LISTS layers)
   separate_arguments(line)
   list(GET line 0 folder)
-  set(allowed_${folder} ${line} base observe sys dlpack)
+  set(allowed_${folder} ${line} base observe sys dlpack internal)
 endforeach()
 
 file(GLOB_RECURSE files RELATIVE ${ROOT} ${ROOT}/*.cpp ${ROOT}/*.h)

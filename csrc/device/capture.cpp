@@ -1,8 +1,6 @@
 // Binds a captured trace to the storages of one call, and runs it.
 #include "device/capture.h"
 
-#include <unordered_set>
-
 #include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/routes.h"
@@ -56,22 +54,36 @@ bool Capture::is_stale() const {
       return true;
     }
   }
-  return !std::ranges::all_of(sightings_, &Sighting::holds);
+  return !std::ranges::all_of(sightings_, &Sighting::holds) ||
+         !std::ranges::all_of(host_reads_, &HostRead::holds);
+}
+
+trace::Trace Capture::trace_for(std::span<const at::Tensor> arguments) const {
+  trace::Trace trace = trace_;
+  const bool shifted = std::ranges::any_of(
+      arguments_, [&](const View& view) { return shift_of(view.slot, arguments) != 0; });
+  for (int node = 0; shifted && node < length(trace.nodes); ++node) {
+    for (const trace::Argument* tensor : trace.nodes[node].signature->tensors) {
+      if (tensor->layout.numel() == 0) continue;
+      trace.params[trace.nodes[node].first_param + tensor->param] +=
+          shift_of(trace.slots_of(node)[tensor->tensor], arguments) / tensor->layout.item_bytes();
+    }
+  }
+  return trace;
 }
 
 std::vector<at::Tensor> Capture::replay(std::span<const at::Tensor> arguments) const {
   static auto& replays = metrics::counter("captured_calls");
   for (const trace::SignatureRef& signature : run_by_aten_) runtime::announce(*signature);
-  trace::Trace trace = trace_;
+  for (const auto& [constant, source] : uploads_) constant.copy_(source);
+  trace::Trace trace = trace_for(arguments);
   std::vector<c10::Storage> storages(places_.size());
   std::vector<StateRef> states(places_.size());
-  bool shifted = false;
   for (int slot = 0; slot < length(places_); ++slot) {
     const Place& place = places_[slot];
     if (place.kind == Place::Temporary) continue;
     if (place.kind == Place::Argument) {
       storages[slot] = arguments[place.argument].storage();
-      shifted |= shift_of(slot, arguments) != 0;
     } else {
       storages[slot] = place.kind == Place::Result ? new_storage(trace.slots[slot].bytes)
                                                    : c10::Storage(place.storage.lock());
@@ -79,13 +91,6 @@ std::vector<at::Tensor> Capture::replay(std::span<const at::Tensor> arguments) c
     TORCH_CHECK(storages[slot] || place.kind == Place::Kept,
                 "lazuli.capture: a tensor was freed while a replay was about to read it");
     if (storages[slot]) states[slot] = StateRef::reclaim_copy(&state_of(storages[slot]));
-  }
-  for (int node = 0; shifted && node < length(trace.nodes); ++node) {
-    for (const trace::Argument* tensor : trace.nodes[node].signature->tensors) {
-      if (tensor->layout.numel() == 0) continue;
-      trace.params[trace.nodes[node].first_param + tensor->param] +=
-          shift_of(trace.slots_of(node)[tensor->tensor], arguments) / tensor->layout.item_bytes();
-    }
   }
   // Autograd has to learn of the writes, in case it has saved one of these tensors.
   for (int i = 0; i < length(arguments); ++i) {
@@ -118,19 +123,16 @@ int Capture::kept() const {
   }));
 }
 
-bool Capture::keeps_result(int result) const {
-  return places_[results_.at(result).slot].kind == Place::Kept;
+bool Capture::writes(const at::Tensor& tensor) const {
+  for (int slot = 0; slot < length(places_); ++slot) {
+    if (places_[slot].storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl())
+      return trace_.slots[slot].written;
+  }
+  return false;
 }
 
-bool Capture::reads_kept(const Capture& earlier) const {
-  // A weak reference keeps the address from being used again.
-  std::unordered_set<const c10::StorageImpl*> kept;
-  for (const Place& place : earlier.places_) {
-    if (place.kind == Place::Kept) kept.insert(place.storage._unsafe_get_target());
-  }
-  return std::ranges::any_of(places_, [&](const Place& place) {
-    return place.kind == Place::Outside && kept.contains(place.storage._unsafe_get_target());
-  });
+bool Capture::reads_too_much() const {
+  return std::ranges::any_of(host_reads_, [](const HostRead& read) { return !read.is_kept(); });
 }
 
 std::optional<uint64_t> Capture::stamp() const {

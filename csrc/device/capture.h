@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <llvm/ADT/DenseMap.h>
 
 #include <unordered_map>
 
@@ -9,8 +10,6 @@
 
 // A trace that is recorded once, apart from the pending step, and run many times.
 namespace lazuli::device {
-
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 class Capture {
  public:
@@ -23,9 +22,10 @@ class Capture {
 
   // The storages that the recorded calls made, and that something but the results kept alive.
   [[nodiscard]] int kept() const;
-  [[nodiscard]] bool keeps_result(int result) const;
-  // Whether it reads any that another capture has kept.
-  [[nodiscard]] bool reads_kept(const Capture& earlier) const;
+  // Whether a replay writes the storage of this tensor from outside, or of this recorded argument.
+  [[nodiscard]] bool writes(const at::Tensor& tensor) const;
+  // Whether it has read more of the CPU's tensors than it can check before each replay.
+  [[nodiscard]] bool reads_too_much() const;
   // It changes with any write to a storage from outside. Empty if a replay is such a write.
   [[nodiscard]] std::optional<uint64_t> stamp() const;
   [[nodiscard]] const trace::Trace& trace() const { return trace_; }
@@ -51,6 +51,8 @@ class Capture {
   };
 
   [[nodiscard]] int64_t shift_of(int slot, std::span<const at::Tensor> arguments) const;
+  // Its trace, with the offsets of these arguments.
+  [[nodiscard]] trace::Trace trace_for(std::span<const at::Tensor> arguments) const;
   [[nodiscard]] std::vector<at::Tensor> results_on(std::span<const c10::Storage> storages,
                                                    std::span<const at::Tensor> arguments) const;
 
@@ -60,22 +62,28 @@ class Capture {
   std::vector<c10::Storage> held_;  // Constants, and all that a graph reads.
   std::vector<trace::SignatureRef> run_by_aten_;
   std::vector<Sighting> sightings_;
-  std::unordered_map<const c10::StorageImpl*, int> outside_;  // Their slots.
+  std::vector<HostRead> host_reads_;
+  std::vector<std::pair<at::Tensor, at::Tensor>>
+      uploads_;                                           // A graph's constants, and their sources.
+  llvm::DenseMap<const c10::StorageImpl*, int> outside_;  // Their slots.
 };
 
 // While it is active, it takes the calls of the thread that made it in place of the pending step.
 class Recording {
  public:
-  // What happens if the host needs a value. The calls so far are run, except in a graph.
-  enum Mode : uint8_t { Raises, GivesUp, Graph };
+  // What happens if the host needs a value. The calls so far are run, except in a graph. An audit
+  // gives up too, and is left out of the counters.
+  enum Mode : uint8_t { Raises, GivesUp, Audits, Graph };
 
-  Recording(std::span<const at::Tensor> arguments, Mode mode);
+  explicit Recording(Mode mode);
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
   ~Recording();
 
   static Recording* active();
 
+  // A tensor that each replay is given anew.
+  void add_argument(const at::Tensor& tensor);
   // As step::record.
   void add(const trace::SignatureRef& signature, const step::Tensors& tensors,
            std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
@@ -86,11 +94,15 @@ class Recording {
   void after_draw();
   // Ends the recording, because the host needs a value.
   void interrupt(runtime::Ending ending);
+  // Ends the recording, and lets the call go on as ordinary steps.
+  void give_up(const std::string& why);
 
   // The rest is for after the last call, in this order. `stop` raises if a replay would be wrong.
   void stop();
   // Whether a tensor is on a storage that a replay makes, or takes from its arguments.
   [[nodiscard]] bool follows(const at::Tensor& tensor) const;
+  // Whether a replay of `earlier` on these arguments would make the calls that this has recorded.
+  [[nodiscard]] bool repeats(const Capture& earlier, std::span<const at::Tensor> arguments) const;
   void add_result(const at::Tensor& tensor);
   // Runs the calls, except in a graph, and returns the results.
   std::vector<at::Tensor> finish(std::span<const at::Tensor> arguments);

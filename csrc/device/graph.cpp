@@ -15,7 +15,7 @@ class AcceleratorGraph final : public at::GraphImplInterface {
  public:
   void capture_begin(c10::MempoolId_t /*pool*/, at::GraphCaptureMode /*mode*/) override {
     TORCH_CHECK(!recording_ && !capture_, "this graph has been captured already; reset() it first");
-    recording_ = std::make_unique<Recording>(std::span<const at::Tensor>(), Recording::Graph);
+    recording_ = std::make_unique<Recording>(Recording::Graph);
   }
 
   void capture_end() override {

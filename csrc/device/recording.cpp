@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/ScopeExit.h>
+#include <llvm/ADT/DenseSet.h>
 
 #include <cstring>
 
@@ -36,6 +37,7 @@ bool generator_is_at(const at::Tensor& state) {
          0;
 }
 
+constexpr const char* kDrewOnHost = "a random number is drawn on the CPU";
 constexpr const char* kGeneratorMoved =
     "the random generator was set or used by the host, as by manual_seed or checkpoint, between "
     "draws on the device";
@@ -60,23 +62,18 @@ std::string obstacle_of(runtime::Ending ending) {
 
 Recording* Recording::active() { return active_recording; }
 
-Recording::Recording(std::span<const at::Tensor> arguments, Mode mode)
+Recording::Recording(Mode mode)
     : mode_(mode),
       unfinished_(std::make_exception_ptr(std::runtime_error(
           "lazuli.capture: this tensor has no contents, since its capture has not run"))),
       first_generator_(generator_state()),
       expected_generator_(first_generator_) {
   static auto& captures = metrics::counter("captures");
+  static auto& audits = metrics::counter("audits");
   TORCH_CHECK(active_recording == nullptr, "this thread is capturing already");
   host::without_gil([] { step::end(); });
-  for (int i = 0; i < length(arguments); ++i) {
-    capture->arguments_.push_back(view_of(arguments[i]));
-    Capture::Place& place = capture->places_[capture->arguments_.back().slot];
-    place.kind = Capture::Place::Argument;
-    if (place.argument < 0) place.argument = i;
-  }
-  ++captures;
-  if (mode != Graph) witness.start(arguments);
+  ++(mode == Audits ? audits : captures);
+  if (mode == Raises || mode == GivesUp) witness.start();
   active_recording = this;
 }
 
@@ -111,6 +108,20 @@ Capture::View Recording::view_of(const at::Tensor& tensor) {
           tensor.requires_grad(),    tensor.is_conj(),         tensor.is_neg()};
 }
 
+void Recording::add_argument(const at::Tensor& tensor) {
+  if (active_recording != this) return;
+  const Capture::View view = view_of(tensor);
+  Capture::Place& place = capture->places_[view.slot];
+  if (place.argument < 0) {
+    // The calls so far have reached it in some other way.
+    place.pinned = place.end > 0;
+    place.kind = Capture::Place::Argument;
+    place.argument = length(capture->arguments_);
+  }
+  capture->arguments_.push_back(view);
+  witness.overlook(tensor);
+}
+
 void Recording::add(const trace::SignatureRef& signature, const step::Tensors& tensors,
                     std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
   static auto& recorded = metrics::counter("operators_recorded");
@@ -143,7 +154,7 @@ void Recording::add(const trace::SignatureRef& signature, const step::Tensors& t
   for (int k = 0; k < length(slots); ++k)
     trace.slots[slots[k]].written |= trace.writes(length(trace.nodes) - 1, k);
   if (signature->route != trace::Route::Generated) capture->run_by_aten_.push_back(signature);
-  recorded.fetch_add(1, std::memory_order_relaxed);
+  if (mode_ != Audits) recorded.fetch_add(1, std::memory_order_relaxed);
 }
 
 at::Tensor Recording::upload(const at::Tensor& cpu) {
@@ -151,6 +162,7 @@ at::Tensor Recording::upload(const at::Tensor& cpu) {
   const auto resume = c10::make_scope_exit([&] { active_recording = this; });
   at::Tensor constant = at::empty_like(cpu, cpu.options().device(the_device())).copy_(cpu);
   capture->held_.push_back(constant.storage());
+  if (mode_ == Graph) capture->uploads_.emplace_back(constant, cpu.detach());
   return constant;
 }
 
@@ -178,6 +190,14 @@ void Recording::interrupt(runtime::Ending ending) {
   refuse(obstacle_of(ending), host::source(false));
 }
 
+void Recording::give_up(const std::string& why) {
+  if (active_recording != this) return;
+  // A draw on the CPU raises, whatever follows it.
+  if (witness.drew) return refuse(kDrewOnHost, witness.draw_source);
+  mode_ = GivesUp;
+  refuse(why, nullptr);
+}
+
 void Recording::refuse(const std::string& what, const Source* source) {
   // Once the host has drawn out of turn, even this call cannot have eager's numbers.
   const bool out_of_turn = draws_ && (witness.drew || !generator_is_at(expected_generator_));
@@ -185,7 +205,8 @@ void Recording::refuse(const std::string& what, const Source* source) {
   obstacle = str(what, source != nullptr ? ", at " + source->line : "");
   const auto forget = c10::make_scope_exit([&] { capture = nullptr; });
   if (mode_ != Graph) step::run(std::move(capture->trace_), std::exchange(states_, {}));
-  TORCH_CHECK(mode_ == GivesUp && !out_of_turn, "lazuli cannot capture this call: ", obstacle,
+  TORCH_CHECK((mode_ == GivesUp || mode_ == Audits) && !out_of_turn,
+              "lazuli cannot capture this call: ", obstacle,
               ". A replay runs no Python, so move that outside the capture.");
 }
 
@@ -193,7 +214,7 @@ void Recording::stop() {
   witness.stop();
   if (active_recording != this) return;
   if (witness.drew) {
-    refuse("a random number is drawn on the CPU", witness.draw_source);
+    refuse(kDrewOnHost, witness.draw_source);
   } else if (draws_ && mode_ != Graph && !generator_is_at(expected_generator_)) {
     refuse(kGeneratorMoved, nullptr);
   }
@@ -205,6 +226,37 @@ bool Recording::follows(const at::Tensor& tensor) const {
   const auto found = slots_.find(&state);
   if (found == slots_.end()) return state.address >= first_address_ && !step::has_contents(state);
   return capture->places_[found->second].kind != Capture::Place::Outside;
+}
+
+bool Recording::repeats(const Capture& earlier, std::span<const at::Tensor> arguments) const {
+  if (capture == nullptr) return false;
+  const trace::Trace then = earlier.trace_for(arguments);
+  const trace::Trace& now = capture->trace_;
+  const auto digest = [](const trace::Trace::Node& node) { return node.signature->digest; };
+  if (!std::ranges::equal(then.nodes, now.nodes, {}, digest, digest) || then.params != now.params)
+    return false;
+  // Null for what a call makes, or uploads, for itself.
+  const auto storages_of = [&](const Capture& of) {
+    llvm::DenseSet<const c10::StorageImpl*> constants;
+    for (const c10::Storage& held : of.held_) constants.insert(held.unsafeGetStorageImpl());
+    std::vector<const c10::StorageImpl*> storages;
+    for (const Capture::Place& place : of.places_) {
+      const c10::StorageImpl* storage = place.storage._unsafe_get_target();
+      if (place.kind == Capture::Place::Argument) {
+        storage = arguments[place.argument].storage().unsafeGetStorageImpl();
+      } else if (place.kind != Capture::Place::Outside || constants.contains(storage)) {
+        storage = nullptr;
+      }
+      storages.push_back(storage);
+    }
+    return storages;
+  };
+  const auto storages_then = storages_of(earlier), storages_now = storages_of(*capture);
+  std::vector<int> twins(then.slots.size(), -1);
+  return std::ranges::equal(then.wiring, now.wiring, [&](int slot, int twin) {
+    if (twins[slot] < 0) twins[slot] = twin;
+    return twins[slot] == twin && storages_then[slot] == storages_now[twin];
+  });
 }
 
 void Recording::add_result(const at::Tensor& tensor) {
@@ -229,7 +281,7 @@ std::vector<c10::Storage> Recording::sort_out() {
       states_[slot] = StateRef::reclaim_copy(&state_of(storages[slot]));
     }
     if (place.kind == Place::Kept || place.kind == Place::Outside)
-      capture->outside_.emplace(place.storage._unsafe_get_target(), slot);
+      capture->outside_.try_emplace(place.storage._unsafe_get_target(), slot);
   }
   for (Sighting& sighting : witness.survivors()) {
     const auto found = sighting.is_on_device()
@@ -242,6 +294,7 @@ std::vector<c10::Storage> Recording::sort_out() {
     }
     capture->sightings_.push_back(std::move(sighting));
   }
+  capture->host_reads_ = witness.surviving_reads();
   return storages;
 }
 

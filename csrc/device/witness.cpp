@@ -13,26 +13,53 @@ namespace {
 
 thread_local Witness* listening = nullptr;
 
-std::string_view bytes_of(const c10::TensorImpl& tensor, const trace::Layout& layout) {
-  if (!tensor.is_cpu() || layout.numel() == 0) return {};
-  return {static_cast<const char*>(tensor.data()), static_cast<size_t>(layout.span_bytes())};
+// Comparing more before each replay would take about as long as a model's Python.
+constexpr int64_t kMostBytesRead = 4 << 20;
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.defined() && (is_ours(tensor) || tensor.is_cpu()) && tensor.has_storage() &&
+         !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && !tensor._is_zerotensor() &&
+         !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
 }
 
-std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
-  if (listening == nullptr || listening->depth++ > 0) return nullptr;
-  for (const c10::IValue& input : call.inputs()) {
-    for (const c10::IValue& item : input.isList() ? input.toListRef() : c10::ArrayRef(input)) {
-      if (item.isTensor()) listening->note(item.toTensor());
+void for_tensors(const auto& values, const auto& visit) {
+  for (const c10::IValue& value : values) {
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
     }
+  }
+}
+
+// What is no operator, such as an autograd function, has its operators seen one by one.
+std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
+  if (listening == nullptr || !call.operator_name() || listening->depth++ > 0) return nullptr;
+  std::vector<at::Tensor>& operands = listening->host_operands;
+  for_tensors(call.inputs(), [&](const at::Tensor& tensor) {
+    listening->note(tensor);
+    if (tensor.is_cpu() && is_plain_memory(tensor)) operands.push_back(tensor);
+  });
+  if (operands.empty()) return nullptr;
+  const auto handle = c10::Dispatcher::singleton().findSchema(*call.operator_name());
+  if (!handle || handle->schema().is_mutable()) {
+    for (const at::Tensor& tensor : std::exchange(operands, {})) listening->note_contents(tensor);
   }
   return nullptr;
 }
 
 void leave_operator(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
-  if (listening == nullptr || --listening->depth > 0 || listening->drew) return;
+  if (listening == nullptr || !call.operator_name() || --listening->depth > 0) return;
   const std::vector<c10::IValue>& outputs = call.outputs();
-  if (outputs.empty() || !outputs[0].isTensor() || !outputs[0].toTensor().defined() ||
-      !outputs[0].toTensor().is_cpu() || !call.operator_name()) {
+  // Only the result tells whether `reshape` or `to` has read its operand, or made a view of it.
+  for (const at::Tensor& operand : std::exchange(listening->host_operands, {})) {
+    bool is_viewed = false;
+    for_tensors(outputs, [&](const at::Tensor& result) {
+      is_viewed = result.has_storage() && result.is_alias_of(operand);
+    });
+    if (!is_viewed) listening->note_contents(operand);
+  }
+  if (listening->drew || outputs.empty() || !outputs[0].isTensor() ||
+      !outputs[0].toTensor().defined() || !outputs[0].toTensor().is_cpu()) {
     return;
   }
   const auto handle = c10::Dispatcher::singleton().findSchema(*call.operator_name());
@@ -52,8 +79,7 @@ Sighting::Sighting(const at::Tensor& seen)
       storage(seen.storage().getWeakStorageImpl()),
       layout(trace::layout_of(seen)),
       offset(seen.storage_offset()),
-      requires_grad(seen.requires_grad()),
-      contents(bytes_of(*seen.unsafeGetTensorImpl(), layout)) {}
+      requires_grad(seen.requires_grad()) {}
 
 bool Sighting::is_on_device() const { return tensor._unsafe_get_target()->is_privateuseone(); }
 
@@ -65,16 +91,20 @@ bool Sighting::holds() const {
          now.storage().unsafeGetStorageImpl() == storage._unsafe_get_target() &&
          now.storage_offset() == offset && now.dtype() == layout.dtype &&
          std::ranges::equal(now.sizes(), layout.sizes) &&
-         std::ranges::equal(now.strides(), layout.strides) &&
-         now.requires_grad() == requires_grad && bytes_of(now, layout) == contents;
+         std::ranges::equal(now.strides(), layout.strides) && now.requires_grad() == requires_grad;
+}
+
+bool HostRead::holds() const {
+  const c10::intrusive_ptr<c10::StorageImpl> now = storage.lock();
+  return now && is_kept() && begin + bytes <= static_cast<int64_t>(now->nbytes()) &&
+         std::string_view(static_cast<const char*>(now->data()) + begin, bytes) == contents;
 }
 
 void count_write(c10::TensorImpl& tensor) {
   if (tensor.version_counter().enabled()) tensor.bump_version();
 }
 
-void Witness::start(std::span<const at::Tensor> arguments) {
-  for (const at::Tensor& argument : arguments) seen_[argument.unsafeGetTensorImpl()];
+void Witness::start() {
   listening = this;
   callbacks_ = {
       at::addThreadLocalCallback(at::RecordFunctionCallback(enter_operator, leave_operator)
@@ -87,6 +117,7 @@ void Witness::start(std::span<const at::Tensor> arguments) {
 
 void Witness::deafen() {
   if (listening == this) listening = nullptr;
+  host_operands.clear();
 }
 
 void Witness::stop() {
@@ -94,15 +125,23 @@ void Witness::stop() {
   for (const uint64_t callback : std::exchange(callbacks_, {})) at::removeCallback(callback);
 }
 
-void Witness::note(const at::Tensor& tensor) {
-  if (!tensor.defined() || !(is_ours(tensor) || tensor.is_cpu()) || !tensor.has_storage() ||
-      tensor.is_nested() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
-      tensor.key_set().has(c10::DispatchKey::Python) || tensor._is_zerotensor() ||
-      tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) {
-    return;
-  }
+void Witness::note(const at::Tensor& tensor, bool by_name) {
+  if (!is_plain_memory(tensor)) return;
   const auto [entry, is_new] = seen_.try_emplace(tensor.unsafeGetTensorImpl());
-  if (is_new) entry->second.emplace(tensor);
+  if (!entry->second && (is_new || by_name)) entry->second.emplace(tensor);
+  if (by_name) named_.push_back(entry->first);
+}
+
+void Witness::note_contents(const at::Tensor& tensor) {
+  if (!is_plain_memory(tensor) || !tensor.is_cpu() || tensor.numel() == 0) return;
+  const c10::Storage& storage = tensor.storage();
+  const int64_t begin = tensor.storage_offset() * tensor.element_size();
+  const int64_t bytes = trace::layout_of(tensor).span_bytes();
+  if (begin + bytes > static_cast<int64_t>(storage.nbytes())) return;
+  const auto [entry, is_new] = reads_.try_emplace({storage.unsafeGetStorageImpl(), begin, bytes},
+                                                  storage.getWeakStorageImpl(), begin, bytes);
+  if (is_new && bytes <= kMostBytesRead)
+    entry->second.contents.assign(static_cast<const char*>(storage.data()) + begin, bytes);
 }
 
 std::vector<Sighting> Witness::survivors() const {
@@ -113,14 +152,16 @@ std::vector<Sighting> Witness::survivors() const {
   return alive;
 }
 
-std::vector<at::Tensor> Witness::leaves() const {
-  std::vector<at::Tensor> found;
-  for (const auto& [address, sighting] : seen_) {
-    if (!sighting || !sighting->requires_grad || sighting->tensor.expired()) continue;
-    const at::Tensor tensor(sighting->tensor.lock());
-    if (tensor.is_leaf()) found.push_back(tensor);
+std::vector<HostRead> Witness::surviving_reads() {
+  std::vector<HostRead> alive;
+  for (auto& [range, read] : std::exchange(reads_, {})) {
+    if (!read.storage.expired()) alive.push_back(std::move(read));
   }
-  return found;
+  return alive;
+}
+
+bool Witness::all_hold() const {
+  return std::ranges::all_of(named_, [&](const auto* tensor) { return seen_.at(tensor)->holds(); });
 }
 
 }  // namespace lazuli::device

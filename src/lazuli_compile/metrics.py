@@ -15,6 +15,7 @@ _COUNTERS = (
     "uncompiled_steps",
     "captures",
     "captured_calls",
+    "audits",
     "traces_compiled",
     "cache_hits",
     "cache_evictions",

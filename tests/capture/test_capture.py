@@ -46,21 +46,19 @@ def test_the_python_runs_once_and_the_results_are_the_callers(backend, configure
     configure(backend=backend)
 
     def program(device, capture):
-        model, total, runs = network(device).eval(), torch.zeros(3, device=device), []
+        model, total = network(device).eval(), torch.zeros(3, device=device)
 
         @capture
         @torch.no_grad()
         def function(x):
-            runs.append(1)
             y = model(x) + torch.rand(3, device=device)
             total.add_(y.sum(0))
             return y
 
-        results = [function(x) for x in batches(device)]
-        assert len(runs) == (5 if device == "cpu" else 1)
-        return results, total, torch.rand(2)
+        return [function(x) for x in batches(device)], total, torch.rand(2)
 
     check_captured(program, captures=1)
+    assert (count("captured_calls"), count("audits")) == (4, 2)
 
 
 def test_a_replay_records_and_compiles_nothing():
@@ -314,7 +312,7 @@ def test_draws_in_python_are_not_frozen(caplog):
         return [function(x) for x in batches(device, 6)]
 
     check_captured(program)
-    assert "because it draws from `random`" in caplog.text
+    assert "because it uses _random.Random.random at" in caplog.text
 
 
 @pytest.mark.parametrize("setting", ["dropout", "draws"])
@@ -390,7 +388,7 @@ def test_gradients_accumulate_for_an_optimizer_outside(hidden):
                 optimizer.zero_grad()
         return gradients, model.state_dict()
 
-    check_captured(program, captures=3 if hidden else 2)
+    check_captured(program, captures=2)
 
 
 class Keeper(nn.Module):
@@ -431,7 +429,7 @@ def test_what_the_python_keeps(name, caplog):
         return results, keeper.state, keeper.log
 
     replays = name in ("made_once", "last")
-    check_captured(program, captures=2 if replays else None)
+    check_captured(program, captures={"made_once": 2, "last": 1}.get(name))
     assert len(caplog.records) == (not replays)
     assert replays or "runs its Python at every call, because it" in caplog.text
 
@@ -557,19 +555,17 @@ def test_methods_nesting_and_copies():
         assert_same(other(x), x.cpu().tanh())
 
 
-def test_other_threads_stay_out_of_a_capture():
+def test_work_that_is_handed_to_another_thread_is_done_at_each_call():
     counter = [torch.zeros((), device="lazuli")]
-
-    def elsewhere():
-        assert counter[0].add_(1).item() == 1
 
     @lazuli.capture
     def function(x):
-        thread = threading.Thread(target=elsewhere)
+        y = x * 2
+        thread = threading.Thread(target=lambda: counter[0].add_(y.sum() / y.sum()))
         thread.start()
         thread.join()
-        return x * 2
+        return y
 
     for x in batches("lazuli", 3):
         assert_same(function(x), x.cpu() * 2)
-    assert counter[0].item() == 1
+    assert counter[0].item() == 3

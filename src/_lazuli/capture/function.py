@@ -4,150 +4,175 @@ import dataclasses
 import functools
 import logging
 import types
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from _lazuli import _C
-from _lazuli.capture.nests import Arguments
-from _lazuli.capture.recording import Attempt, Replay
-from _lazuli.capture.watch import Unwatched
+from _lazuli.capture.arguments import Arguments
+from _lazuli.capture.recording import Attempt
+from _lazuli.capture.replay import Replay
 
 _MOST_SIGNATURES = 64
-# Training and evaluation, each with gradients and without, and a few layouts of the arguments.
-_MOST_REPLAYS = 8
-# A training step needs up to three: for its optimizer's state, its gradients, and what it keeps.
-_CAPTURES_BEFORE_WARNING = 6
-_RECORDING_SETTINGS = [s for s in _C.settings() if s.name in ("dropout", "draws")]
+# Training and evaluation, with gradients and without, and a few modes or layouts of the arguments.
+_MOST_REPLAYS = 16
+# A training step needs up to three captures, for its gradients and its optimizer's state, and an
+# evaluation may come in between.
+_MOST_CAPTURES_IN_A_ROW = 6
+# Shapes come in buckets, each captured before any is replayed. Plain values seldom do.
+_MOST_NEW_VALUES_IN_A_ROW = 12
+# A capture takes about as long as the Python of four calls, which four replays save. A function
+# may run this many captures ahead of that.
+_REPLAYS_FOR_A_CAPTURE = 4
+_MOST_CREDIT = 32 * _REPLAYS_FOR_A_CAPTURE
 
 
-def _modes() -> Hashable:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("lazuli") and torch.get_autocast_dtype("lazuli"),
-        torch.get_default_dtype(),
-        *[setting.get() for setting in _RECORDING_SETTINGS],
-    )
+def _is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0
 
 
 @dataclasses.dataclass
 class _Signature:
-    replays: list[Replay] = dataclasses.field(default_factory=list)
-    last_capture: _C.Capture | None = None
-    captures_in_a_row: int = 0
-    trouble: str = ""
+    replays: list[Replay] = dataclasses.field(default_factory=list)  # The last used first.
+    misses: int = 0  # Since its last replay.
+    trouble: str = ""  # Of its last capture.
+    is_hopeless: bool = False
+
+    def drop_expired(self) -> None:
+        self.replays = [replay for replay in self.replays if not replay.guards.have_expired()]
 
 
-class Replays(Unwatched):
-    """Without `raises`, a call that cannot be captured runs as it is, and sets `obstacle`."""
+class Replays:
+    """Without `raises`, a call that reads a value on the host goes on as ordinary steps.
 
-    def __init__(self, function: Callable[..., Any], raises: bool = True) -> None:
-        self.obstacle = ""
-        self._function = function
-        self._raises = raises
+    `report` is told why calls keep running their Python.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], report: Callable[[str], None], raises: bool = True
+    ) -> None:
+        self.last: Replay | None = None  # That of the last call, which used or made it.
+        self._function, self._report, self._raises = function, report, raises
         self._signatures: dict[Hashable, _Signature] = {}
-        self._leaves: list[weakref.ref[torch.Tensor]] = []
-        self._last_capture: _C.Capture | None = None
-        self._last_used: tuple[Hashable, Replay] | None = None
-        self._has_warned = False
+        self._credit = _MOST_CREDIT
+        self._replayed = self._refused = self._new_values = 0
+        self._next_audit = 2
+        self._last_shapes: list[torch.Size] = []
+        self._has_failed_audit = False
 
     def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], vouched: Arguments | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        has_owner: bool = False,
+        arguments: Arguments | None = None,
     ) -> Any:
-        """A caller that gives the arguments taken apart vouches for all Python state since the
-        last call."""
-        if _C.is_capturing() or self.obstacle:
+        """A caller that has the `arguments` already saves taking them apart."""
+        is_transformed = (
+            forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+        )
+        if _C.is_capturing() or is_transformed or self._has_failed_audit:
             return self._function(*args, **kwargs)
-        arguments, modes = vouched or Arguments(args, kwargs), _modes()
-        key = arguments.signature, modes
-        signature = self._signatures.get(key) or self._add_signature(key)
-        for replay in signature.replays[::-1]:
-            operands = replay.operands(arguments)
-            is_vouched_for = vouched and self._last_used == (modes, replay)
-            if operands is not None and (is_vouched_for or self._holds(replay, signature)):
-                signature.captures_in_a_row = 0
-                self._last_used = modes, replay
-                return replay.conclude(replay.capture.replay(operands), operands, arguments)
-        return self._capture(signature, args, kwargs)
-
-    def has_replay(self) -> bool:
-        """Whether the last call was a replay, or made one."""
-        return self._last_used is not None
-
-    def stamp(self) -> Hashable | None:
-        """It stays the same for as long as the last call would give the same again."""
-        if self._last_used is None:
-            return None
-        modes, replay = self._last_used
-        if modes != _modes() or replay.capture.is_stale() or replay.guards.changes():
-            return None
-        contents = replay.capture.stamp()
-        return None if contents is None else (replay, contents)
-
-    def _add_signature(self, key: Hashable) -> _Signature:
-        for oldest in list(self._signatures)[: 1 - _MOST_SIGNATURES]:
-            self._signatures.pop(oldest, None)
-        return self._signatures.setdefault(key, _Signature())
-
-    def _holds(self, replay: Replay, signature: _Signature) -> bool:
-        """A replay that cannot hold again is dropped, since it keeps the old tensors alive."""
-        changes = replay.guards.changes()
-        if not changes and not replay.capture.is_stale():
-            return True
-        name = changes[0][0] if changes and changes[0][0] is not None else None
-        signature.trouble = f"{name!r} changes" if name else "a tensor that it reads is replaced"
-        if not changes or any(not isinstance(old, bool) for _, old in changes):
-            signature.replays = [other for other in signature.replays if other is not replay]
-        return False
-
-    def _capture(self, signature: _Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves = [leaf for known in self._leaves if (leaf := known()) is not None]
-        attempt = Attempt(self._function, args, kwargs, leaves)
-        self._last_used = None
-        collects = signature.last_capture is not None and signature.last_capture.kept() > 0
-        result = attempt.run(self._raises, collects and not self._has_warned)
-        self._leaves = [weakref.ref(leaf) for leaf in leaves + attempt.missed_leaves]
-        if attempt.replay is None:
-            self.obstacle = attempt.trouble
-            return result
-        capture = attempt.replay.capture
-        trouble = attempt.trouble or self._trouble_with_kept(capture, signature)
-        self._last_capture = signature.last_capture = capture
-        if not trouble:
-            signature.replays = [*signature.replays[1 - _MOST_REPLAYS :], attempt.replay]
-            self._last_used = _modes(), attempt.replay
-        signature.captures_in_a_row += 1
-        if signature.captures_in_a_row >= _CAPTURES_BEFORE_WARNING:
-            self._give_warning(trouble or signature.trouble or "its arguments lie differently")
+        arguments = arguments or Arguments(args, kwargs, has_owner)
+        signature = self._signatures.get(arguments.signature)
+        for replay in signature.replays if signature else ():
+            if signature and (operands := replay.operands(arguments)) is not None:
+                self._count_replay(signature, replay)
+                if self._replayed >= self._next_audit and replay.can_audit(arguments):
+                    self._audit(
+                        replay, lambda: self._function(*args, **kwargs), operands, arguments
+                    )
+                return replay.run(operands, arguments)
+        self.last = None
+        if signature := self._worth_capturing(signature, arguments):
+            return self._capture(signature, Attempt(self._function, args, kwargs, has_owner))
+        result = self._function(*args, **kwargs)
+        _C.sync()
         return result
 
-    def _trouble_with_kept(self, capture: _C.Capture, signature: _Signature) -> str:
-        """A replay writes over the tensors that the Python has kept.
+    def _count_replay(self, signature: _Signature, replay: Replay) -> None:
+        if signature.replays[0] is not replay:
+            signature.replays = [replay, *(one for one in signature.replays if one is not replay)]
+        signature.misses, signature.is_hopeless, self._new_values = 0, False, 0
+        self.last, self._replayed = replay, self._replayed + 1
+        self._credit = min(self._credit + 1, _MOST_CREDIT)
 
-        That is right for `self.last = y`. It is wrong for state that is made at the first call, for
-        `self.state = self.state + 1` and for `losses.append(y)`, and only a second call can tell.
-        """
-        if capture.kept() == 0:
-            return ""
-        earlier = [one for one in (signature.last_capture, self._last_capture) if one is not None]
-        if any(capture.reads_kept(one) for one in earlier):
-            return "it replaces a tensor that it reads, where it could write it with copy_()"
-        if signature.last_capture is None or signature.last_capture.kept() > 0:
-            return "it keeps new tensors at each call, where it could return them"
+    def _audit(
+        self, replay: Replay, call: Callable[[], Any], operands: Any, arguments: Arguments
+    ) -> None:
+        self._next_audit *= 2
+        if not replay.audit(call, operands, arguments):
+            self._has_failed_audit, self._signatures, self.last = True, {}, None
+            raise _C.InternalError(
+                "lazuli.capture: the Python has recorded other operators than a replay would have "
+                "run, so earlier replays may have been wrong. This call has had its effect, and "
+                "later ones will run their Python. Please report this fault of Lazuli's."
+            )
+
+    def _worth_capturing(
+        self, signature: _Signature | None, arguments: Arguments
+    ) -> _Signature | None:
+        """Once captures have stopped paying, they are tried at ever longer intervals."""
+        if signature is None:
+            shapes = [tensor.shape for tensor in arguments.tensors]
+            self._new_values = self._new_values + 1 if shapes == self._last_shapes else 0
+            self._last_shapes = shapes
+        else:
+            signature.misses += 1
+            if signature.misses >= _MOST_CAPTURES_IN_A_ROW and not signature.is_hopeless:
+                signature.is_hopeless = True
+                self._report(signature.trouble or self._why_none_holds(signature))
+            if signature.is_hopeless:
+                return signature if _is_power_of_two(signature.misses) else None
+        if reason := self._why_too_many(signature):
+            self._report(reason)
+            self._refused += 1
+            if not _is_power_of_two(self._refused):
+                return None
+        self._credit = max(self._credit - _REPLAYS_FOR_A_CAPTURE, 0)
+        if signature is None:
+            for oldest in list(self._signatures)[: 1 - _MOST_SIGNATURES]:
+                self._signatures.pop(oldest, None)
+        return signature or self._signatures.setdefault(arguments.signature, _Signature(misses=1))
+
+    def _why_too_many(self, signature: _Signature | None) -> str:
+        if signature is not None:
+            is_spent = self._credit < _REPLAYS_FOR_A_CAPTURE
+            return self._why_none_holds(signature) if is_spent else ""
+        if self._new_values >= _MOST_NEW_VALUES_IN_A_ROW:
+            return "an argument that is no tensor keeps changing. Pass it as a device tensor"
+        if self._credit < _REPLAYS_FOR_A_CAPTURE or len(self._signatures) >= _MOST_SIGNATURES:
+            return "its arguments have too many shapes or values. Pad them to a few shapes"
         return ""
 
-    def _give_warning(self, trouble: str) -> None:
-        if not self._raises:
-            self.obstacle = trouble
-        elif not self._has_warned:
-            name = getattr(self._function, "__qualname__", type(self._function).__name__)
-            logging.getLogger("lazuli").warning(
-                "lazuli: the captured %s runs its Python at every call, because %s.", name, trouble
-            )
-        self._has_warned = True
+    @staticmethod
+    def _why_none_holds(signature: _Signature) -> str:
+        if signature.replays and (name := signature.replays[0].guards.first_change()):
+            return f"`{name}` keeps changing. Keep it in a device tensor, and write that in place"
+        return (
+            "the tensors that it uses keep being replaced, or lie differently. Write new values "
+            "into the same device tensors, or pass them as arguments"
+        )
+
+    def _capture(self, signature: _Signature, attempt: Attempt) -> Any:
+        # What has run as plain steps for a while must not raise when it is tried again.
+        raises = self._raises and not signature.is_hopeless and not self._refused
+        try:
+            result = attempt.run(raises, signature.drop_expired)
+        except BaseException:
+            signature.misses -= 1
+            self._credit += _REPLAYS_FOR_A_CAPTURE
+            raise
+        if attempt.replay is not None:
+            signature.replays = [attempt.replay, *signature.replays[: _MOST_REPLAYS - 1]]
+        elif attempt.trouble == signature.trouble:
+            # Only the first call may have had something to set up.
+            signature.is_hopeless = True
+            self._report(attempt.trouble)
+        self.last, signature.trouble = attempt.replay, attempt.trouble
+        return result
 
 
 class Captured:
@@ -156,16 +181,35 @@ class Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        self._replays = Replays(function)
+        name, said = getattr(function, "__qualname__", type(function).__name__), []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        def report(trouble: str) -> None:
+            if not said:
+                said.append(trouble)
+                logging.getLogger("lazuli").warning(
+                    "lazuli: the captured %s runs its Python at every call, because %s.",
+                    *(name, trouble),
+                )
+
+        self._replays = Replays(function, report)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_owner: bool) -> Any:
+        if torch.compiler.is_compiling() or _C.is_capturing():
             return self.__wrapped__(*args, **kwargs)
-        return self._replays.call(args, kwargs)
+        return self._replays.call(args, kwargs, has_owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, False)
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
-        is_method = owner is not None and isinstance(self.__wrapped__, types.FunctionType)
-        return types.MethodType(self, owner) if is_method else self
+        if owner is None or not isinstance(self.__wrapped__, types.FunctionType):
+            return self
+
+        @functools.wraps(self.__wrapped__)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self._call(args, kwargs, True)
+
+        return types.MethodType(method, owner)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -179,8 +223,8 @@ class Captured:
 def capture(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a function or a module once for each signature of its arguments, and then replays it.
 
-    A replay reads and writes the same parameters and other tensors, and draws new random numbers,
-    but runs no Python. A host read or a data-dependent shape inside raises.
+    A replay gives what the Python would, and is used only while all that the Python has read is
+    unchanged. A host read or a data-dependent shape inside raises.
     """
     if not callable(function):
         raise TypeError(

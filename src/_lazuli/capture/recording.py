@@ -1,239 +1,313 @@
-"""Runs a function's Python once, and makes of it something to replay."""
+"""Runs a function's Python once, observed, and makes of it something to replay."""
 
-import contextlib
-import dataclasses
 import gc
-import pickle
-import random
-import sys
-import threading
+import inspect
+import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+import torch.utils.checkpoint
 
 from _lazuli import _C
-from _lazuli.capture.nests import Arguments, Parts, Recipe, Results, check_dense, is_on_device
-from _lazuli.capture.watch import Guards, Watch
-
-_NO_BACKWARD = (
-    b"a backward pass cannot enter a captured call, which keeps no autograd graph. Capture the "
-    b"whole training step, with its backward(), or use torch.compile."
+from _lazuli.capture.arguments import Arguments, check_dense, is_on_device
+from _lazuli.capture.guards import Guards
+from _lazuli.capture.objects import items_of
+from _lazuli.capture.observer import Observer
+from _lazuli.capture.replay import (
+    Replay,
+    argument_leaves,
+    call_apart,
+    has_hooks,
+    run_what_is_recorded,
 )
+from _lazuli.capture.results import Results, Unrepeatable
+from _lazuli.capture.variables import Variable
+from _lazuli.observe.places import at, place_of
+
+_MOVE_OUT = "Do that outside the captured function"
+_PASS_IN = f"{_MOVE_OUT}, and pass in the result as a device tensor"
+_WRITE_IN_PLACE = f"{_MOVE_OUT}, or keep the state in a device tensor and write that in place"
+_GRADIENT = ("grad", "_grad")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_PLACED = ("storage_offset", "untyped_storage", "set_", "as_strided")
 
 
-@dataclasses.dataclass(eq=False)
-class Replay:
-    """The gradients of `leaves` are further arguments of the capture, and further results."""
-
-    capture: _C.Capture
-    guards: Guards
-    leaves: list[torch.Tensor]
-    with_gradient: list[int]
-    result: Recipe
-    new_gradients: list[tuple[int, Recipe]]  # With the position of the leaf.
-    differentiable: list[int]
-    pins: list[torch.Tensor]  # They tie it to arguments that the function can also reach by name.
-    kept: list[int] = dataclasses.field(default_factory=list)
-
-    def operands(self, arguments: Arguments) -> list[torch.Tensor] | None:
-        """None if the arguments or the gradients do not suit it."""
-        gradients = _C.gradients_of(_with_argument_leaves(self.leaves, arguments))
-        if list(gradients) != self.with_gradient:
-            return None
-        operands = [*arguments.tensors, *gradients.values()]
-        return operands if self.capture.accepts(operands) else None
-
-    def conclude(
-        self, results: list[torch.Tensor], operands: list[torch.Tensor], arguments: Arguments
-    ) -> Any:
-        for place in self.kept:
-            results[place] = results[place].clone()
-        for place in self.differentiable:
-            refusal = torch._C._functions.DelayedError(_NO_BACKWARD, 1)
-            with torch.enable_grad():
-                results[place] = refusal(results[place].requires_grad_())
-        parts = Parts(results, operands, arguments.holders)
-        if self.new_gradients:
-            leaves = _with_argument_leaves(self.leaves, arguments)
-            for place, gradient in self.new_gradients:
-                leaves[place].grad = gradient(parts)
-        return self.result(parts)
+def _active_modes() -> tuple[Any, ...]:
+    """Each `with torch.device(...)` makes a new mode, which is known by its device."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    return (
+        *[mode.device if type(mode).__name__ == "DeviceContext" else mode for mode in functions],
+        *torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
+        *(torch._C._autograd._top_saved_tensors_default_hooks(True) or ()),
+    )
 
 
-def _with_argument_leaves(leaves: list[torch.Tensor], arguments: Arguments) -> list[torch.Tensor]:
-    given = [tensor for tensor in arguments.tensors if tensor.requires_grad and tensor.is_leaf]
-    return leaves + given if given else leaves
+# What operators depend on, without any Python asking for it.
+_SETTINGS: list[tuple[Any, ...]] = [
+    (torch.is_grad_enabled,),
+    (torch.is_inference_mode_enabled,),
+    *[(torch.is_autocast_enabled, device) for device in ("lazuli", "cpu")],
+    *[(torch.get_autocast_dtype, device) for device in ("lazuli", "cpu")],
+    (torch.get_default_dtype,),
+    (torch.is_anomaly_enabled,),
+    (torch._C._get_deterministic_algorithms,),
+    (torch._C._get_flash_sdp_enabled,),
+    (torch._C._get_math_sdp_enabled,),
+    *[(setting.get,) for setting in _C.settings() if setting.name in ("dropout", "draws")],
+]
 
 
-def _distinct(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return list({id(tensor): tensor for tensor in tensors}.values())
+class _Watch(Observer):
+    """Adds to the Python state what is particular to tensors: gradients, hooks and addresses."""
+
+    def __init__(self, recording: _C.Recording, arguments: Arguments) -> None:
+        super().__init__()
+        self.leaves: dict[int, torch.Tensor] = {}  # Those whose gradients matter.
+        self.gradients: list[torch.Tensor | None] = []  # Theirs, before the call.
+        self.tensors: list[torch.Tensor] = []  # From outside, and on the device.
+        self.pinned: set[int] = set()
+        self.rivals: set[int] = set()
+        self.uses_offsets = self.is_differentiating = False
+        self._recording, self._arguments = recording, arguments
+        for tensor in arguments.tensors:
+            recording.add_argument(tensor)
+        for leaf in argument_leaves(arguments):
+            self._follow_gradient(leaf)
+        for get, *args in _SETTINGS:
+            self.setting(get, tuple(args))
+        modes = self.read(_active_modes, (), None, "an active mode", is_sequence=True)
+        for value in (*modes.before, *arguments.others):
+            self.adopt(value)
+
+    def obstruct(self, what: str) -> None:
+        """It may be another thread, which has to find the values of this one's tensors."""
+        self._note_obstacle(what)
+        self.stop()
+        self._recording.give_up(self.obstacle)
+
+    def _note_obstacle(self, what: str) -> None:
+        if not self.obstacle:
+            place = at(place_of(self.frame))
+            self.obstacle = f"it uses {what}{place}, which a replay cannot check. {_PASS_IN}"
+
+    def ignores(self, code: types.CodeType) -> bool:
+        # It raises, after all that it does for other devices.
+        return code is inspect.unwrap(torch.manual_seed).__code__ or super().ignores(code)
+
+    def use_generator(self, name: str) -> None:
+        """The recording goes on, and raises if there is a draw that it cannot repeat."""
+        frame = self.frame
+        while frame is not None and frame.f_code.co_filename != torch.utils.checkpoint.__file__:
+            frame = frame.f_back if frame.f_globals.get("__name__") in _SAVING else None
+        # Checkpointing puts back what it has saved.
+        if frame is None:
+            self._note_obstacle(f"a generator's {name}()")
+
+    def meet_outside(self, value: object) -> None:
+        self.identify(value)
+        super().meet_outside(value)
+
+    def identify(self, value: object) -> None:
+        if self._arguments.has(value):
+            self.pinned.add(id(value))
+
+    def compare(self, first: object, second: object) -> None:
+        for one, other in ((first, second), (second, first)):
+            if self._arguments.has(one) and id(other) in self.outside:
+                self.rivals.add(id(other))
+
+    def meet_tensor(self, tensor: torch.Tensor) -> None:
+        self._recording.note(tensor)
+        with torch._C.DisableTorchFunction():
+            if is_on_device(tensor):
+                self.tensors.append(tensor)
+            elif tensor.requires_grad:
+                self.use_tensor(tensor, "grad")
+            if self.is_differentiating:
+                self._follow_leaf(tensor)
+
+    def use_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.is_cpu and not hasattr(getattr(torch.Tensor, name, None), "__set__"):
+            return self._recording.note_contents(tensor)
+        if name.startswith(_PLACED):
+            self.uses_offsets = True
+        elif id(tensor) in self.leaves and name in _GRADIENT:
+            pass
+        elif id(tensor) in self.outside or self._arguments.has(tensor):
+            self.adopt(tensor)
+            if name in _GRADIENT and not tensor.is_cpu:
+                self._follow_gradient(tensor)
+            elif hasattr(descriptor := getattr(torch._C.TensorBase, name, None), "__set__"):
+                self.read(descriptor.__get__, (tensor,), tensor, name, (id(tensor), name))  # type: ignore[union-attr]
+
+    def differentiate(self) -> None:
+        self.is_differentiating = True
+        for tensor in self.tensors:
+            self._follow_leaf(tensor)
+
+    def _follow_leaf(self, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad and tensor.is_leaf and is_on_device(tensor):
+            self._follow_gradient(tensor)
+            for name in _HOOKS:
+                self.use_tensor(tensor, name)
+                self.consume(getattr(tensor, name), is_deep=False)
+
+    def _follow_gradient(self, leaf: torch.Tensor) -> None:
+        if id(leaf) not in self.leaves:
+            gradient = _C.gradients_of([leaf]).get(0)
+            if gradient is not None:
+                check_dense(gradient, "a gradient")
+                self._recording.add_argument(gradient)
+            self.leaves[id(leaf)] = leaf
+            self.gradients.append(gradient)
+
+    def short_name(self, variable: Variable) -> str:
+        if isinstance(variable.key, str) and variable.key:
+            return variable.key
+        _, _, key = self.outside.get(id(variable.holder), (None, None, None))
+        return key if isinstance(key, str) and key else "a container"
 
 
-def _python_generators() -> tuple[object, bytes]:
-    numpy_random = sys.modules.get("numpy.random")
-    return random.getstate(), pickle.dumps(numpy_random.get_state()) if numpy_random else b""
-
-
-@contextlib.contextmanager
-def _meeting(meet: Callable[[object], None]) -> Iterator[None]:
-    """Tells of each module and optimizer that this thread calls."""
-    thread = threading.get_ident()
-
-    def hook(callee: object, *_: object) -> None:
-        if threading.get_ident() == thread:
-            meet(callee)
-
-    with register_module_forward_pre_hook(hook), register_optimizer_step_pre_hook(hook):
-        yield
+_SAVING = ("torch.random", "contextlib")
 
 
 class Attempt:
     """One run of the Python. Afterwards it has a `replay`, or the `trouble` that prevents one."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        leaves: list[torch.Tensor],
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], has_owner: bool
     ) -> None:
         self.replay: Replay | None = None
         self.trouble = ""
-        self.missed_leaves: list[torch.Tensor] = []
-        self._function = function
-        self._given = Arguments(args, kwargs)
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._spell = lambda: Arguments(args, kwargs, has_owner)
+        self._given = self._spell()
         for tensor in self._given.tensors:
             check_dense(tensor, "an argument")
-        # The function gets tensors of its own, so that another way to the same memory shows.
-        self._twins: dict[int, torch.Tensor] = {}
-        self._args = tuple(map(self._twin, args))
-        self._kwargs = {name: self._twin(value) for name, value in kwargs.items()}
-        self._watch = Watch()
-        for value in (function, *self._given.opaque):
-            self._watch.add(value)
-        self._leaves = _distinct(self._watch.leaves() + leaves)
+        self._layouts = self._argument_layouts()
 
-    def _twin(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.requires_grad or vars(value):
-            return value
-        return self._twins.setdefault(id(value), value.detach())
+    def _argument_layouts(self) -> list[tuple[Any, ...]]:
+        return [
+            (x.untyped_storage()._cdata, x.storage_offset(), x.stride(), x.requires_grad)
+            for x in self._given.tensors
+        ]
 
-    def run(self, raises: bool, collects: bool) -> Any:
-        """With `collects`, no garbage can pass for a tensor that the function has kept."""
-        passed = Arguments(self._args, self._kwargs)
-        leaves = _with_argument_leaves(self._leaves, passed)
-        gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
-        for gradient in gradients:
-            check_dense(gradient, "a gradient")
-        operands = self._given.tensors + gradients
-        twins = [weakref.ref(twin) for twin in self._twins.values()]
-        recording = _C.start_recording(passed.tensors + gradients, raises)
+    def run(self, raises: bool, on_expiry: Callable[[], None]) -> Any:
+        modes = _C.RecordingMode
+        recording = _C.start_recording(modes.RAISES if raises else modes.GIVES_UP)
         try:
-            plain_result = self._record(recording, passed, leaves)
+            watch = _Watch(recording, self._given)
+            result = call_apart(lambda: watch.run(self._function, self._args, self._kwargs))
+            recording.stop()
+            self.trouble = (
+                watch.obstacle or recording.obstacle or self._find_trouble(watch, recording)
+            )
+            if not self.trouble:
+                self.replay = self._prepare(result, watch, recording, on_expiry)
+        except Unrepeatable as error:
+            self.trouble = f"it returns or stores {error}. {_MOVE_OUT}"
         except BaseException:
             # As in eager, what came before the error has its effect.
-            recording.stop()
-            if recording.capture is not None:
-                recording.finish(operands)
+            run_what_is_recorded(recording)
             raise
         if self.replay is None:
-            self.trouble = recording.obstacle
-            if raises:  # The function has caught the error, and may have gone another way.
-                raise RuntimeError(f"lazuli cannot capture this call: {self.trouble}")
-            return plain_result
-
-        # Whatever is still alive once these are gone, the function has kept.
-        del passed, self._twins, self._args, self._kwargs
-        gc.collect(2 if collects else 1)
-        if any(twin() is not None for twin in twins):
-            self.trouble = "it keeps one of its arguments"
-        made = recording.finish(operands)
-        self.replay.kept = [i for i in range(len(made)) if self.replay.capture.keeps_result(i)]
-        return self.replay.conclude(made, operands, self._given)
-
-    def _record(
-        self, recording: _C.Recording, passed: Arguments, leaves: list[torch.Tensor]
-    ) -> Any:
-        """Sets `replay`; or returns the result, if the recording has been interrupted."""
-        before = [leaf.grad for leaf in leaves]
-        pins = [tensor.detach() for tensor in passed.tensors if id(tensor) in self._watch.tensors]
-        recording.note(pins)
-        result = self._call(recording)
-        if recording.capture is None:
+            if raises and recording.obstacle and not watch.obstacle:
+                # The function has caught the error, and may have gone another way.
+                raise RuntimeError(f"lazuli cannot capture this call: {recording.obstacle}")
+            run_what_is_recorded(recording)
             return result
-        self._check_arguments(passed, recording)
-        self._check_leaves(leaves, recording)
-        given = {id(tensor) for tensor in passed.tensors}
-        guards, trouble = self._watch.settle(
-            lambda x: is_on_device(x) and id(x) not in given and recording.follows(x)
-        )
-        self.trouble = self.trouble or trouble
 
-        passed.tensors += [gradient for gradient in before if gradient is not None]
-        results = Results(passed, recording.follows)
-        changed = [place for place, leaf in enumerate(leaves) if leaf.grad is not before[place]]
-        self.replay = Replay(
+        operands = self._given.tensors + [x for x in watch.gradients if x is not None]
+        # Whatever is still alive once these are gone, the function has kept where none can see.
+        del result
+        gc.collect(1)
+        replay, made = self.replay, recording.finish(operands)
+        if replay.capture.kept() > 0:
+            self.trouble = f"it keeps a new tensor, as in a cache or a log. {_MOVE_OUT}"
+        elif replay.capture.reads_too_much():
+            self.trouble = "it reads a large CPU tensor. Move that to the device"
+        elif replay.capture.is_stale():
+            self.trouble = f"it writes a CPU tensor. {_WRITE_IN_PLACE}"
+        if self.trouble:
+            self.replay = None
+        return replay.conclude(made, operands, self._given)
+
+    def _find_trouble(self, watch: _Watch, recording: _C.Recording) -> str:
+        for variable in watch.changes():
+            is_seen = variable.is_read or (items_of, id(variable.table)) in watch.variables
+            if is_seen or variable.put is None:
+                name = watch.name_of(variable) or "a container"
+                return (
+                    f"it changes `{name}`{at(variable.place)}, and reads it too. {_WRITE_IN_PLACE}"
+                )
+        before, after = self._given, self._spell()
+        if after.signature != before.signature or any(
+            a is not b
+            for a, b in zip(
+                after.tensors + after.holders, before.tensors + before.holders, strict=True
+            )
+        ):
+            return f"it changes the Python objects that it is given. {_MOVE_OUT}"
+        if self._argument_layouts() != self._layouts or not recording.is_undisturbed():
+            return "it changes a tensor's layout, memory or requires_grad. Write in place, under no_grad"
+        return self._trouble_with_autograd(watch, recording)
+
+    def _trouble_with_autograd(self, watch: _Watch, recording: _C.Recording) -> str:
+        assert recording.capture is not None
+        with_history = [x for x in self._given.tensors + watch.tensors if not x.is_leaf]
+        if any(map(recording.capture.writes, with_history)):
+            return "it writes a tensor that has an autograd history. Work on a copy of that"
+        if any(map(has_hooks, argument_leaves(self._given))) or any(
+            x._backward_hooks or x.retains_grad for x in self._given.tensors if not x.is_leaf
+        ):
+            return "an argument has a gradient hook. Put that on a tensor that the function names"
+        if watch.is_differentiating and with_history:
+            return "its backward pass may go on into an earlier autograd graph. Detach its inputs"
+        if watch.is_differentiating and _C.has_accumulator_hooks(list(watch.leaves.values())):
+            return "a gradient's accumulator has a hook. Put that on the parameter"
+        return ""
+
+    def _prepare(
+        self, result: Any, watch: _Watch, recording: _C.Recording, on_expiry: Callable[[], None]
+    ) -> Replay:
+        """Takes the call's new tensors from where it has left them, for the replay to put back."""
+        assert recording.capture is not None
+        passed = self._spell()
+        passed.tensors += [gradient for gradient in watch.gradients if gradient is not None]
+        results, leaves = Results(passed, watch.outside), list(watch.leaves.values())
+        now = _C.gradients_of(leaves)
+        changed = [i for i, before in enumerate(watch.gradients) if now.get(i) is not before]
+        read = [variable for variable in watch.variables.values() if variable.is_read]
+        written = [variable for variable in watch.variables.values() if not variable.is_read]
+        given = [*self._given.tensors, *self._given.holders]
+        pins = [
+            (place, id(value)) for place, value in enumerate(given) if id(value) in watch.pinned
+        ]
+        named = [given[place] for place, _ in pins] + self._given.others + watch.tensors
+        named += [watch.outside[rival][0] for rival in watch.rivals]
+        offsets = [tensor.storage_offset() for tensor in self._given.tensors]
+        replay = Replay(
             capture=recording.capture,
-            guards=guards,
-            leaves=self._leaves,
-            with_gradient=[place for place, gradient in enumerate(before) if gradient is not None],
-            result=results.recipe(result),
-            new_gradients=[(place, results.recipe(leaves[place].grad)) for place in changed],
-            differentiable=[i for i, tensor in enumerate(results.tensors) if tensor.requires_grad],
+            code=watch.code_run(),
+            guards=Guards([(v, watch.short_name(v)) for v in read], named, on_expiry),
+            outside_leaves=list(map(weakref.ref, leaves[len(argument_leaves(self._given)) :])),
+            with_gradient=[i for i, before in enumerate(watch.gradients) if before is not None],
+            runs_backward=watch.is_differentiating,
             pins=pins,
+            rivals=frozenset(watch.rivals - watch.pinned),
+            offsets=offsets if watch.uses_offsets else None,
+            strides=[tensor.stride() for tensor in self._given.tensors],
+            result=results.recipe(result),
+            assignments=[(v.put, v.args, results.recipe(v.now())) for v in written if v.put],
+            new_gradients=[(place, results.recipe(now.get(place))) for place in changed],
+            differentiable=[i for i, tensor in enumerate(results.tensors) if tensor.requires_grad],
         )
         for tensor in results.tensors:
             recording.add_result(tensor)
+        for variable in written:
+            variable.set(variable.before)
         for place in changed:
             leaves[place].grad = None
-        return None
-
-    def _call(self, recording: _C.Recording) -> Any:
-        def meet(callee: object) -> None:
-            self._watch.add(callee)
-            recording.note(self._watch.weights)
-            self._watch.weights.clear()
-
-        meet(None)
-        generators = _python_generators()
-        # A cast that autocast remembers would be no part of the capture, or would outlive it.
-        torch.clear_autocast_cache()
-        with _meeting(meet):
-            result = self._function(*self._args, **self._kwargs)
-        torch.clear_autocast_cache()
-        recording.stop()
-        if _python_generators() != generators:
-            self.trouble = "it draws from `random` or NumPy"
-        return result
-
-    def _check_arguments(self, passed: Arguments, recording: _C.Recording) -> None:
-        after = Arguments(self._args, self._kwargs)
-        if after.signature != passed.signature or any(
-            a is not b for a, b in zip(after.tensors, passed.tensors, strict=True)
-        ):
-            self.trouble = "it changes the Python objects that it is given"
-        # A twin's new sizes are meant for the caller's tensor.
-        for original in self._given.tensors:
-            twin = self._twins.get(id(original), original)
-            if (twin.shape, twin.stride()) != (original.shape, original.stride()):
-                original.set_(
-                    twin.untyped_storage(), twin.storage_offset(), twin.shape, twin.stride()
-                )
-                self.trouble = "it changes the layout of an argument"
-        if recording.ran_backward and not all(tensor.is_leaf for tensor in self._given.tensors):
-            self.trouble = "its backward pass may go on into the graph of an argument"
-
-    def _check_leaves(self, leaves: list[torch.Tensor], recording: _C.Recording) -> None:
-        known = {id(leaf) for leaf in leaves}
-        self.missed_leaves = [
-            leaf
-            for leaf in recording.leaves()
-            if id(leaf) not in known and is_on_device(leaf) and not recording.follows(leaf)
-            if recording.ran_backward or leaf.grad is not None
-        ]
-        if self.missed_leaves:
-            self.trouble = "it differentiates other tensors at each call"
+        return replay

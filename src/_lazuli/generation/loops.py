@@ -10,9 +10,8 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicCache
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
+from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.function import Replays
-from _lazuli.capture.nests import Arguments
-from _lazuli.capture.watch import Unwatched
 from _lazuli.generation.cache import has_fixed_shapes
 from _lazuli.generation.conversation import Conversation, prompt_of
 from _lazuli.generation.decoding import Step, cache_name, decode, why_no_fixed_step
@@ -57,11 +56,11 @@ def plain(sample: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
     return decode(sample, model, None if keeps_cache else lambda: model, *args, **kwargs)
 
 
-class _Memory(Unwatched):
+class _Memory:
     """What a model keeps between generations. A copy of the model starts without it."""
 
     def __init__(self, model: Any) -> None:
-        self.replays = Replays(model, raises=False)
+        self.replays = Replays(model, self.say, raises=False)
         self.conversation: Conversation | None = None
         self._model_name = type(model).__name__
         self._said: set[str] = set()
@@ -79,11 +78,19 @@ class _Memory(Unwatched):
             name = cache_name(inputs)
             cache = {name: inputs.pop(name)}
             vouched = of_cache and of_cache.followed_by(inputs)
-            outputs = self.replays.call((), cache | inputs, vouched)
-            of_cache = (of_cache or Arguments((), cache)) if self.replays.has_replay() else None
+            outputs = self.replays.call((), cache | inputs, arguments=vouched)
+            of_cache = (of_cache or Arguments((), cache)) if self.replays.last else None
             return outputs
 
         return step
+
+    def stamp(self) -> Any:
+        """It stays the same for as long as the last step would give the same again."""
+        replay = self.replays.last
+        if replay is None or not replay.guards.hold() or replay.capture.is_stale():
+            return None
+        contents = replay.capture.stamp()
+        return None if contents is None else (replay, contents)
 
     def say(self, reason: str) -> None:
         if reason not in self._said:
@@ -114,7 +121,7 @@ def captured(model: Any, tokens: torch.Tensor, inputs_tensor: Any, **kwargs: Any
     elif method is not GenerationMixin._sample:
         reason = f"it decodes with {method.__qualname__}"
     else:
-        reason = why_no_fixed_step(model, config, kwargs) or memory.replays.obstacle
+        reason = why_no_fixed_step(model, config, kwargs)
     if reason:
         memory.say(reason)
         if "inputs_tensor" in inspect.signature(method).parameters:
@@ -127,11 +134,9 @@ def captured(model: Any, tokens: torch.Tensor, inputs_tensor: Any, **kwargs: Any
     is_training = any(module.training for module in model.modules())
     prompt = None if is_training else _resume(memory, tokens, name, kwargs)
     result = decode(inspect.unwrap(method), model, memory.new_step, tokens, **kwargs)
-    if memory.replays.obstacle:
-        memory.say(memory.replays.obstacle)
     # A cache that is returned belongs to the caller.
     if prompt is not None and isinstance(result, torch.Tensor):
-        stamp = memory.replays.stamp()
+        stamp = memory.stamp()
         if stamp is not None:
             memory.conversation = Conversation.after(prompt, result, kwargs[name], stamp)
     return result
@@ -148,7 +153,7 @@ def _resume(
         return None
     inputs = {key: value for key, value in kwargs.items() if key not in (name, *_OF_THE_LOOP)}
     prompt = prompt_of(tokens, inputs)
-    if prompt is not None and last is not None and last.stamp == memory.replays.stamp():
+    if prompt is not None and last is not None and last.stamp == memory.stamp():
         reused = last.cache_for(prompt)
         kwargs[name] = cache if reused is None else reused
     return prompt

@@ -6,6 +6,8 @@ import os
 import re
 import site
 import sysconfig
+import traceback
+import types
 from typing import NamedTuple
 
 import torch
@@ -69,5 +71,16 @@ def place_in(stack_trace: str | None) -> Place:
         for file, number in reversed(frames)
         if not file.startswith(HIDDEN)
     ]
+    return _place_among(lines)
+
+
+def place_of(frame: types.FrameType | None) -> Place:
+    """For a frame that is running."""
+    frames = traceback.walk_stack(frame) if frame is not None else ()
+    lines = [f"{each.f_code.co_filename}:{number}" for each, number in frames]
+    return _place_among([line for line in lines if not line.startswith(HIDDEN)])
+
+
+def _place_among(lines: list[str]) -> Place:
     own = next((line for line in lines if not line.startswith(LIBRARIES)), "")
     return Place(lines[0], own if own != lines[0] else "") if lines else Place()

@@ -1,0 +1,157 @@
+// Checks that the Python state which a captured call read is as it was.
+#include <bit>
+#include <cstdint>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "cpython/bindings.h"
+
+namespace lazuli::cpython {
+namespace {
+
+namespace py = pybind11;
+
+#if PY_VERSION_HEX < 0x030C0000
+// A number that changes at every write to the dictionary, and stays in place while that lives.
+const uint64_t* version_of(PyObject* table) {
+  return &reinterpret_cast<PyDictObject*>(table)->ma_version_tag;
+}
+#else
+const uint64_t* version_of(PyObject* table) {
+  static auto& versions = *new std::unordered_map<PyObject*, uint64_t>;
+  static const int watcher = PyDict_AddWatcher(
+      [](PyDict_WatchEvent event, PyObject* changed, PyObject* /*key*/, PyObject* /*value*/) {
+        if (event == PyDict_EVENT_DEALLOCATED) {
+          versions.erase(changed);
+        } else {
+          ++versions[changed];
+        }
+        return 0;
+      });
+  // Other libraries may have taken all the watchers, and 3.13.0 does not report attributes.
+  if (watcher < 0 || Py_Version >> 8 == 0x030D00 || PyDict_Watch(watcher, table) != 0) {
+    PyErr_Clear();
+    return nullptr;
+  }
+  return &versions[table];
+}
+#endif
+
+// Whether no program could tell the two apart, but by `is`.
+bool is_same(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_CheckExact(a)) {
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
+  }
+  const std::string_view name = Py_TYPE(a)->tp_name;
+  if (PyTuple_CheckExact(a) || name == "torch.Size") {
+    if (PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
+      if (!is_same(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i))) return false;
+    }
+    return true;
+  }
+  if (PyMethod_Check(a)) {
+    return PyMethod_GET_SELF(a) == PyMethod_GET_SELF(b) &&
+           PyMethod_GET_FUNCTION(a) == PyMethod_GET_FUNCTION(b);
+  }
+  const bool is_value = PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a) ||
+                        name == "torch.device";
+  return is_value && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+}
+
+// Each guard is a call with the value that it must give. All references are borrowed: the owner
+// keeps the objects alive where the garbage collector can see it, or calls `expire`.
+class Guards {
+ public:
+  // The guards that follow read nothing but this dictionary, or anything if it is None.
+  void begin_group(py::handle table) {
+    const uint64_t* version = table.is_none() ? nullptr : version_of(table.ptr());
+    groups_.push_back({version, version != nullptr ? *version : 0, guards_.size(), guards_.size()});
+  }
+
+  // With `is_sequence`, the call gives a new tuple each time, and only its items are borrowed.
+  void add(py::handle get, const py::tuple& args, py::handle wanted, bool is_sequence) {
+    if (groups_.empty() || (is_sequence && !PyTuple_Check(wanted.ptr())))
+      throw py::value_error("a guard needs a group, and a sequence must be a tuple");
+    Guard guard{get.ptr(), objects_.size(), args.size(), 1, is_sequence};
+    for (const py::handle arg : args) objects_.push_back(arg.ptr());
+    if (is_sequence) {
+      guard.wanted = py::len(wanted);
+      for (const py::handle item : wanted) objects_.push_back(item.ptr());
+    } else {
+      objects_.push_back(wanted.ptr());
+    }
+    guards_.push_back(guard);
+    ++groups_.back().end;
+  }
+
+  void expire() { is_expired_ = true; }
+
+  // The position of a guard that does not hold, or -1.
+  int64_t first_failure() {
+    if (is_expired_) return 0;
+    for (Group& group : groups_) {
+      const uint64_t version = group.version != nullptr ? *group.version : 0;
+      if (group.version != nullptr && version == group.checked) continue;
+      for (size_t i = group.begin; i < group.end; ++i) {
+        if (!holds(guards_[i])) return static_cast<int64_t>(i);
+      }
+      group.checked = version;
+    }
+    return -1;
+  }
+
+ private:
+  struct Guard {
+    PyObject* get;
+    size_t first, args, wanted;  // In `objects_`, where the wanted values follow the arguments.
+    bool is_sequence;
+  };
+  struct Group {
+    const uint64_t* version;
+    uint64_t checked;
+    size_t begin, end;
+  };
+
+  [[nodiscard]] bool holds(const Guard& guard) const {
+    PyObject* const* args = &objects_[guard.first];
+    PyObject* const* wanted = args + guard.args;
+    const auto now = py::reinterpret_steal<py::object>(
+        PyObject_Vectorcall(guard.get, args, guard.args, nullptr));
+    if (!now) {
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
+      PyErr_Clear();
+    }
+    // The call may have run the collector.
+    if (is_expired_) return false;
+    if (!guard.is_sequence) return is_same(now ? now.ptr() : missing(), *wanted);
+    if (!now || !PyTuple_Check(now.ptr()) || py::len(now) != guard.wanted) return false;
+    for (size_t i = 0; i < guard.wanted; ++i) {
+      if (!is_same(PyTuple_GET_ITEM(now.ptr(), i), wanted[i])) return false;
+    }
+    return true;
+  }
+
+  std::vector<Group> groups_;
+  std::vector<Guard> guards_;
+  std::vector<PyObject*> objects_;
+  bool is_expired_ = false;
+};
+
+}  // namespace
+
+void bind_guards(py::module_& module) {
+  module.def("is_same", [](py::handle a, py::handle b) { return is_same(a.ptr(), b.ptr()); });
+  py::class_<Guards>(module, "Guards")
+      .def(py::init<>())
+      .def("begin_group", &Guards::begin_group)
+      .def("add", &Guards::add)
+      .def("expire", &Guards::expire)
+      .def("first_failure", &Guards::first_failure);
+}
+
+}  // namespace lazuli::cpython
