@@ -97,7 +97,7 @@ def _adapt_fabric(package: Any) -> None:
 
 
 ADAPTERS = [
-    Adapter(f"the accelerator of {package}", package, ">=2.6,<3", adapt)
+    Adapter(f"the accelerator of {package}", package, ">=2.4,<3", adapt)
     for package, adapt in (
         ("lightning.pytorch", _adapt_trainer),
         ("pytorch_lightning", _adapt_trainer),

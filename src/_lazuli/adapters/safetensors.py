@@ -5,7 +5,6 @@ peft, Accelerate and Transformers load through it.
 """
 
 import abc
-import inspect
 from typing import Any
 
 import torch
@@ -48,25 +47,21 @@ class _Moving:
 
 def _adapt(safetensors: Any) -> None:
     original = safetensors.safe_open
-    signature = inspect.signature(original)
-    signature.bind_partial(device="cpu")  # Raises if there is no such parameter.
 
     # It stays a class, for the sake of `isinstance` and of annotations.
     class safe_open(metaclass=abc.ABCMeta):  # noqa: B024
         __doc__ = original.__doc__
 
-        __signature__ = signature
-
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            call = signature.bind(*args, **kwargs)
-            if not _is_ours(call.arguments.get("device")):
-                return original(*args, **kwargs)
-            call.arguments["device"] = "cpu"
-            return _Moving(original(*call.args, **call.kwargs))
+            if _is_ours(kwargs.get("device")):
+                return _Moving(original(*args, **kwargs | {"device": "cpu"}))
+            if len(args) > 2 and _is_ours(args[2]):
+                return _Moving(original(*args[:2], "cpu", *args[3:], **kwargs))
+            return original(*args, **kwargs)
 
     safe_open.register(original)
     safe_open.register(_Moving)
     replace(safetensors, "safe_open", safe_open)
 
 
-ADAPTERS = [Adapter("reading safetensors onto the device", "safetensors", ">=0.5,<1", _adapt)]
+ADAPTERS = [Adapter("reading safetensors onto the device", "safetensors", ">=0.4.3,<1", _adapt)]

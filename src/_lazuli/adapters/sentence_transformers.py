@@ -9,4 +9,4 @@ def _adapt(library: Any) -> None:
     amend(library.util, "get_device_name", lambda _: "lazuli")
 
 
-ADAPTERS = [Adapter("the device as the default", "sentence_transformers", ">=6,<7", _adapt)]
+ADAPTERS = [Adapter("the device as the default", "sentence_transformers", ">=3,<7", _adapt)]

@@ -21,5 +21,5 @@ def _adapt(module: Any) -> None:
 
 
 ADAPTERS = [
-    Adapter("torchao's int8 product in one step", "torchao.kernel.intmm", ">=0.18,<1", _adapt)
+    Adapter("torchao's int8 product in one step", "torchao.kernel.intmm", ">=0.14,<1", _adapt)
 ]
