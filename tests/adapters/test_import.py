@@ -33,3 +33,29 @@ def test_a_cuda_backward_pass_names_the_cure():
     with FakeTensorMode(), pytest.raises(RuntimeError, match="import `lazuli_compile`"):
         leaf = torch.empty(3, device="cuda", requires_grad=True)
         torch.autograd.grad(leaf * 2, leaf, torch.empty(3, device="cuda"))
+
+
+def test_a_transformers_that_has_changed_keeps_working():
+    source = """
+        import logging, sys, torch, transformers as hf
+        import transformers.cache_utils, transformers.quantizers.auto as quantizers
+        from transformers.pipelines.base import Pipeline
+
+        config = hf.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=9)
+        model = hf.GPT2LMHeadModel(config).eval()
+        tokens, options = torch.tensor([[3, 1, 4]]), {"max_new_tokens": 3, "pad_token_id": 0}
+        wanted, sample = model.generate(tokens, **options), hf.GenerationMixin._sample
+        del quantizers.register_quantizer, transformers.cache_utils.StaticCache
+        start = Pipeline.__init__ = lambda self, model, accelerator=None: None
+        logging.getLogger("lazuli").addHandler(logging.StreamHandler(sys.stdout))
+        import lazuli
+
+        for loop in ({"custom_generate": lazuli.generate}, {}):
+            got = model.to("lazuli").generate(tokens.to("lazuli"), **options, **loop)
+            assert torch.equal(got.cpu(), wanted)
+        assert (hf.GenerationMixin._sample, Pipeline.__init__) == (sample, start)
+    """
+    said = [line for line in run_python(source).splitlines() if " is off: it needs " in line]
+    assert len(said) == 3
+    for message, cause in zip(said, ("register_quantizer", "'device'", "StaticCache"), strict=True):
+        assert cause in message

@@ -18,4 +18,4 @@ def _adapt(kernels: Any) -> None:
     wrap(inspect.getmodule(kernels.kernelize), "_validate_device_type", _validate)
 
 
-ADAPTERS = [Adapter("`kernelize` on the device", "kernels", ">=0.9,<1", _adapt)]
+ADAPTERS = [Adapter("`kernelize` on the device", "kernels", ">=0.9", _adapt)]

@@ -7,7 +7,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -42,19 +42,24 @@ class Adapter:
 
     def _apply(self, module: ModuleType) -> None:
         token = _applying.set(self)
-        try:
+        with self.or_withdraw():
             version = Version(sys.modules[self.module.partition(".")[0]].__version__)
             if version.base_version in SpecifierSet(self.versions):
                 faults.pop(self.feature, None)
                 self.adapt(module)
             else:
-                self.withdraw(f"has version {version}")
-        except Exception as error:
-            self.withdraw(f"is not as expected ({error!r})")
-        finally:
-            _applying.reset(token)
+                self._withdraw(f"has version {version}")
+        _applying.reset(token)
 
-    def withdraw(self, reason: str) -> None:
+    @contextlib.contextmanager
+    def or_withdraw(self) -> Iterator[None]:
+        """Takes any exception to mean that the library has changed."""
+        try:
+            yield
+        except Exception as error:
+            self._withdraw(f"is not as expected ({error!r})")
+
+    def _withdraw(self, reason: str) -> None:
         self._changes.close()
         library = self.module.partition(".")[0]
         fault = f"it needs {library}{self.versions}, and the installed one {reason}"
@@ -131,12 +136,10 @@ def amend(owner: Any, name: str, correct: Function) -> None:
 
         def amended(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            try:
+            with adapter.or_withdraw():
                 given = defaults | signature.bind(*args, **kwargs).arguments if wanted else {}
                 return correct(result, *(given[key] for key in wanted))
-            except Exception as error:
-                adapter.withdraw(f"is not as expected ({error!r})")
-                return result
+            return result
 
         return amended
 

@@ -64,4 +64,4 @@ def _adapt(safetensors: Any) -> None:
     replace(safetensors, "safe_open", safe_open)
 
 
-ADAPTERS = [Adapter("reading safetensors onto the device", "safetensors", ">=0.4.3,<1", _adapt)]
+ADAPTERS = [Adapter("reading safetensors onto the device", "safetensors", ">=0.4.3", _adapt)]

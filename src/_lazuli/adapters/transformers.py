@@ -5,6 +5,7 @@ a capture. `generate` records traces whose shapes change at every token.
 """
 
 import contextlib
+import importlib
 import inspect
 import operator
 from typing import Any
@@ -47,7 +48,11 @@ def _is_on_device(model: Any) -> bool:
 
 def _generate(run: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The reports have other advice for what runs in here."""
-    if FEATURE in faults and kwargs.get("custom_generate") is generate:
+    asks_for_ours = kwargs.get("custom_generate") is generate
+    if FEATURE not in faults and (asks_for_ours or _is_on_device(model)):
+        with _DECODING.or_withdraw():
+            importlib.import_module("_lazuli.generation.loops")
+    if FEATURE in faults and asks_for_ours:
         del kwargs["custom_generate"]  # The plain loop gives the same text.
     with generating() if _is_on_device(model) else contextlib.nullcontext():
         return run(model, *args, **kwargs)
@@ -64,13 +69,21 @@ def _sample(sample: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _loop_arguments(
-    extract: Any, model: Any, /, custom_generate: Any, *args: Any, **kwargs: Any
+    extract: Any, model: Any, /, custom_generate: Any, kwargs: Any, *rest: Any, **named: Any
 ) -> Any:
     """Transformers gives a custom loop no streamer and no tokenizer."""
-    return extract(model, None if custom_generate is generate else custom_generate, *args, **kwargs)
+    for name in ("past_key_values", "cache_params"):
+        if hasattr(cache := kwargs.get(name), "__dict__"):
+            cache._is_user_defined = True  # Releases before 5.17 do not mark the caller's cache.
+    loop = None if custom_generate is generate else custom_generate
+    return extract(model, loop, kwargs, *rest, **named)
 
 
 def _adapt_decoding(module: Any) -> None:
+    # This raises if a name is gone that the loop would miss only halfway.
+    operator.attrgetter(
+        "GenerationMixin._prefill", "GenerationMixin._update_model_kwargs_for_generation"
+    )(module)
     wrap(module.GenerationMixin, "_extract_generation_mode_kwargs", _loop_arguments)
     wrap(module.GenerationMixin, "_sample", _sample)
 
@@ -81,6 +94,9 @@ def _adapt_generate(module: Any) -> None:
 
 def _adapt_trainer(module: Any) -> None:
     amend(module.TrainingArguments, "device", _training_device)
+
+
+def _adapt_bf16(module: Any) -> None:
     amend(module, "is_torch_bf16_gpu_available", lambda _: True)
 
 
@@ -95,13 +111,15 @@ def _adapt_masks(module: Any) -> None:
     amend(module, "is_cuda_stream_capturing", lambda is_so: is_so or _C.is_capturing())
 
 
-ADAPTERS = [
-    Adapter(feature, f"transformers.{module}", f">={oldest},<6", adapt)
-    for feature, module, oldest, adapt in (
-        ("Trainer on the device", "training_args", "4.48", _adapt_trainer),
-        ("the device as a pipeline's default", "pipelines.base", "4.48", _adapt_pipelines),
-        ("capturing models that test their mask", "utils.import_utils", "5.0", _adapt_masks),
-        ("advice on generate", "generation.utils", "4.48", _adapt_generate),
-        (FEATURE, "generation.utils", "5.17", _adapt_decoding),
+_DECODING = Adapter(FEATURE, "transformers.generation.utils", ">=5.4,<6", _adapt_decoding)
+ADAPTERS = [_DECODING] + [
+    Adapter(feature, f"transformers.{module}", versions, adapt)
+    for feature, module, versions, adapt in (
+        # These two use only public names, and keep any release working beside the others.
+        ("Trainer on the device", "training_args", "", _adapt_trainer),
+        ("generate on the device", "generation.utils", "", _adapt_generate),
+        ("bf16 in Trainer", "training_args", ">=4.48,<6", _adapt_bf16),
+        ("the device as a pipeline's default", "pipelines.base", ">=4.48,<6", _adapt_pipelines),
+        ("capturing a model's masks", "utils.import_utils", ">=5.0,<6", _adapt_masks),
     )
 ]
