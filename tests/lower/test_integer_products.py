@@ -8,7 +8,8 @@ import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 
 from _lazuli.quantization.operator import quantized_linear
-from support.compare import WIDTHS, assert_same, check_compiled, check_on_device, count
+from _lazuli.quantization.words import CODES, pack
+from support.compare import WIDTHS, assert_same, check_compiled, check_on_device, count, run_python
 from support.fuzzer.data import random_words
 
 decomposed = torch.ops.quantized_decomposed
@@ -45,6 +46,16 @@ def test_groups_of_any_size(every_width, bits):
             *(torch.randn(m, k), words, torch.randn(n)),
             tolerance=2e-5,
         )
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("size", [1 << 16, 1 << 21])
+def test_a_large_groups_sum_does_not_wrap(every_width, bits, size):
+    codes = torch.tensor(CODES[bits])[:, None, None].expand(2, 1, size)
+    words = pack(codes, torch.ones(2, 1), torch.zeros(2, 1), bits)
+    x = torch.tensor([[127.0], [-127.0]]).expand(2, size)
+    got = quantized_linear(x.to("lazuli"), words.to("lazuli"), bits)
+    assert_same(got, (x.double() @ codes[:, 0].double().T).float(), 1e-4)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "interpreter", "xla"])
@@ -106,6 +117,22 @@ def test_atens_int4_layout(rows, columns):
         torch._convert_weight_to_int4pack_for_cpu(codes, 1),
         torch.randn(4, columns, 2),
     )
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_atens_int4_layout_with_narrower_vectors(capability, monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", capability)
+    run_python("""
+        import torch, lazuli
+        for columns in (16, 48, 176):
+            codes = torch.randint(16, (columns, 64), dtype=torch.int32)
+            weight = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+            x, factors = torch.eye(64), torch.ones(2, columns, 2)
+            x, weight, factors = (operand.to("lazuli") for operand in (x, weight, factors))
+            got = torch._weight_int4pack_mm_for_cpu(x, weight, 32, factors)
+            assert torch.equal(got.cpu(), codes.T - 7.0)
+        assert not lazuli.metrics.fallbacks()
+    """)
 
 
 def decomposed_linear(x, weight, scales, zeros):

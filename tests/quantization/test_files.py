@@ -15,7 +15,7 @@ import lazuli
 from support.compare import assert_same, run_python
 from support.quantized import TOKENS, TOYS, Net, assert_alike, logits, matrices, toy
 
-KEPT = pathlib.Path(__file__).with_name("format_1")
+HERE = pathlib.Path(__file__).parent
 WORDS, FORMAT = (f"body.0.quantized_weight.{key}" for key in ("words", "format"))
 
 
@@ -46,13 +46,13 @@ def flipped(words):
 
 
 def later_version(fields):
-    return torch.cat([torch.tensor([2]), fields])
+    return torch.cat([torch.tensor([3]), fields])
 
 
 DAMAGE = {
     "checksum does not match": lambda state: state.update({WORDS: flipped(state[WORDS])}),
     "its words are torch.float32": lambda state: state.update({WORDS: state[WORDS].float()}),
-    "has version 2 of the format": lambda s: s.update({FORMAT: later_version(s[FORMAT])}),
+    "has version 3 of the format": lambda s: s.update({FORMAT: later_version(s[FORMAT])}),
     "its format is torch.int64": lambda state: state.update({FORMAT: state[FORMAT][:2]}),
     "lacks its format": lambda state: state.pop(FORMAT),
     "lacks its words": lambda state: state.pop(WORDS),
@@ -116,7 +116,7 @@ def test_a_bad_folder_names_the_cause(tmp_path):
         return {"weights": good["weights"] | {weight: entry}}
 
     for message, entries, tensors in (
-        ("has version 2 of the format", {"version": 2}, state),
+        ("has version 3 of the format", {"version": 3}, state),
         ("no table of weights", {"weights": 3}, state),
         ("gives .*up_proj.weight as 'int3/8'", listing(f"{name}.weight", "int3/8"), state),
         ("lists model.norm.weight", listing("model.norm.weight", "int4/8"), state),
@@ -130,11 +130,65 @@ def test_a_bad_folder_names_the_cause(tmp_path):
             hf.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_the_kept_folder_loads_without_the_device():
+def test_the_kept_folders_load_without_the_device():
     source = f"""
         import torch, lazuli_compile, transformers as hf
-        model = hf.AutoModelForCausalLM.from_pretrained("{KEPT}")
-        print(model(torch.tensor([[3, 1, 4]])).logits[0, -1].tolist())
+        for version in (1, 2):
+            model = hf.AutoModelForCausalLM.from_pretrained(f"{HERE}/format_{{version}}")
+            assert model.lm_head.quantized_weight.format[0] == 2
+            print(model(torch.tensor([[3, 1, 4]])).logits[0, -1].tolist())
     """
-    wanted = json.loads((KEPT / "logits.json").read_text())
-    assert_same(torch.tensor(json.loads(run_python(source))), torch.tensor(wanted))
+    wanted = json.loads((HERE / "format_1" / "logits.json").read_text())
+    got = [json.loads(line) for line in run_python(source).splitlines()]
+    assert_same(torch.tensor(got), torch.tensor([wanted] * 2))
+
+
+def test_a_pickled_model_and_a_state_of_version_1_load():
+    kept = torch.load(HERE / "format_1" / "pickled.pt", weights_only=False)
+    fresh = lazuli.quantize(nn.Sequential(nn.Embedding(5, 12), nn.Linear(12, 5)), "int4")
+    fresh.load_state_dict(kept["state"])
+    for model in (kept["model"], fresh):
+        assert_same(model(torch.arange(5)), kept["result"])
+        assert model.state_dict()["1.quantized_weight.format"][0] == 2
+        model[1].weight.zero_()
+        assert_same(model(torch.tensor(0)), model[1].bias)
+
+
+def test_without_lazuli_a_checkpoint_is_refused(tmp_path):
+    lazuli.quantize(toy("llama"), skip="layers").save_pretrained(tmp_path / "tied")
+    experts = toy("mixtral")
+    lazuli.quantize(experts.model.layers[0].mlp)
+    experts.save_pretrained(tmp_path / "experts", max_shard_size=20000)
+    torch.save(lazuli.quantize(nn.Linear(8, 19)).state_dict(), tmp_path / "state.pt")
+    source = f"""
+        import sys, pytest, torch, transformers as hf
+        for folder in ("{HERE}/format_2", "{tmp_path}/tied", "{tmp_path}/experts"):
+            for auto in (hf.AutoModelForCausalLM, hf.AutoModel):
+                with pytest.raises(RuntimeError, match="mismatch"):
+                    auto.from_pretrained(folder)
+        with pytest.raises(RuntimeError, match="size mismatch for weight"):
+            torch.nn.Linear(8, 19).load_state_dict(torch.load("{tmp_path}/state.pt"), strict=False)
+        print("_lazuli" in sys.modules)
+    """
+    assert run_python(source).strip() == "False"
+
+
+def test_a_model_with_no_parameter_left_has_a_device_and_a_type(tmp_path):
+    model = lazuli.quantize(toy("olmo"))
+    model.save_pretrained(tmp_path)
+    loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and torch.equal(logits(loaded), logits(model))
+    for each in (loaded, copy.deepcopy(model)):
+        assert (each.dtype, each.model.device.type) == (torch.float32, "cpu")
+        assert_same(
+            each.to("lazuli").generate(TOKENS.to("lazuli"), max_new_tokens=2),
+            model.generate(TOKENS, max_new_tokens=2),
+        )
+        assert (each.half().model.dtype, each.device.type) == (torch.float16, "lazuli")
+    layer = lazuli.quantize(nn.Linear(8, 3, bias=False))
+    assigned = lazuli.quantize(nn.Linear(8, 3, bias=False, device="meta"))
+    assigned.load_state_dict(layer.state_dict(), assign=True)
+    assert next(assigned.parameters()).is_cpu and len(layer.state_dict()) == 3
+    x = torch.randn(2, 8)
+    lazuli.package(assigned, [(x,)], tmp_path / "layer.lazuli")
+    assert_alike(lazuli.load(tmp_path / "layer.lazuli")(x), layer(x))

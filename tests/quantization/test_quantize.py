@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import lazuli
-from _lazuli.quantization import progress
+from _lazuli.quantization import entry
 from _lazuli.quantization.layers import QuantizedLayer
 from _lazuli.quantization.search import importance_of_columns, search
 from _lazuli.quantization.words import dequantize
@@ -135,47 +135,6 @@ def test_pytorchs_encoder_calls_its_quantized_layers():
     assert 0 < error_of(net.eval()(x, src_key_padding_mask=padding), wanted) < 0.02
 
 
-def test_the_weight_reads_as_a_tensor_of_the_models_type():
-    layer = lazuli.quantize(nn.Linear(12, 5)).bfloat16()
-    wanted = dequantize(layer.quantized_weight.words, 8, 12).bfloat16()
-    weight = layer.weight
-    assert (weight.shape, weight.dtype, weight.requires_grad) == ((5, 12), torch.bfloat16, False)
-    assert (
-        torch.equal(weight.T[2:].chunk(2)[1], wanted.T[7:]) and weight.tolist() == wanted.tolist()
-    )
-    assert torch.equal(pickle.loads(pickle.dumps(weight)), wanted) and repr(weight) == repr(wanted)
-    x = torch.ones(12, dtype=torch.bfloat16, requires_grad=True)
-    (weight @ x).sum().backward()
-    torch.testing.assert_close(x.grad, wanted.sum(0))
-    assert isinstance(layer, QuantizedLayer)
-
-
-def add_through_data(layer):
-    layer.weight.data += 1
-
-
-WRITES = {
-    "data": add_through_data,
-    "view": lambda layer: layer.weight.data[1].zero_(),
-    "init": lambda layer: nn.init.constant_(layer.weight, 2),
-    "out": lambda layer: torch.mul(torch.ones(5, 12), 3, out=layer.weight.detach()),
-    "assign": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(5, 12))),
-}
-
-
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_a_write_to_the_weight_is_never_lost(write):
-    layer, plain = lazuli.quantize(nn.Linear(12, 5)), nn.Linear(12, 5)
-    plain.weight.data = layer.weight.clone()
-    write(layer), write(plain)
-    assert type(layer) is nn.Linear and torch.equal(layer.weight, plain.weight)
-
-
-def test_a_write_to_a_tied_weight_is_refused():
-    with pytest.raises(RuntimeError, match="tied to another layer"):
-        lazuli.quantize(Net()).head.weight.zero_()
-
-
 def test_bad_arguments_change_nothing():
     net = Net()
     for error, message, options in (
@@ -217,13 +176,11 @@ def test_the_words_do_not_depend_on_the_context():
 
 def test_only_a_long_job_shows_progress(capsys, monkeypatch):
     lazuli.quantize(Net())
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(entry, "_QUIET_SECONDS", 0)
     lazuli.quantize(Net(), progress=False)
     assert capsys.readouterr().err == ""
     lazuli.quantize(nn.Sequential(*(nn.Linear(1000, 1000, device="meta") for _ in range(3))))
-    assert capsys.readouterr().err.splitlines() == [
-        f"lazuli: quantized {done} of 3 million weights" for done in (1, 3)
-    ]
+    assert "3.00M/3.00M" in capsys.readouterr().err
 
 
 def test_resident_memory_falls(tmp_path):

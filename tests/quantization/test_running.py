@@ -116,10 +116,10 @@ def gradients(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
 def test_lora_has_eagers_gradients_in_any_order(kind):
     floats = toy(kind)
-    options = {"target_modules": ["q_proj", "v_proj"]} if kind == "mixtral" else {}
+    options = {"target_parameters": ["gate_up_proj", "down_proj"]} if kind == "gpt_oss" else {}
     model = with_lora(lazuli.quantize(copy.deepcopy(floats)), **options)
     moved = copy.deepcopy(model).to("lazuli")
     wanted = gradients(model)
@@ -127,6 +127,25 @@ def test_lora_has_eagers_gradients_in_any_order(kind):
     adapted = with_lora(floats, **options)
     assert error_of(gradients(copy.deepcopy(adapted)), wanted) < 0.06
     assert_alike(gradients(lazuli.quantize(adapted)), wanted)
+    assert len(matrices(model)) == len(matrices(adapted)) == len(matrices(moved))
+
+
+def test_an_adapter_of_float_experts_loads_compiles_and_merges(tmp_path):
+    floats = toy("mixtral")
+    base = lazuli.quantize(copy.deepcopy(floats))
+    before, unadapted = len(matrices(base)), logits(base)
+    with_lora(floats).save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(base, tmp_path)
+    with torch.no_grad():
+        wanted = logits(model)
+        assert error_of(wanted, logits(floats)) < 0.03 and len(matrices(model)) == before
+        moved = copy.deepcopy(model).to("lazuli")
+        captured = lazuli.capture(lambda tokens: logits(moved, tokens))
+        for _ in range(3):
+            assert_alike(captured(TOKENS.to("lazuli")), wanted)
+        with model.disable_adapter():
+            assert torch.equal(logits(model), unadapted)
+    assert error_of(logits(model.merge_and_unload()), wanted) < 0.03
 
 
 def test_lora_trains_on_the_device_and_merges():
@@ -143,6 +162,13 @@ def test_lora_trains_on_the_device_and_merges():
     assert all(torch.equal(words[name].words, m.words) for name, m in matrices(model).items())
     wanted = logits(model).cpu()
     assert error_of(logits(model.merge_and_unload()), wanted) < 0.02
+    assert isinstance(model.lm_head, QuantizedLayer) and model.config.tie_word_embeddings
+
+
+def test_lora_reaches_a_weight_that_is_named_as_a_parameter():
+    floats, options = toy("llama"), {"target_modules": [], "target_parameters": ["q_proj.weight"]}
+    model = with_lora(lazuli.quantize(copy.deepcopy(floats)), **options)
+    assert error_of(gradients(model), gradients(with_lora(floats, **options))) < 0.06
 
 
 def test_a_head_that_peft_trains_is_float():

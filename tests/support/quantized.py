@@ -27,6 +27,7 @@ _TOYS = {
     "t5": {"vocab_size": 96, "d_model": 40, "d_kv": 8, "d_ff": 72, "num_layers": 1, "num_heads": 2},
 }
 TOYS = list(_TOYS)
+_TOYS["olmo"] = _SIZES  # Its norms have no parameters.
 
 
 def toy(kind, auto=None, **settings):

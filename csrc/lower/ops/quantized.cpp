@@ -8,6 +8,9 @@ namespace {
 
 using ir::Coding;
 
+// A group's sum has 32 bits, and a term reaches 255 * 127 where the weights are taken as unsigned.
+constexpr int64_t kLargestIntegerGroup = 1 << 16;
+
 // [m, k] by [n, k]
 Value by_rows(Value x, Value weight) { return dot(x, transposed(weight), 0, 1); }
 
@@ -50,8 +53,11 @@ Value quantized_linear(Call& c, bool has_tiles) {
   const bool has_nibbles = c.integer("bits") == 4;
   const int64_t size = (weight.size(2) - 1) * (has_nibbles ? 8 : 4);
   const auto [step, codes] = RoundedInput(c, weight.size(1), size);
-  if (!has_tiles)
-    return dot(codes * step, move_dim(dequantized(c, weight, has_nibbles), 0, 2), 0, 2);
+  if (const bool is_large = size > kLargestIntegerGroup; is_large || !has_tiles) {
+    const DType sums = is_large && has_tiles ? DType::F64 : DType::F32;
+    const Value right = move_dim(dequantized(c, weight, has_nibbles), 0, 2);
+    return dot((codes * step).to(sums), right.to(sums), 0, 2).to(DType::F32);
+  }
   const Value header = bitcast(concat({step, step * sum(codes, {2})}, 2), DType::I8);
   return coded_dot(bitcast(concat({header, codes.to(DType::I8)}, 2), DType::I32), weight,
                    has_nibbles ? Coding::NibbleGroups : Coding::ByteGroups);
@@ -74,15 +80,14 @@ Value integer_product(Call& c, bool has_tiles) {
   return narrow(sums, 0, 0, rows) + narrow(sums, 0, rows, 1) * 128;
 }
 
-// ATen packs blocks of rows, as wide as the vectors that it was dispatched to allow, with the sum
-// outermost. A byte pairs a row with the one half a block on; in a last, shorter block and without
-// vectors, with its neighbour.
+// ATen packs blocks of 32 rows, or of 64 with AVX-512, with the sum outermost. A byte pairs a row
+// with the one half a block on; in a last, shorter block and without AVX, with its neighbour.
 Value unpacked_int4(Call& c) {
   const Value bytes = flatten(c.stored("mat2"));
   const int64_t rows = c.sizes("mat2")[0];
   const int64_t depth = 2 * c.sizes("mat2")[1];
   const std::string capability = at::get_cpu_capability();
-  const int64_t block = capability == "AVX2" ? 32 : 64;
+  const int64_t block = capability == "AVX512" ? 64 : 32;
   const auto blocks = [&](int64_t first, int64_t count, int64_t width) {
     const Value codes =
         nibbles_of(c, reshape(narrow(bytes, 0, first * depth / 2, count * width * depth / 2),

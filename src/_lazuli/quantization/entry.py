@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from _lazuli.quantization.choice import Skip, Unit, choose
 from _lazuli.quantization.freeing import is_mapped, leave_checkpoint, page_out, return_free_memory
-from _lazuli.quantization.layers import as_matrices, convert, leave_fused_paths, weight_keys
+from _lazuli.quantization.layers import as_matrices, convert, prepare_modules, weight_keys
 from _lazuli.quantization.matrix import QuantizedMatrix
-from _lazuli.quantization.progress import Progress
 from _lazuli.quantization.search import importance_of_columns, search
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,6 +22,8 @@ _BITS = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 32, 4: 64}
 # Returning memory takes about a millisecond, and the search for this many weights far longer.
 _WEIGHTS_BETWEEN_RETURNS = 1 << 22
+# A job that ends sooner shows no progress.
+_QUIET_SECONDS = 2
 
 
 def quantize(
@@ -52,7 +54,7 @@ def quantize(
         _Job(model, units, bits, size).run(progress)
         if was_mapped:
             leave_checkpoint(model)
-    leave_fused_paths(model)
+    prepare_modules(model)
     _report(model, bool(units), left)
     return model
 
@@ -82,16 +84,24 @@ class _Job:
     def run(self, shows_progress: bool) -> None:
         """No layer changes before all are known to be fit."""
         sizes = [sum(self._survey(u, key) for key in weight_keys(u.layer)) for u in self._units]
-        progress, unreturned = Progress(sum(sizes), shows_progress), 0
-        for unit, size in zip(self._units, sizes, strict=True):
-            matrices = {key: self._quantized(unit, key) for key in weight_keys(unit.layer)}
-            for layer in dict.fromkeys(unit.layers.values()):
-                convert(layer, matrices)
-            unreturned += size
-            if unreturned >= _WEIGHTS_BETWEEN_RETURNS or unit is self._units[-1]:
-                return_free_memory(next(iter(matrices.values())).words.device)
-                unreturned = 0
-            progress.advance(size)
+        unreturned = 0
+        with tqdm(
+            desc="lazuli: quantizing",
+            total=sum(sizes),
+            unit=" weights",
+            unit_scale=True,
+            delay=_QUIET_SECONDS,
+            disable=not shows_progress,
+        ) as progress:
+            for unit, size in zip(self._units, sizes, strict=True):
+                matrices = {key: self._quantized(unit, key) for key in weight_keys(unit.layer)}
+                for layer in dict.fromkeys(unit.layers.values()):
+                    convert(layer, matrices)
+                unreturned += size
+                if unreturned >= _WEIGHTS_BETWEEN_RETURNS or unit is self._units[-1]:
+                    return_free_memory(next(iter(matrices.values())).words.device)
+                    unreturned = 0
+                progress.update(size)
 
     def _bits_of(self, unit: Unit) -> int:
         """Each error in the scores of a vocabulary reaches the result, so they keep 8 bits."""

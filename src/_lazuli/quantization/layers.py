@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from typing import Any
 
 import torch
@@ -12,57 +11,40 @@ from _lazuli.quantization.experts import routed_product
 from _lazuli.quantization.matrix import QuantizedMatrix
 from _lazuli.quantization.operator import quantized_linear
 from _lazuli.quantization.stand_in import StandIn
+from _lazuli.quantization.weight import LAYERS, Weight
 
 # The matrix that replaces `weight` is the submodule `quantized_weight`.
 PREFIX = "quantized_"
-
-
-class _Weight(StandIn):
-    """The whole of a layer's weight, which passes for its parameter."""
-
-    _is_param = True
-    layer: Any
-    key: str
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        value = value.clone() if isinstance(value, StandIn) else value
-        self.source(True)
-        getattr(self.layer, self.key).data = value
+# Saved under the weight's own name. A float layer finds that the shape is wrong, even if it lets
+# keys be missing, and so does not go on with random weights.
+_MARKER = list(b"quantized by Lazuli")
 
 
 def _weight_property(key: str) -> property:
     def get(layer: "QuantizedLayer") -> Tensor:
+        given = layer._parameters.get(key)
+        if given is not None and given.is_floating_point():
+            return given
+        weight = Weight(getattr(layer, PREFIX + key), layer.is_transposed)
         # A tracer drops the work if nothing reads it.
-        return layer.dequantized(key) if torch.compiler.is_compiling() else _stand_in(layer, key)
+        return weight.dequantized() if torch.compiler.is_compiling() else weight.stand_in()
 
     return property(get)
 
 
-def _stand_in(layer: Any, key: str) -> Tensor:
-    def source(writes: bool) -> Tensor:
-        if writes and isinstance(layer, QuantizedLayer):
-            layer.prepare_for_write()
-        is_quantized = isinstance(layer, QuantizedLayer)
-        return layer.dequantized(key) if is_quantized else getattr(layer, key).detach()
-
-    matrix = getattr(layer, PREFIX + key)
-    *stack, rows = matrix.words.shape[:-2]
-    sizes = (matrix.columns, rows) if layer.is_transposed else (rows, matrix.columns)
-    like = torch.empty((*stack, *sizes), dtype=matrix.dtype, device="meta")
-    weight = _Weight(like, matrix.words.device, source)
-    weight.layer, weight.key = layer, key
-    return weight
+def _weight_of(value: object) -> Weight | None:
+    """If it is a layer's weight that is still quantized."""
+    weight = value.weight if isinstance(value, StandIn) else None
+    return weight if weight and not weight.matrix.successor else None
 
 
 class QuantizedLayer(nn.Module):
-    """What the kinds of layer have in common."""
+    """What the kinds of layer have in common.
 
-    float_class: type[nn.Module]
+    A weight keeps its slot among the parameters, empty, which is what PyTorch's utilities look for.
+    """
+
+    float_class: Any
     is_transposed = False  # The float weight is [inputs, outputs].
 
     def matrices(self) -> dict[str, Any]:
@@ -70,64 +52,76 @@ class QuantizedLayer(nn.Module):
         parts = self._modules.items()
         return {k.removeprefix(PREFIX): m for k, m in parts if isinstance(m, QuantizedMatrix)}
 
-    def dequantized(self, key: str) -> Tensor:
-        matrix = getattr(self, PREFIX + key)
-        weight = matrix.dequantized(matrix.words)
-        return weight.mT.contiguous() if self.is_transposed else weight
+    def has_floats(self, key: str) -> bool:
+        """Whether floats stand in the place of the matrix, as they may in a `functional_call`."""
+        given = self._parameters.get(key)
+        if given is None:
+            return PREFIX + key not in self._modules
+        if (weight := _weight_of(given)) and weight.matrix is self._modules.get(PREFIX + key):
+            self._parameters[key] = None  # The call has put back what it found.
+            return False
+        return given.is_floating_point()
 
     def restore(self) -> None:
         """Becomes the float layer again, with its weights as they are now, and frozen."""
-        with torch.inference_mode(False):
-            weights = {key: self.dequantized(key) for key in self.matrices()}
-        self.__class__ = self.float_class  # type: ignore[assignment]
-        for key, weight in weights.items():
-            delattr(self, PREFIX + key)
-            setattr(self, key, nn.Parameter(weight, requires_grad=False))
-
-    def prepare_for_write(self) -> None:
-        """Rounding again would erase a change that is smaller than a step, as an adapter's is."""
-        if any(matrix.is_shared for matrix in self.matrices().values()):
-            raise RuntimeError(
-                f"cannot write to the weight of a {type(self).__name__} that is tied to another "
-                "layer: make the change before lazuli.quantize, or give it the layer to skip"
-            )
-        _say_once("lazuli: a quantized layer whose weight is written becomes a float layer again.")
-        self.restore()
+        matrices, is_transposed = self.matrices(), self.is_transposed
+        LAYERS.discard(self)
+        # A class that was derived from its own, as for a parametrized bias, has to stay.
+        if type(self) is _quantized_class(self.float_class):
+            self.__class__ = self.float_class
+        for key in matrices:
+            del self._modules[PREFIX + key]
+        for key, matrix in matrices.items():
+            if key in self._parameters:
+                self._parameters[key] = Weight(matrix, is_transposed).realize()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if PREFIX + name not in self.__dict__.get("_modules", ()):
+        matrix = self.__dict__.get("_modules", {}).get(PREFIX + name)
+        if matrix is None:
             super().__setattr__(name, value)
-        elif self._can_share(value):
-            matrix = getattr(value.layer, PREFIX + value.key)
-            matrix.is_shared |= value.layer is not self
-            setattr(self, PREFIX + name, matrix)
-        else:
-            if value is not None and not isinstance(value, nn.Parameter):
-                raise TypeError(f"{name} must be a torch.nn.Parameter, not a {type(value)}")
-            self.restore()
+        elif (weight := _weight_of(value)) and weight.is_transposed == self.is_transposed:
+            weight.matrix.is_shared |= weight.matrix is not matrix
+            setattr(self, PREFIX + name, weight.matrix)
+        elif value is None or isinstance(value, nn.Parameter):
+            self.__delattr__(name)
             setattr(self, name, value)
+        else:
+            raise TypeError(f"{name} must be a torch.nn.Parameter, not a {type(value)}")
 
-    def _can_share(self, weight: object) -> bool:
-        other = weight.layer if isinstance(weight, _Weight) else None
-        return isinstance(other, QuantizedLayer) and other.is_transposed == self.is_transposed
+    def __delattr__(self, name: str) -> None:
+        if PREFIX + name in self._modules:
+            self._parameters.pop(name, None)
+            self.restore()
+        else:
+            super().__delattr__(name)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        for key in self.matrices():
+            self.has_floats(key)
+        return super()._apply(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for key, matrix in self.matrices().items():
+            if not self.has_floats(key) and not matrix.words.is_meta:
+                destination[prefix + key] = torch.tensor(_MARKER, dtype=torch.uint8, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        errors = args[-1]
-        errors += [
-            f"the saved {prefix}{key} is not quantized: load it before lazuli.quantize"
-            for key in self.matrices()
-            if prefix + key in state_dict
-        ]
+        for key in self.matrices():
+            if not self.has_floats(key) and getattr(state_dict.pop(prefix + key, 0), "ndim", 0) > 1:
+                fault = "is not quantized: load it before lazuli.quantize"
+                args[-1].append(f"the saved {prefix}{key} {fault}")
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot name a class that was made while the program ran."""
         return _blank_layer, (self.float_class,), self.__getstate__()
 
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logging.getLogger("lazuli").warning(message)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._parameters = self._parameters | dict.fromkeys(self.matrices())
+        self._modules = self._modules.copy()  # A shallow copy may be restored by itself.
+        LAYERS.add(self)
 
 
 class Linear(QuantizedLayer):
@@ -136,6 +130,8 @@ class Linear(QuantizedLayer):
     weight = _weight_property("weight")
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.has_floats("weight") or input.dtype == torch.float64:
+            return super().forward(input)
         matrix, bias = self.quantized_weight, self.bias
         if input.shape[-1:] != (matrix.columns,):
             raise RuntimeError(
@@ -154,6 +150,8 @@ class Embedding(QuantizedLayer):
     weight = _weight_property("weight")
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.has_floats("weight"):
+            return super().forward(input)
         matrix = self.quantized_weight
         rows = nn.functional.embedding(input, matrix.words.flatten(1))
         return matrix.dequantized(rows.unflatten(-1, matrix.words.shape[1:]))
@@ -164,6 +162,8 @@ class Experts(QuantizedLayer):
 
     has_gate: bool
     has_bias: bool
+    # By weight, the updates `scale * left @ right` that are added to it, each of low rank.
+    updates: dict[str, list[tuple[Tensor, Tensor, float]]]
     gate_up_proj = _weight_property("gate_up_proj")
     up_proj = _weight_property("up_proj")
     down_proj = _weight_property("down_proj")
@@ -171,6 +171,9 @@ class Experts(QuantizedLayer):
     def _project(self, key: str, rows: Tensor, experts: Tensor) -> Tensor:
         matrix = getattr(self, PREFIX + key)
         output = routed_product(rows, matrix.words, matrix.bits, experts)
+        for left, right, scale in getattr(self, "updates", {}).get(key, ()):
+            first, second = (left, right) if self.is_transposed else (right.mT, left.mT)
+            output = output + (rows[:, None] @ first[experts] @ second[experts])[:, 0] * scale
         if self.has_bias:
             output = output + getattr(self, f"{key}_bias")[experts].to(output.dtype)
         return output
@@ -178,6 +181,10 @@ class Experts(QuantizedLayer):
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
+        if hidden_states.dtype == torch.float64 or any(
+            self.has_floats(k) for k in weight_keys(self)
+        ):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
         # An index past the last expert chooses none.
         last = len(self.quantized_down_proj.words) - 1
         experts, shares = (
@@ -229,7 +236,7 @@ def _blank_layer(cls: type) -> QuantizedLayer:
 
 
 def weight_keys(layer: nn.Module) -> tuple[str, ...]:
-    if kind_of(type(layer)) is not Experts:
+    if not isinstance(layer, Experts) and kind_of(type(layer)) is not Experts:
         return ("weight",)
     return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
 
@@ -245,15 +252,22 @@ def convert(layer: nn.Module, matrices: dict[str, QuantizedMatrix]) -> None:
     """Puts matrices in the place of the weights of those names."""
     float_class: type = type(layer)
     for key, matrix in matrices.items():
-        delattr(layer, key)
+        setattr(layer, key, None)
         layer.add_module(PREFIX + key, matrix.train(layer.training))
     layer.__class__ = _quantized_class(float_class)
+    LAYERS.add(layer)
 
 
-def leave_fused_paths(model: nn.Module) -> None:
-    """PyTorch's encoder has fast paths that read its layers' weights and never call them."""
+def prepare_modules(model: nn.Module) -> None:
+    """Mends what the modules around quantized layers assume of them."""
     for module in model.modules():
-        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
-        if is_encoder and any(isinstance(part, QuantizedLayer) for part in module.modules()):
+        matrix = next((m for m in module.modules() if isinstance(m, QuantizedMatrix)), None)
+        if matrix is None:
+            continue
+        # PyTorch's encoder has fast paths that read its layers' weights and never call them.
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
             is_layer = isinstance(module, nn.TransformerEncoderLayer)
             setattr(module, "activation_relu_or_gelu" if is_layer else "use_nested_tensor", False)
+        is_model = module is model or any(hasattr(type(module), x) for x in ("device", "dtype"))
+        if is_model and not any(p.is_floating_point() for p in module.parameters()):
+            matrix.add_anchor()

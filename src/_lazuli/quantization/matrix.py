@@ -7,10 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from _lazuli.quantization.packed import as_packed
 from _lazuli.quantization.words import dequantize, shape_of
 
-VERSION = 1
+VERSION = 2
 _KEYS = ("words", "format")
+_ANCHOR = "anchor"
 
 
 def _checksum(words: Tensor) -> int:
@@ -18,9 +20,9 @@ def _checksum(words: Tensor) -> int:
 
 
 def version_fault(version: object) -> str:
-    if version == VERSION:
+    if version in range(1, VERSION + 1):
         return ""
-    return f"has version {version} of the format, and this Lazuli reads version {VERSION}"
+    return f"has version {version} of the format, and this Lazuli reads versions 1 to {VERSION}"
 
 
 class QuantizedMatrix(torch.nn.Module):
@@ -28,6 +30,8 @@ class QuantizedMatrix(torch.nn.Module):
 
     words: Tensor
     format: Tensor  # The version, the bits, the group size, the columns, and the words' CRC-32.
+    # The float parameter that has taken its place, if any. In a tuple it is not registered.
+    successor: tuple[torch.nn.Parameter, ...] = ()
 
     def __init__(
         self, words: Tensor, bits: int, group_size: int, columns: int, dtype: torch.dtype
@@ -40,6 +44,28 @@ class QuantizedMatrix(torch.nn.Module):
         fields = [VERSION, bits, group_size, columns, _checksum(words)]
         self.register_buffer("words", words)
         self.register_buffer("format", torch.tensor(fields, device=words.device))
+        self.settle()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.settle()
+
+    def settle(self) -> None:
+        """After its buffers have been made or replaced."""
+        # Version 1 has the same words. On the device, asking would end the step.
+        if self.format.is_cpu and self.format[0] != VERSION:
+            self.format = torch.cat([self.format.new_tensor([VERSION]), self.format[1:]])
+        self.words, self.format = as_packed(self.words), as_packed(self.format)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("words", "dtype") and _ANCHOR in self._parameters:
+            self.add_anchor()
+
+    def add_anchor(self) -> None:
+        """An empty parameter, for code that takes a model's device and type from its first."""
+        empty = torch.empty(0, dtype=self.dtype, device=self.words.device)
+        self.register_parameter(_ANCHOR, torch.nn.Parameter(empty, requires_grad=False))
 
     @classmethod
     def blank(cls, like: Tensor, bits: int, group_size: int) -> Self:
@@ -52,13 +78,23 @@ class QuantizedMatrix(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"int{self.bits}, group_size={self.group_size}"
 
-    def dequantized(self, words: Tensor) -> Tensor:
+    def dequantized(self, words: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Of its words, or of some rows of them."""
-        return dequantize(words, self.bits, self.columns).to(self.dtype).contiguous()
+        return dequantize(words, self.bits, self.columns).to(dtype or self.dtype).contiguous()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.dtype = fn(self.words.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(fn, recurse)
+        like = fn(torch.empty(0, dtype=self.dtype, device=self.words.device))
+        if not like.is_floating_point():
+            raise TypeError(f"a quantized weight cannot be cast to {like.dtype}")
+        # `Module.type` casts integers too.
+        casts = fn(torch.empty(0, dtype=torch.int32, device=self.words.device)).dtype != torch.int32
+        for key in _KEYS:
+            buffer = getattr(self, key)
+            setattr(self, key, as_packed(buffer.to(like.device) if casts else fn(buffer)))
+        if like.dtype != self.dtype:
+            # Another object, so that views of the old weight part from the new.
+            self.words, self.dtype = self.words.detach(), like.dtype
+        return self
 
     def fault_of(self, words: object, format: object) -> str:
         """Why these saved tensors cannot be this matrix, if they cannot."""
@@ -93,30 +129,19 @@ class QuantizedMatrix(torch.nn.Module):
         earlier = (value for key, value in destination.items() if key.endswith(".words"))
         if not (self.is_shared and any(x.untyped_storage() is storage for x in earlier)):
             super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination.pop(prefix + _ANCHOR, None)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, missing_keys, _, errors = args
         # The list is all that tells one call of `load_state_dict` from the next.
         was_visited, self._last_missing_keys = self._last_missing_keys is missing_keys, missing_keys
         words, format = (state_dict.get(prefix + key) for key in _KEYS)
         is_absent = words is None and format is None
         if not is_absent and (fault := self.fault_of(words, format)):
-            error_msgs.append(f"the saved {prefix[:-1]} {fault}")
+            errors.append(f"the saved {prefix[:-1]} {fault}")
         elif not (is_absent and was_visited):
-            super()._load_from_state_dict(
-                state_dict,
-                prefix,
-                local_metadata,
-                strict,
-                missing_keys,
-                unexpected_keys,
-                error_msgs,
-            )
+            with torch._C.DisableTorchFunctionSubclass():
+                super()._load_from_state_dict(state_dict, prefix, *args)
+            if prefix + _ANCHOR in missing_keys:
+                missing_keys.remove(prefix + _ANCHOR)
+            self.settle()

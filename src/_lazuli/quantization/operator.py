@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from _lazuli.quantization.words import CODES, dequantize, group_size_of
 
@@ -20,11 +21,16 @@ OPERATOR = torch.ops.lazuli.quantized_linear.default
 
 
 def quantized_linear(input: Tensor, weight: Tensor, bits: int) -> Tensor:
-    """Calls the operator. Without a gradient it skips autograd's kernel, which is Python."""
-    if torch.compiler.is_compiling() or input.requires_grad:
+    """Calls the operator. With no derivative to take, it skips the kernels that are Python."""
+    if torch.compiler.is_compiling() or type(input) is not Tensor or _has_derivative(input):
         return OPERATOR(input, weight, bits)
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch._C._AutoDispatchBelowAutograd(), torch._C.DisableTorchFunctionSubclass():
         return OPERATOR(input, weight, bits)
+
+
+def _has_derivative(input: Tensor) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(input)
+    return input.requires_grad or is_wrapped or forward_ad._current_level >= 0
 
 
 def rounded(input: Tensor, group_size: int) -> Tensor:
@@ -83,16 +89,49 @@ def decomposed(input: Tensor, weight: Tensor, bits: int) -> Tensor:
     return (left @ dequantize(weight, bits, input.shape[-1]).T).to(input.dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-    input, weight, ctx.bits = inputs
-    ctx.columns = input.shape[-1]
-    ctx.save_for_backward(weight)
+class _StraightThrough(torch.autograd.Function):
+    """The gradient passes through the rounding of the input, and saves no float weight."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bits: int) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            result = OPERATOR(input, weight, bits)
+        ctx.bits, ctx.columns = bits, input.shape[-1]
+        ctx.save_for_backward(weight)
+        ctx.save_for_forward(weight)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        weight = dequantize(ctx.saved_tensors[0], ctx.bits, ctx.columns)
+        return grad @ weight.to(grad.dtype), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return tangent @ dequantize(ctx.saved_tensors[0], ctx.bits, ctx.columns).to(tangent.dtype).T
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    """Straight through the rounding of the input."""
-    weight = dequantize(ctx.saved_tensors[0], ctx.bits, ctx.columns)
-    return grad @ weight.to(grad.dtype), None, None
+def _with_autograd(input: Tensor, weight: Tensor, bits: int) -> Tensor:
+    """`register_autograd` has no forward mode, and `torch.func` refuses what it makes."""
+    if not any(map(torch._C._functorch.is_gradtrackingtensor, (input, weight))):
+        return _StraightThrough.apply(input, weight, bits)
+    constant = input.detach()
+    with torch._C._AutoDispatchBelowAutograd():
+        result = OPERATOR(constant, weight, bits)
+    # A zero, with the derivatives of the float product.
+    return result + (input - constant) @ dequantize(weight, bits, input.shape[-1]).to(input.dtype).T
+
+
+def _batched(
+    info: Any, dims: tuple[int | None, ...], input: Tensor, weight: Tensor, bits: int
+) -> tuple[Tensor, int]:
+    inputs = input[None] if dims[0] is None else input.movedim(dims[0], 0)
+    if dims[1] is None:
+        return OPERATOR(inputs, weight, bits), 0
+    pairs = zip(
+        inputs.expand(info.batch_size, *inputs.shape[1:]), weight.unbind(dims[1]), strict=True
+    )
+    return torch.stack([OPERATOR(*pair, bits) for pair in pairs]), 0
 
 
 def _serve_autocast(key: torch._C.DispatchKey) -> None:
@@ -109,6 +148,7 @@ def _serve_autocast(key: torch._C.DispatchKey) -> None:
 
 _library.impl(OPERATOR, _on_cpu, "CPU")
 torch.library.register_fake(OPERATOR, _empty_result, lib=_library)
-torch.library.register_autograd(OPERATOR, _backward, setup_context=_remember, lib=_library)
+_library.impl(OPERATOR, _with_autograd, "Autograd")
+torch.library.register_vmap(OPERATOR, _batched, lib=_library)
 _serve_autocast(torch._C.DispatchKey.AutocastCPU)
 _serve_autocast(torch._C.DispatchKey.AutocastPrivateUse1)

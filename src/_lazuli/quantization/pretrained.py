@@ -18,7 +18,7 @@ from _lazuli.quantization.layers import (
     as_matrices,
     convert,
     kind_of,
-    leave_fused_paths,
+    prepare_modules,
     weight_keys,
 )
 from _lazuli.quantization.matrix import VERSION, QuantizedMatrix, version_fault
@@ -92,7 +92,10 @@ class _Quantizer(HfQuantizer):
             if set(its_matrices) != set(weight_keys(layer)):
                 raise _bad_config(f"is damaged: it lists only a part of a {type(layer).__name__}")
             convert(layer, {key: its_matrices[key] for key in weight_keys(layer)})
-        leave_fused_paths(model)
+        prepare_modules(model)
+        markers = {rf"(^|\.){re.escape(name)}$" for name in self.quantization_config.weights}
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *markers}
 
     def _wanted(self, model: Any) -> dict[str, tuple[str, tuple[int, int]]]:
         """By the model's name for a weight: the saved name of its matrix, and bits and group size.
@@ -118,8 +121,10 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         for name, matrix in model.named_modules():
-            if isinstance(matrix, QuantizedMatrix) and (fault := matrix.fault_of(*_loaded(matrix))):
-                raise ValueError(f"the saved {name} {fault}")
+            if isinstance(matrix, QuantizedMatrix):
+                if fault := matrix.fault_of(*_loaded(matrix)):
+                    raise ValueError(f"the saved {name} {fault}")
+                matrix.settle()
         self.remove_quantization_config(model)
         for module in model.modules():
             vars(getattr(module, "config", self)).pop("_is_quantized", None)
