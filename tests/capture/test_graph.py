@@ -70,3 +70,14 @@ def test_bad_use_is_named(tmp_path):
     graph.debug_dump(str(tmp_path / "graph"))
     assert (tmp_path / "graph").read_text() == "aten::mul_(f32[2])\n"
     assert x.tolist() == [3, 3]
+
+
+def test_a_copy_from_the_host_reads_it_at_each_replay():
+    host, x = torch.zeros(4).pin_memory(), torch.ones(4, device="lazuli")
+    graph = torch.accelerator.Graph()
+    with graph:
+        x.copy_(host, non_blocking=True)
+    for value in (7, 8):
+        host.fill_(value)
+        graph.replay()
+        assert x.tolist() == [value] * 4

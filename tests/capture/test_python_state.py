@@ -7,12 +7,14 @@ import enum
 import functools
 import io
 import itertools
+import logging
 import operator
 import os
 import random
 import threading
 import time
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -574,9 +576,6 @@ def test_what_is_not_read_costs_nothing():
 
 
 def test_printing_and_logging_do_not_count(capsys):
-    import logging
-    import warnings
-
     @lazuli.capture
     def function(x):
         print("called with", x.shape)

@@ -51,7 +51,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    cls = type(value)
+    cls: Any = type(value)
     attributes = _C.dict_of(value) if cls.__dictoffset__ else {}
     for name, slot in slots_of(cls).items():
         try:
@@ -85,6 +85,9 @@ class Arguments:
         more.signature = *self.signature[:2], self.signature[2] + more._named(kwargs)
         return more
 
+    def addresses(self) -> list[int]:
+        return [*map(id, self.tensors), *map(id, self.holders)]
+
     def has(self, value: object) -> bool:
         return id(value) in self._places
 
@@ -98,7 +101,7 @@ class Arguments:
         return "at", *map(id, parts)
 
     def _spell(self, value: Any, in_object: bool) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is float:
             return kind, value.hex()  # NaN equals itself, and the zeros differ.
         if kind in ATOMS:

@@ -41,7 +41,6 @@ _RAW_ACCESS = frozenset(
 _STORING = frozenset({"append", "appendleft", "add", "insert", "send", "setdefault", "get", "pop"})
 _MERGING = frozenset({"extend", "extendleft", "update", "__init__"})
 _LISTING = frozenset({"keys", "values", "items", "copy", "__iter__", "__reversed__"})
-_REMOVING = frozenset({"clear", "popleft", "popitem", "move_to_end", "reverse", "rotate"})
 _HASHING = ("__hash__", "deepcopy", "_keep_alive", "_deepcopy_tuple", "__deepcopy__")
 
 
@@ -109,7 +108,7 @@ class Calls(Objects):
         elif isinstance(function, weakref.ref):
             if id(function) in self.outside:
                 self.read(weakref.ref.__call__, (function,), function)
-        elif isinstance(function, np.ufunc | type(np.concatenate) | operator.itemgetter):  # type: ignore[misc]
+        elif isinstance(function, np.ufunc | type(np.concatenate) | operator.itemgetter):
             self._use(Use.ALL, args, keywords)
         elif isinstance(function, torch.ScriptFunction):
             self._use(Use.OPERATOR, args, keywords)
@@ -164,9 +163,7 @@ class Calls(Objects):
         is_outside = id(owner) in self.outside or isinstance(owner, type)
         kind = self.kind(type(owner))
         if name in ("__getattribute__", "__setattr__", "__delattr__"):
-            self._call_named(
-                "builtins." + name.replace("attribute", "attr").strip("_"), None, args, keywords
-            )
+            self._call_reflection(name.strip("_").removesuffix("ibute"), args, keywords)
         elif name == "__call__":
             self._call_object(owner, rest, keywords)
         elif name in ("__get__", "__set__") and hasattr(owner, "__objclass__") and rest:
@@ -209,11 +206,14 @@ class Calls(Objects):
             self.item(owner, args[0])
         elif is_keyed and name in ("__setitem__", "__delitem__", "pop", "setdefault"):
             self.write_item(owner, args[0], is_read=name != "__setitem__")
-        elif name in _STORING or name in _MERGING or name in _REMOVING:
-            self.mutate(owner)
-            self._use(Use.ITEMS if name in _MERGING else Use.NONE, args, _NO_KEYWORDS)
+        elif name in _LISTING:
+            self.consume(owner, is_deep=False)
         else:
-            self._use(Use.ITEMS if name in _LISTING else Use.ALL, (owner, *args), keywords)
+            self.mutate(owner)
+            if name in _MERGING:
+                self._use(Use.ITEMS, args, _NO_KEYWORDS)
+            elif name not in _STORING:
+                self._use(Use.ALL, (owner, *args), keywords)
 
     def _read_attributes(self, owner: object) -> None:
         if id(owner) in self.outside:
@@ -249,10 +249,8 @@ class Calls(Objects):
         elif name == "vars" and args:
             self.attribute(args[0], "__dict__")
         elif name == "dir" and args:
-            for owner in (
-                args[0],
-                *(args[0] if isinstance(args[0], type) else type(args[0])).__mro__,
-            ):
+            cls = args[0] if isinstance(args[0], type) else type(args[0])
+            for owner in (args[0], *cls.__mro__):
                 self.kind(type(owner))
                 self._read_attributes(owner)
         elif name == "globals":

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -53,7 +54,7 @@ class Replays:
     def __init__(
         self, function: Callable[..., Any], report: Callable[[str], None], raises: bool = True
     ) -> None:
-        self.last: Replay | None = None  # That of the last call, which used or made it.
+        self._last: weakref.ref[Replay] | None = None
         self._function, self._report, self._raises = function, report, raises
         self._signatures: dict[Hashable, _Signature] = {}
         self._credit = _MOST_CREDIT
@@ -61,6 +62,15 @@ class Replays:
         self._next_audit = 2
         self._last_shapes: list[torch.Size] = []
         self._has_failed_audit = False
+
+    @property
+    def last(self) -> Replay | None:
+        """That of the last call, which used or made it."""
+        return self._last() if self._last else None
+
+    @last.setter
+    def last(self, replay: Replay | None) -> None:
+        self._last = weakref.ref(replay) if replay else None
 
     def call(
         self,
@@ -181,7 +191,7 @@ class Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        name, said = getattr(function, "__qualname__", type(function).__name__), []
+        name, said = getattr(function, "__qualname__", type(function).__name__), list[str]()
 
         def report(trouble: str) -> None:
             if not said:

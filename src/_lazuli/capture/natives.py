@@ -26,9 +26,9 @@ ATOMS = frozenset(
     | {torch.finfo, torch.iinfo, re.Pattern, decimal.Decimal, types.CodeType}
 )
 DICT_VIEWS = tuple(
-    type(view)
-    for table in ({}, collections.OrderedDict[str, str]())
-    for view in (table.keys(), table.values(), table.items())
+    type(getattr(kind(), name)())
+    for kind in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
 )
 DESCRIPTORS = (
     types.MethodDescriptorType,
@@ -131,6 +131,7 @@ _USES = {
         _abc=r"_abc_(instancecheck|subclasscheck|init)",
         _warnings=".*",
         _thread="_local",
+        posix="fspath",
         _contextvars="copy_context",
         _lazuli___C="is_capturing|sync|resolve_checks|has_lowering",
         torch=r"(clear_autocast_cache|autocast_(in|de)crement_nesting|[fi]info|Tag)",
@@ -156,7 +157,7 @@ _USES = {
         r"|range|repr|round|sorted|sum|(int|float|complex|str|bytes|bytearray|dict|tuple|list|set"
         r"|frozenset|range|code)(\..*)?|type\.(mro|__r?or__)|object\.__(str|format)__",
         collections=r"(defaultdict|OrderedDict|deque)(\..*)?",
-        numpy=r"(?!fromfile|random|.*\._?[gs]et)[\w.]+",
+        numpy=r"(?!fromfile|random|datetime64|.*\._?[gs]et)[\w.]+",
         math=".*",
         cmath=".*",
         itertools=".*",

@@ -1,6 +1,7 @@
 """Python's object model: the variables that an attribute, an item or a piece of C code reads."""
 
 import collections
+import functools
 import gc
 import threading
 import types
@@ -81,10 +82,15 @@ def _put_local_value(local: threading.local, name: str, value: object) -> None:
 
 def put_attribute(owner: object, name: str, value: object, base: Any = None) -> None:
     base = base or (type if isinstance(owner, type) else object)
-    if value is MISSING:
+    base.__setattr__(owner, name, value)
+    if value is MISSING:  # It may not have been there.
         base.__delattr__(owner, name)
-    else:
-        base.__setattr__(owner, name, value)
+
+
+def put_through(descriptor: Any, owner: object, value: object) -> None:
+    descriptor.__set__(owner, value)
+    if value is MISSING:
+        descriptor.__delete__(owner)
 
 
 def _put_class_attribute(cls: type) -> Callable[..., None]:
@@ -141,7 +147,7 @@ class Objects(Variables):
             self.adopt(owner, None, table.get("__name__", ""))
             self.adopt(table, owner)
             return table
-        return self.read(_C.dict_of, (owner,), owner).before  # type: ignore[no-any-return]
+        return self.read(_C.dict_of, (owner,), owner).before
 
     def class_attribute(self, cls: type, name: str, is_shadowed: bool = False) -> Any:
         """With `is_shadowed`, the search may start anywhere along the MRO, as for super()."""
@@ -237,10 +243,10 @@ class Objects(Variables):
         if kind is Kind.OPAQUE and descriptor.__objclass__ is native_base(type(owner)):
             raise Opaque(f"a {name_of_type(type(owner))}")
 
-        def put(owner: object, value: object) -> None:
-            descriptor.__delete__(owner) if value is MISSING else descriptor.__set__(owner, value)
-
-        traits = {"put": put, "is_read": is_read or not is_slot}
+        traits = {
+            "put": functools.partial(put_through, descriptor),
+            "is_read": is_read or not is_slot,
+        }
         return self.read(descriptor.__get__, (owner,), owner, name, (id(owner), name), **traits)
 
     def call(self, function: Any, args: tuple[Any, ...]) -> None:
@@ -253,7 +259,7 @@ class Objects(Variables):
         variable = self.read(items_of, (container,), container, is_sequence=True)
         items, keys = variable.before, range(len(variable.before))
         if isinstance(container, dict):
-            keys = ("",) * (len(items) // 2) + items[: len(items) // 2]  # type: ignore[assignment]
+            keys = ("",) * (len(items) // 2) + items[: len(items) // 2]
             # An OrderedDict's order is no part of its version.
             is_ordered = isinstance(container, collections.OrderedDict) and len(container) > 1
             variable.table = None if is_ordered else container

@@ -1,6 +1,8 @@
 """Traces a call instruction by instruction, to learn which Python state it reads and writes."""
 
 import abc
+import contextlib
+import functools
 import gc
 import importlib
 import inspect
@@ -13,7 +15,7 @@ import traceback
 import types
 import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from _lazuli import _C
 from _lazuli.capture.bytecode import accesses_of
 from _lazuli.capture.calls import Calls
 from _lazuli.capture.natives import ATOMS
-from _lazuli.capture.objects import Opaque
+from _lazuli.capture.objects import Opaque, put_through
 from _lazuli.capture.variables import MISSING
 from _lazuli.observe.places import at, place_of
 
@@ -33,13 +35,15 @@ _OURS = os.path.dirname(os.path.dirname(__file__))
 _IGNORED_FILES = (
     "<frozen importlib",
     "<frozen abc>",
-    *(os.path.dirname(package.__file__) + os.sep for package in (importlib, logging, re)),
-    *(module.__file__ for module in (abc, inspect, linecache, traceback, typing, warnings)),
+    *(os.path.join(package.__path__[0], "") for package in (importlib, logging)),
+    *(inspect.getfile(module) for module in (abc, linecache, traceback, typing, warnings)),
     *(os.path.join(_OURS, name) for name in ("observe", "xla", "counter_draws")),
 )
 _IGNORED_FUNCTIONS = frozenset(
     function.__code__
     for function in (
+        inspect.signature,
+        re._compile,  # type: ignore[attr-defined]
         torch.utils.hooks.RemovableHandle.__init__,  # It counts the hooks.
         torch._ops._OpNamespace.__getattr__,
         torch._ops._Ops.__getattr__,
@@ -47,10 +51,18 @@ _IGNORED_FUNCTIONS = frozenset(
     )
 )
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
+_put_cell = functools.partial(put_through, _CELL_CONTENTS)
 
 
-def _put_cell(cell: types.CellType, value: object) -> None:
-    _CELL_CONTENTS.__delete__(cell) if value is MISSING else _CELL_CONTENTS.__set__(cell, value)
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Observer(Calls):
@@ -64,7 +76,7 @@ class Observer(Calls):
         super().__init__()
         self.obstacle = ""
         self._is_active = False
-        self._is_muted = False
+        self._is_muted = self._has_seen_start = False
         self._tracers: dict[types.CodeType, Callable[..., Any] | None] = {}
         self._functions_met: set[int] = set()
         self._own_code: set[types.CodeType] = set()  # Of the functions that the call has made.
@@ -86,23 +98,24 @@ class Observer(Calls):
         self._is_active = False
         sys.settrace(None)
 
+    # Finalizers would run in the middle of the call, as if they were part of it.
+    @collector_paused()
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Of the arguments, only what has been adopted counts as outside."""
         self.adopt(function)
-        earlier, collects, enter = sys.gettrace(), gc.isenabled(), self._enter
-        gc.disable()  # Finalizers would run in the middle of the call, as if they were part of it.
+        earlier, enter = sys.gettrace(), self._enter
         self._is_active = True
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to know before it starts.
         sys.settrace(enter)
         try:
             return _invoke(function, args, kwargs)
         finally:
             sys.settrace(earlier if (last := sys.gettrace()) in (enter, None) else last)
-            if self._is_active and last is not enter:
-                self.obstacle = self.obstacle or "a debugger has taken over its tracing"
+            # At a debugger's prompt, Python reports nothing.
+            if self._is_active and (last is not enter or not self._has_seen_start):
+                self.obstacle = self.obstacle or "a debugger keeps it from being observed"
             self._is_active, self.frame = False, None
             self._tracers = dict.fromkeys(self._tracers)  # They refer to the observer.
-            if collects:
-                gc.enable()
             self.read_settings()
 
     def code_run(self) -> frozenset[types.CodeType]:
@@ -287,7 +300,7 @@ class Observer(Calls):
     def _on_call_unpacking(
         self, _: object, first: Any, second: Any, args: Any, keywords: Any = None
     ) -> None:
-        function = second if first is MISSING else first
+        function, self._has_seen_start = second if first is MISSING else first, True
         self.consume(args, is_deep=False)
         if type(function) is types.FunctionType:
             return

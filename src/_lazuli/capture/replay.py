@@ -68,7 +68,7 @@ class Replay:
 
     def _takes(self, arguments: Arguments) -> bool:
         if self.pins or self.rivals:
-            given = [*map(id, arguments.tensors), *map(id, arguments.holders)]
+            given = arguments.addresses()
             if any(given[place] != address for place, address in self.pins):
                 return False
             if not self.rivals.isdisjoint(given):

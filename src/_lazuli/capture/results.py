@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import types
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -82,7 +82,8 @@ class Results:
         return build
 
     def _maker(self, value: Any) -> Recipe:
-        cls, base = type(value), holder_base(type(value))
+        cls: Any = type(value)
+        base = holder_base(cls)
         if isinstance(value, torch.Tensor):
             return self._for_tensor(value)
         if cls is np.ndarray and value.base is None and not value.dtype.hasobject:
@@ -112,7 +113,7 @@ class Results:
         is_method = type(value) is types.MethodType
         found = {} if is_method else attributes_of(value)
         attributes = [(name, self.recipe(item)) for name, item in found.items()]
-        slots = slots_of(type(value))
+        slots = slots_of(cast(Any, type(value)))
 
         def fill(made: Any, parts: Parts) -> None:
             if items:

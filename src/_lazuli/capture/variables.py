@@ -2,6 +2,7 @@
 
 import gc
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -56,14 +57,11 @@ class Variable:
 
 def put_entry(table: dict[Any, Any], key: object, _: object, value: object) -> None:
     # An OrderedDict keeps its order apart from its entries.
-    kind: Any = next(kind for kind in type(table).__mro__ if kind.__module__ in _DICT_MODULES)
+    kind: Any = OrderedDict if isinstance(table, OrderedDict) else dict
     if value is MISSING:
         kind.pop(table, key, None)
     else:
         kind.__setitem__(table, key, value)
-
-
-_DICT_MODULES = ("builtins", "collections")
 
 
 class Variables:
@@ -138,9 +136,10 @@ class Variables:
 
     def name_of(self, value: object) -> str:
         """The path by which the call reached a variable, or an object from outside."""
-        path = []
-        link = (None, value.holder, value.key) if isinstance(value, Variable) else None
-        link = link or self.outside.get(id(value))
+        path: list[str] = []
+        link: Any = self.outside.get(id(value))
+        if isinstance(value, Variable):
+            link = None, value.holder, value.key
         while link is not None and len(path) < len(self.outside):
             _, holder, key = link
             path.append(str(key) if isinstance(key, str | int) else "[...]")
