@@ -32,6 +32,9 @@ if(CCACHE)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
 endif()
 
+file(STRINGS pyproject.toml VERSION REGEX "^version = ")
+string(REGEX MATCH "[0-9][^\"]*" VERSION "${VERSION}")
+
 include(cmake/llvm.cmake)
 include(cmake/torch.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -75,6 +78,8 @@ target_link_options(lazuli PRIVATE LINKER:--gc-sections
                     LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/package/exports.map)
 install(TARGETS lazuli DESTINATION lazuli_runtime/lib)
 install(DIRECTORY csrc/package/install/ DESTINATION lazuli_runtime)
+configure_file(csrc/package/lazuli.pc.in lazuli.pc @ONLY)
+install(FILES ${CMAKE_BINARY_DIR}/lazuli.pc DESTINATION lazuli_runtime/lib/pkgconfig)
 # An editable install keeps these apart from the Python sources, which find them by this module.
 file(CONFIGURE OUTPUT _installed.py CONTENT "")
 install(FILES ${CMAKE_BINARY_DIR}/_installed.py DESTINATION lazuli_runtime)
@@ -107,7 +112,8 @@ set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.
 target_link_options(_C PRIVATE LINKER:--build-id LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 install(TARGETS _C DESTINATION _lazuli)
-file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")
+file(CONFIGURE OUTPUT _build.py
+     CONTENT "TORCH_VERSION = \"${torch_version}\"\nVERSION = \"${VERSION}\"\n")
 install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION _lazuli)
 
 if(LAZULI_TESTS)

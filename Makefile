@@ -7,7 +7,7 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=2 --dist
 QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/test_math.py \
   tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
-.PHONY: demo check test test-long test-gpu lint format bench conformance architectures fuzz \
+.PHONY: demo check test test-long test-gpu lint docs format bench conformance architectures fuzz \
   soak sanitize wheel check-packages check-versions compare-plans tools build clean
 
 demo: tools
@@ -77,6 +77,9 @@ lint: build
 	cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
 	  -DLAZULI_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON >/dev/null
 	run-clang-tidy-22 -p build/lint -config-file .clang-tidy -quiet -j $$(nproc)
+
+docs: build
+	$(BIN)/mkdocs build --quiet
 
 format: .venv/installed
 	scripts/install_packages.sh clang-format-22

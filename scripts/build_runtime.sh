@@ -16,3 +16,6 @@ done
 $compile -shared -Wl,-soname,liblazuli.so,--gc-sections,--version-script=package/exports.map \
   "$objects"/*.o -ldl -o "$prefix/lib/liblazuli.so"
 cp -R package/install/. "$prefix"
+mkdir -p "$prefix/lib/pkgconfig"
+version=$(sed -n 's/^version = "\(.*\)"/\1/p' ../pyproject.toml)
+sed "s/@VERSION@/$version/" package/lazuli.pc.in >"$prefix/lib/pkgconfig/lazuli.pc"

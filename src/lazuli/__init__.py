@@ -2,7 +2,7 @@
 
 import torch
 
-from _lazuli import _C
+from _lazuli import _C, _build
 from _lazuli.capture.function import capture
 from _lazuli.generation.entry import generate
 from lazuli import _registration, compat, metrics
@@ -34,7 +34,7 @@ __all__ = [
     "strict",
     "sync",
 ]
-__version__ = "0.1.0"
+__version__ = _build.VERSION
 
 _FORMATS = ("text", "dot", "stablehlo")
 
