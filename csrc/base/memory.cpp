@@ -2,7 +2,6 @@
 // peak.
 #include "base/memory.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,7 +12,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/numbers.h"
+#include "base/room.h"
 #include "observe/metrics.h"
 
 namespace lazuli::memory {
@@ -111,12 +112,15 @@ void system_release(Header* header) {
   }
 }
 
+// Made first, so that a fork takes these locks last, after it has waited for those who need them.
+[[gnu::init_priority(101)]] ForkSafeMutex pool_mutex;
+
 struct Pool {
-  std::mutex mutex;
   std::array<List<&Header::by_size>, 64 * kSizesPerDoubling> by_size;
   List<&Header::by_age> by_age;
   Usage usage;
   size_t peak = 0;
+  size_t unchecked = 0;  // Bytes taken from the system since it was last asked for room.
   struct {
     int64_t good = 0, bad = 0, failed = 0;
   } injected;
@@ -140,6 +144,26 @@ struct Pool {
     return true;
   }
 
+  // Beyond a container's limit, allocations succeed and the process is killed when it fills them.
+  bool has_room_for(size_t capacity) {
+    // Asking takes a small part of the time that it takes to fault in so many pages.
+    constexpr size_t kBytesBetweenChecks = size_t{16} << 20;
+    if ((unchecked += capacity) < kBytesBetweenChecks) return true;
+    unchecked = 0;
+    const auto fits = [&](size_t margin) {
+      const Room room = Room::now();
+      // The system does not count a block until it is filled.
+      const int64_t left =
+          std::min(room.available, room.total - static_cast<int64_t>(usage.in_use));
+      return !room.is_limited ||
+             std::cmp_less_equal(capacity + margin, left + (margin > 0 ? 0 : room.swap));
+    };
+    if (fits(kBytesBetweenChecks)) return true;
+    shrink_to(0);
+    unchecked = kBytesBetweenChecks;
+    return fits(0);
+  }
+
   // Null if there is no memory.
   Header* find_or_make(size_t capacity) {
     static auto& system_allocations = metrics::counter("system_allocations");
@@ -148,6 +172,7 @@ struct Pool {
     const size_t needed = usage.in_use + capacity;
     const size_t most = std::max(peak, needed);
     shrink_to(most - needed + std::max(kAlwaysKept, most / 8));
+    if (capacity >= kMapFrom && !has_room_for(capacity)) return nullptr;
     void* memory = system_allocate(capacity);
     if (memory == nullptr) {
       shrink_to(0);
@@ -161,38 +186,30 @@ struct Pool {
   }
 };
 
-Pool& pool() {
-  static Pool* const instance = [] {
-    const auto unlock = [] { pool().mutex.unlock(); };
-    pthread_atfork([] { pool().mutex.lock(); }, unlock, unlock);
-    return new Pool;  // Never destroyed: tensors are released until the very end of the process.
-  }();
-  return *instance;
-}
+// It has no destructor: tensors are released until the very end of the process.
+constinit Pool pool;
 
 }  // namespace
 
 void* allocate(size_t bytes) {
   const size_t capacity = capacity_for(std::min(bytes, SIZE_MAX / 4));
-  Pool& p = pool();
-  const std::scoped_lock lock(p.mutex);
-  Header* header = p.fails_on_purpose() ? nullptr : p.find_or_make(capacity);
+  const std::scoped_lock lock(pool_mutex);
+  Header* header = pool.fails_on_purpose() ? nullptr : pool.find_or_make(capacity);
   if (header == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
-  p.usage.in_use += capacity;
-  p.peak = std::max(p.peak, p.usage.in_use);
+  pool.usage.in_use += capacity;
+  pool.peak = std::max(pool.peak, pool.usage.in_use);
   return header + 1;
 }
 
 void release(void* data) noexcept {
   if (data == nullptr) return;
   Header* header = static_cast<Header*>(data) - 1;
-  Pool& p = pool();
-  const std::scoped_lock lock(p.mutex);
-  p.usage.in_use -= header->capacity;
-  p.usage.pooled += header->capacity;
-  p.by_size[size_class(header->capacity)].add(header);
-  p.by_age.add(header);
-  if (!kPools) p.shrink_to(0);
+  const std::scoped_lock lock(pool_mutex);
+  pool.usage.in_use -= header->capacity;
+  pool.usage.pooled += header->capacity;
+  pool.by_size[size_class(header->capacity)].add(header);
+  pool.by_age.add(header);
+  if (!kPools) pool.shrink_to(0);
 }
 
 void prefer_huge_pages(void* data, size_t bytes) {
@@ -202,20 +219,19 @@ void prefer_huge_pages(void* data, size_t bytes) {
 }
 
 void trim() {
-  Pool& p = pool();
-  const std::scoped_lock lock(p.mutex);
-  p.shrink_to(0);
-  p.peak = p.usage.in_use;
+  const std::scoped_lock lock(pool_mutex);
+  pool.shrink_to(0);
+  pool.peak = pool.usage.in_use;
 }
 
 int64_t inject_failures(int64_t good, int64_t bad) {
-  const std::scoped_lock lock(pool().mutex);
-  return std::exchange(pool().injected, {good, bad, 0}).failed;
+  const std::scoped_lock lock(pool_mutex);
+  return std::exchange(pool.injected, {good, bad, 0}).failed;
 }
 
 Usage usage() {
-  const std::scoped_lock lock(pool().mutex);
-  return pool().usage;
+  const std::scoped_lock lock(pool_mutex);
+  return pool.usage;
 }
 
 }  // namespace lazuli::memory

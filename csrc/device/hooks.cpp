@@ -8,9 +8,11 @@
 #include <chrono>
 #include <map>
 
+#include "base/fork.h"
 #include "device/capture.h"
 #include "device/device.h"
 #include "device/step.h"
+#include "runtime/execute.h"
 #include "trace/versions.h"
 
 namespace lazuli::device {
@@ -18,7 +20,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// One device with one stream. An event ends the step, so that it can time the work before it.
+void finish() {
+  step::end();
+  runtime::wait_for_back_end();
+}
+
+// One device with one stream. A timed event waits for the work before it.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   [[nodiscard]] c10::DeviceType type() const override { return kType; }
@@ -53,18 +60,18 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream /*next*/) const override { return stream(); }
   [[nodiscard]] bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override { step::end(); }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { finish(); }
   // Older releases of PyTorch do not ask.
   // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   [[nodiscard]] bool isStreamCapturing(const c10::Stream& /*stream*/) const {
     return Recording::active() != nullptr;
   }
-  void synchronizeDevice(c10::DeviceIndex /*device*/) const override { step::end(); }
+  void synchronizeDevice(c10::DeviceIndex /*device*/) const override { finish(); }
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     // Autograd records events too, without timing; those must not cut the step.
-    if (trace::versions::is_timed(flag)) step::end();
+    if (trace::versions::is_timed(flag)) finish();
     if (*event == nullptr) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
@@ -73,7 +80,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override { step::end(); }
+  void synchronizeEvent(void* /*event*/) const override { finish(); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
     return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(end) -
                                                      *static_cast<Clock::time_point*>(start))
@@ -108,6 +115,8 @@ class Generator final : public c10::GeneratorImpl {
   [[nodiscard]] GeneratorImpl* clone_impl() const override { return new Generator(cpu.clone()); }
 };
 
+ForkSafeMutex pinned_mutex;
+
 // The device reads ordinary memory as fast as any, so pinning only has to be remembered.
 class PinnedAllocator final : public c10::Allocator {
  public:
@@ -118,7 +127,7 @@ class PinnedAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     void* data = c10::alloc_cpu(std::max<size_t>(bytes, 1));
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(pinned_mutex);
     blocks_[static_cast<char*>(data)] = bytes;
     return {data, data, &release, at::kCPU};
   }
@@ -127,7 +136,7 @@ class PinnedAllocator final : public c10::Allocator {
   }
 
   bool holds(const char* address) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(pinned_mutex);
     auto block = blocks_.upper_bound(address);
     if (block == blocks_.begin()) return false;
     --block;
@@ -136,12 +145,11 @@ class PinnedAllocator final : public c10::Allocator {
 
  private:
   static void release(void* data) {
-    const std::scoped_lock lock(instance().mutex_);
+    const std::scoped_lock lock(pinned_mutex);
     instance().blocks_.erase(static_cast<char*>(data));
     c10::free_cpu(data);
   }
 
-  std::mutex mutex_;
   std::map<const char*, size_t> blocks_;
 };
 
@@ -158,7 +166,7 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
   void rangePop() const override {}
   [[nodiscard]] bool enabled() const override { return true; }
   void onEachDevice(std::function<void(int)> work) const override { work(0); }
-  void synchronize() const override { step::end(); }
+  void synchronize() const override { finish(); }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {
@@ -200,6 +208,7 @@ at::Generator cpu_generator(const at::Generator& generator) {
 
 void register_hooks() {
   c10::SetAllocator(kType, allocator());
+  PinnedAllocator::instance();  // Not later, on a thread that a fork may cut off.
   c10::impl::registerDeviceGuard(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   torch::profiler::impl::registerPrivateUse1Methods(new Profiler);

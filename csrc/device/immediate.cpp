@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "device/device.h"
 #include "device/step.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/ledger.h"
 #include "runtime/routes.h"
@@ -177,6 +178,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
 
 // A call that raises has not fallen back, so in strict mode its own error comes first.
 void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool library) {
+  const host::AtWork at_work;
   if (run_as_cuda_would(op, stack) || record_in_real_parts(op, stack) || record_fourier(op, stack))
     return;
   const std::string call = library ? "" : describe(op, std::span(stack).last(op.parameters.size()));

@@ -20,6 +20,7 @@
 #include "device/capture.h"
 #include "device/device.h"
 #include "device/step.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 #include "trace/invoke.h"
 #include "trace/versions.h"
@@ -98,6 +99,7 @@ void count_transfer(const Tensor& to, int64_t start_ns) {
 }
 
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const host::AtWork at_work;
   const std::span<c10::IValue> arguments = std::span(*stack).last(3);
   const Tensor to = arguments[0].toTensor();
   const Tensor from = arguments[1].toTensor();

@@ -9,6 +9,7 @@
 #include "device/device.h"
 #include "device/step.h"
 #include "lower/lower.h"
+#include "observe/host.h"
 #include "runtime/routes.h"
 #include "trace/invoke.h"
 #include "trace/overlap.h"
@@ -256,6 +257,7 @@ void draw(const Operator& op, torch::jit::Stack& stack) {
 }  // namespace
 
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const host::AtWork at_work;
   const Operator& op = Operator::of(handle);
   op.calls->fetch_add(1, std::memory_order_relaxed);
   std::optional<metrics::Stopwatch> stopwatch;
@@ -293,8 +295,12 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   if (lazy && recording != nullptr) {
     recording->add(traced, call.tensors, call.params, storages);
   } else if (!lazy || !step::record(traced, call.tensors, call.params, storages)) {
+    const auto is_shared = [](const at::TensorBase* tensor) {
+      return static_cast<bool>(step::shared_memory(state_of(tensor->storage())));
+    };
     return run_now_counted(op, *stack,
-                           op.library || (signature && signature->route == trace::Route::Library));
+                           op.library || (signature && signature->route == trace::Route::Library) ||
+                               (lazy && std::ranges::any_of(call.tensors, is_shared)));
   }
 
   Small<c10::IValue, 3> returns;

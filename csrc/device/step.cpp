@@ -3,8 +3,8 @@
 
 #include <c10/core/GradMode.h>
 #include <llvm/ADT/DenseSet.h>
-#include <pthread.h>
 
+#include <cstring>
 #include <unordered_set>
 
 #include "base/settings.h"
@@ -67,6 +67,10 @@ class Step {
       if (!states[slot]) continue;
       const BufferRef& buffer = states[slot]->buffer;
       if (!buffer) continue;
+      if (buffer->shared) {
+        memory.buffers[slot].data = buffer->residence.block.get();
+        continue;
+      }
       memory.buffers[slot] = {nullptr, &buffer->derived, 0, &buffer->residence,
                               buffer.use_count() == 1};
     }
@@ -142,19 +146,7 @@ class Step {
 };
 
 Step& pending() {
-  static Step* const instance = [] {
-    // jaxlib may start a process while this thread has the lock.
-    static thread_local bool locked = false;
-    const auto lock = [] {
-      locked = !pending().mutex.is_mine();
-      if (locked) pending().mutex.lock();
-    };
-    const auto unlock = [] {
-      if (locked) pending().mutex.unlock();
-    };
-    pthread_atfork(lock, unlock, unlock);
-    return new Step;
-  }();
+  static auto* const instance = new Step;
   return *instance;
 }
 
@@ -187,6 +179,7 @@ bool record(const trace::SignatureRef& signature, const Tensors& tensors,
     const Argument& argument = *signature->tensors[i];
     if (states[i]->error && (i > 0 || !overwrites(*signature, *states[i])))
       std::rethrow_exception(states[i]->error);
+    if (states[i]->is_shared()) return false;
     const int64_t span = argument.layout.span_bytes();
     TORCH_CHECK(span == 0 || params[argument.param] * argument.layout.item_bytes() + span <=
                                  states[i]->bytes,
@@ -232,11 +225,13 @@ bool record(const trace::SignatureRef& signature, const Tensors& tensors,
 }
 
 void end(Ending ending) {
+  const host::AtWork at_work;
   std::unique_lock lock(pending().mutex);
   pending().end(lock, ending);
 }
 
 void run(trace::Trace trace, std::vector<StateRef> states) {
+  const host::AtWork at_work;
   Step& step = pending();
   std::unique_lock lock(step.mutex);
   while (!step.trace.nodes.empty()) {
@@ -256,7 +251,7 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
     if (trace.slots[slot].input && !seen.insert(&state).second)
       on_two_slots.push_back(state.buffer);
     trace::Slot& info = trace.slots[slot];
-    if (!info.input) state.buffer = nullptr;
+    if (!info.input && !state.is_shared()) state.buffer = nullptr;
     state.error = nullptr;
     info.bytes = state.bytes;
     info.input = state.buffer != nullptr;
@@ -281,6 +276,7 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
 bool leave_short_steps_to_aten(bool on) { return std::exchange(aten_runs_short_steps, on); }
 
 void resolve_checks() {
+  const host::AtWork at_work;
   Step& step = pending();
   std::unique_lock lock(step.mutex);
   if (step.unchecked.empty()) return;
@@ -294,6 +290,7 @@ void resolve_checks() {
 
 Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
   if (Recording* recording = Recording::active()) recording->interrupt(ending);
+  const host::AtWork at_work;
   Step& step = pending();
   std::unique_lock lock(step.mutex);
   const auto must_wait = [&](const Use& use) {
@@ -322,6 +319,28 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
     buffers.push_back(std::move(buffer));
   }
   return buffers;
+}
+
+void share(State& state, c10::Storage memory) {
+  if (Recording* recording = Recording::active()) recording->interrupt({Ending::HostWrite});
+  const host::AtWork at_work;
+  Step& step = pending();
+  std::unique_lock lock(step.mutex);
+  while (state.slot >= 0 || !step.unchecked.empty()) {
+    step.end(lock, {Ending::HostWrite});
+    lock.lock();
+  }
+  if (state.error) std::rethrow_exception(state.error);
+  if (state.is_shared()) return;
+  if (state.buffer && state.bytes > 0)
+    std::memcpy(memory.mutable_data(), state.buffer->residence.fetch(), state.bytes);
+  state.buffer = std::make_shared<Buffer>(std::move(memory));
+  ++state.writes;
+}
+
+c10::Storage shared_memory(const State& state) {
+  const std::scoped_lock lock(pending().mutex);
+  return state.buffer ? state.buffer->shared : c10::Storage();
 }
 
 void exclusively(llvm::function_ref<void()> work) {

@@ -12,7 +12,7 @@ using runtime::Ending;
 using Tensors = Small<const at::TensorBase*, 8>;
 
 // Appends a call, and adds the storages of its defined results to `results`. It returns false
-// instead if an operand that is already computed breaks a requirement.
+// instead if an operand that is already computed breaks a requirement, or is in shared memory.
 [[nodiscard]] bool record(const trace::SignatureRef& signature, const Tensors& tensors,
                           std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
 
@@ -39,6 +39,11 @@ struct Use {
 };
 // The memory of storages, for the host to use at once. It ends the step only if it has to.
 Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
+// Moves a storage, with its contents if it has any, into a CPU storage of its size that other
+// processes can map. One that is shared already stays where it is.
+void share(State& state, c10::Storage memory);
+// That CPU storage, or a null one.
+c10::Storage shared_memory(const State& state);
 // Runs `work` while no step can.
 void exclusively(llvm::function_ref<void()> work);
 // Whether acquiring a storage for writing would end the step.

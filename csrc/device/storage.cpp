@@ -2,10 +2,9 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 #include <malloc.h>
-#include <pthread.h>
-#include <unistd.h>
 
-#include <fstream>
+#include "base/fork.h"
+#include "base/room.h"
 
 namespace lazuli::device {
 namespace {
@@ -14,12 +13,14 @@ namespace {
 constexpr uint64_t kFirstAddress = uint64_t{1} << 60;
 constexpr uint64_t kAddressRange = uint64_t{1} << 62;
 
+ForkSafeMutex allocator_mutex;
+
 class Allocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     State* state = c10::make_intrusive<State>().release();
     state->bytes = static_cast<int64_t>(bytes);
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     state->address = kFirstAddress + used_ % kAddressRange;
     used_ += round_up(state->bytes + 1, 256);
     state->next = std::exchange(newest_, state);
@@ -33,7 +34,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   // Serialization wraps a storage's address in a storage of its own.
   State* find(const void* address) {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     State* state = newest_;
     while (state != nullptr && state->address != reinterpret_cast<uint64_t>(address))
       state = state->next;
@@ -52,7 +53,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
     const memory::Usage usage = memory::usage();
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[0] = stats.active[0] = count_;
     stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = allocated_;
@@ -63,29 +64,22 @@ class Allocator final : public c10::DeviceAllocator {
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     for (auto* stat : {&count_, &allocated_, &reserved_}) stat->reset_accumulated();
   }
   void resetPeakStats(c10::DeviceIndex /*device*/) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     for (auto* stat : {&count_, &allocated_, &reserved_}) stat->reset_peak();
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
-    // Libraries place a model by this. Free pages alone would leave out the file cache.
-    std::ifstream info("/proc/meminfo");
-    size_t available_kb = 0;
-    for (std::string word; info >> word;) {
-      if (word == "MemAvailable:") info >> available_kb;
-    }
-    return {available_kb * 1024, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)};
+    const memory::Room room = memory::Room::now();
+    return {room.available, room.total};
   }
 
   uint64_t next_address() {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(allocator_mutex);
     return kFirstAddress + used_ % kAddressRange;
   }
-
-  std::mutex mutex;
 
  private:
   State* newest_ = nullptr;
@@ -94,11 +88,7 @@ class Allocator final : public c10::DeviceAllocator {
 };
 
 Allocator& instance() {
-  static Allocator* const allocator = [] {
-    const auto unlock = [] { instance().mutex.unlock(); };
-    pthread_atfork([] { instance().mutex.lock(); }, unlock, unlock);
-    return new Allocator;
-  }();
+  static auto* const allocator = new Allocator;
   return *allocator;
 }
 
@@ -107,7 +97,7 @@ void Allocator::release(void* context) {
   state->alive = false;
   if (state->held_by_step) orphaned_bytes += state->bytes;
   Allocator& self = instance();
-  const std::scoped_lock lock(self.mutex);
+  const std::scoped_lock lock(allocator_mutex);
   (state->previous != nullptr ? state->previous->next : self.newest_) = state->next;
   if (state->next != nullptr) state->next->previous = state->previous;
   self.allocated_.decrease(state->bytes);

@@ -3,6 +3,7 @@
 #include <c10/core/Storage.h>
 
 #include <exception>
+#include <tuple>
 
 #include "base/derived.h"
 #include "base/residence.h"
@@ -16,11 +17,22 @@ inline c10::Device the_device() { return {kType, 0}; }
 
 struct Buffer {
   explicit Buffer(Residence residence = {}) : residence(std::move(residence)) {}
+  explicit Buffer(c10::Storage host)
+      : residence{memory::Block(static_cast<char*>(host.mutable_data()))},
+        shared(std::move(host)) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() {
+    if (shared) std::ignore = residence.block.release();
+  }
 
   // The pending step's lock guards it. Its host memory stays while anyone but its storage refers to
   // the buffer.
   Residence residence;
   Derived derived;
+  // If it is set, it owns the host memory, which other processes read and write at any time. Then
+  // no work on it may wait, and nothing may be derived from it or kept anywhere else.
+  const c10::Storage shared;
 };
 using BufferRef = std::shared_ptr<Buffer>;
 
@@ -33,6 +45,8 @@ struct State : c10::intrusive_ptr_target {
   std::atomic<bool> alive = true;
   std::atomic<bool> held_by_step = false;  // The pending step keeps its buffer from being freed.
   std::atomic<int64_t> writes = 0;         // The steps and host accesses that have written it.
+
+  [[nodiscard]] bool is_shared() const { return buffer && buffer->shared; }
 
   uint64_t address = 0;
   State* previous = nullptr;

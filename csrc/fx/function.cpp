@@ -8,6 +8,7 @@
 #include "device/device.h"
 #include "device/step.h"
 #include "fx/watch.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/execute.h"
 #include "runtime/routes.h"
@@ -51,21 +52,19 @@ bool has_refused_number(const trace::Trace& trace) {
 // One call of a binding: finds the memory of its tensors, runs it, and wraps the results.
 class Run {
  public:
+  // The caller holds the GIL.
   Run(const Function::Binding& binding, std::span<const at::Tensor> given)
-      : binding_(binding),
+      : derived_(watch(given, binding.watched)),
+        binding_(binding),
         trace_(binding.trace),
         given_(given),
         inputs_(given.begin(), given.end()),
         memory_(binding.trace.slots.size()),
-        is_remote_(binding.compiled->has_own_memory()) {}
-
-  // The caller holds the GIL.
-  void watch_weights(std::span<const Function::Input> inputs) {
-    for (const int i : binding_.watched) {
-      if (device::is_ours(given_[i])) continue;
-      memory_.buffers[i].derived =
-          derived_.emplace_back(watch(given_[i].storage(), inputs[i].frozen)).get();
-      memory_.buffers[i].offset = byte_offset(given_[i]);
+        is_remote_(binding.compiled->has_own_memory()) {
+    for (int k = 0; k < length(derived_); ++k) {
+      const int i = binding.watched[k].input;
+      memory_.buffers[i].derived = derived_[k].get();
+      memory_.buffers[i].offset = byte_offset(given[i]);
     }
   }
 
@@ -175,21 +174,22 @@ class Run {
       device::Buffer& buffer = *buffers_[k];
       const int64_t offset = byte_offset(inputs_[on_device[k]]);
       memory_.buffers[on_device[k]] =
-          uses[k].anywhere
+          uses[k].anywhere && !buffer.shared
               ? ir::InputBuffer{nullptr, &buffer.derived, 0, &buffer.residence}
-              : ir::InputBuffer{buffer.residence.block.get() + offset, &buffer.derived, offset};
+              : ir::InputBuffer{buffer.residence.block.get() + offset,
+                                buffer.shared ? nullptr : &buffer.derived, offset};
     }
   }
 
+  // It comes first, since `watch` counts the references to the inputs.
+  Small<std::shared_ptr<Derived>, 0> derived_;
   const Function::Binding& binding_;
   const trace::Trace& trace_;
   std::span<const at::Tensor> given_;
   Small<at::Tensor, 8> inputs_;
   trace::Memory memory_;
   bool is_remote_;
-  // These keep alive what `memory_` points to.
-  Small<std::shared_ptr<Derived>, 0> derived_;
-  Small<device::BufferRef> buffers_;
+  Small<device::BufferRef> buffers_;  // They keep alive what `memory_` points to.
 };
 
 }  // namespace
@@ -211,6 +211,7 @@ Function::BindingRef Function::find(Words& key, std::span<const at::Tensor> tens
 
 Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor> tensors,
                                     Words values, DimsRef unsigned_terms) {
+  const host::AtWork at_work;
   TORCH_CHECK(tensors.size() == inputs_.size(), "the compiled graph takes ", inputs_.size(),
               " tensors, not ", tensors.size());
   auto binding = std::make_shared<Binding>();
@@ -236,7 +237,7 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
     if (binding->trace.slots[i].written) binding->written.push_back(i);
     if (executable && inputs_[i].is_weight && !binding->rearranged[i] &&
         executable->derives_from(i))
-      binding->watched.push_back(i);
+      binding->watched.push_back({i, inputs_[i].frozen});
   }
   for (const trace::Trace::Node& node : binding->trace.nodes) {
     if (node.signature->route != trace::Route::Generated)
@@ -259,9 +260,9 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
   runtime::report_defect(*binding.compiled);
 
   Run run(binding, tensors);
-  run.watch_weights(inputs_);
   bool overlapping = false;
   unlocked([&] {
+    const host::AtWork at_work;
     const trace::PlainDispatch plain;
     run.find_memory(outputs_);
     overlapping = run.written_inputs_overlap();

@@ -4,6 +4,7 @@
 #include <llvm/ADT/STLFunctionalExtras.h>
 
 #include "fx/template.h"
+#include "fx/watch.h"
 #include "runtime/trace_cache.h"
 
 namespace lazuli::fx {
@@ -30,7 +31,7 @@ class Function {
     runtime::CompiledRef compiled;
     std::vector<trace::Layout> input_layouts;
     std::vector<bool> rearranged;  // Inputs that arrive with other strides than were traced.
-    std::vector<int> watched;      // Weights of which the executable keeps a copy.
+    std::vector<Weight> watched;   // Weights of which the executable keeps a copy.
     std::vector<int> written;
     std::vector<trace::SignatureRef> run_by_aten;
   };

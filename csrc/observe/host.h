@@ -27,30 +27,33 @@ inline void (*refuse_fallback)(const std::string& message) = [](const std::strin
 using Work = llvm::function_ref<void()>;
 inline void (*without_gil)(Work work) = [](Work work) { work(); };
 
+// A fork waits until no other thread holds one of these, so that the child finds no lock taken and
+// nothing half made: not ours, a static variable's, or one in LLVM or ATen. Whoever works without
+// the GIL holds one. It may let go of the GIL to wait, at either end of its life.
+class AtWork {
+ public:
+  AtWork();
+  AtWork(const AtWork&) = delete;
+  AtWork& operator=(const AtWork&) = delete;
+  ~AtWork();
+};
+// For Python's hooks. Those of `pthread_atfork` come too late: by then the interpreter holds locks
+// that a thread at work may need.
+void before_fork();
+void after_fork(bool in_child);
+
 // A lock under which the GIL may be taken, because nobody keeps the GIL while waiting for it.
+// Its holder is at work.
 class OuterMutex {
  public:
-  void lock() {
-    if (!mutex_.try_lock()) {
-      if (is_mine()) {
-        throw std::runtime_error(
-            "lazuli cannot be used by a finalizer or a signal handler that interrupts a step");
-      }
-      without_gil([&] { mutex_.lock(); });
-    }
-    owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-  }
+  void lock();
+  void unlock();
 
-  void unlock() {
-    owner_.store({}, std::memory_order_relaxed);
-    mutex_.unlock();
-  }
-
+ private:
   [[nodiscard]] bool is_mine() const {
     return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
 
- private:
   std::mutex mutex_;
   std::atomic<std::thread::id> owner_;
 };

@@ -4,14 +4,16 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <mutex>
 #include <numeric>
+
+#include "base/fork.h"
 
 namespace lazuli::metrics {
 namespace {
 
+ForkSafeMutex table_mutex;
+
 struct Table {
-  std::mutex mutex;
   std::map<std::string, Counter> counters;
   std::map<std::string, Timer> timers;
 };
@@ -55,29 +57,29 @@ Timer::Summary Timer::summary() const {
 }
 
 Counter& counter(const std::string& name) {
-  const std::scoped_lock lock(table().mutex);
+  const std::scoped_lock lock(table_mutex);
   return table().counters[name];
 }
 
 Timer& timer(const std::string& name) {
-  const std::scoped_lock lock(table().mutex);
+  const std::scoped_lock lock(table_mutex);
   return table().timers[name];
 }
 
 std::map<std::string, int64_t> counters() {
-  const std::scoped_lock lock(table().mutex);
+  const std::scoped_lock lock(table_mutex);
   return {table().counters.begin(), table().counters.end()};
 }
 
 std::map<std::string, Timer::Summary> timers() {
-  const std::scoped_lock lock(table().mutex);
+  const std::scoped_lock lock(table_mutex);
   std::map<std::string, Timer::Summary> summaries;
   for (const auto& [name, timer] : table().timers) summaries[name] = timer.summary();
   return summaries;
 }
 
 void reset() {
-  const std::scoped_lock lock(table().mutex);
+  const std::scoped_lock lock(table_mutex);
   for (auto& [name, value] : table().counters) value = 0;
   for (auto& [name, timer] : table().timers) timer.reset();
 }

@@ -3,12 +3,14 @@
 
 #include <pybind11/stl.h>
 
+#include "fx/watch.h"
 #include "python/bindings.h"
 
 namespace lazuli::python {
 namespace {
 
 namespace py = pybind11;
+using namespace std::string_view_literals;
 
 // Frames in files under the first are passed over. Those under the second are not the user's.
 std::vector<std::string> hidden_folders;
@@ -22,6 +24,14 @@ std::string_view text_of(PyObject* string) {
   return text != nullptr ? text : "?";
 }
 
+py::object own(auto* object) {
+  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+}
+
+py::object current_frame() {
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+}
+
 Source::Phase phase_of(std::string_view function) {
   if (function.ends_with("zero_grad")) return Source::ZeroGrad;
   if (function == "_engine_run_backward") return Source::Backward;
@@ -31,12 +41,9 @@ Source::Phase phase_of(std::string_view function) {
 const Source* source(bool with_phase) {
   if (Py_IsInitialized() == 0) return nullptr;
   const py::gil_scoped_acquire gil;
-  const auto own = [](auto* object) {
-    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
-  };
   Source found;
   bool reached_user = false;
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  py::object frame = current_frame();
   while (frame && (!reached_user || (with_phase && found.phase == Source::Forward))) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     const py::object held = own(PyFrame_GetCode(raw));
@@ -56,6 +63,30 @@ const Source* source(bool with_phase) {
     frame = own(PyFrame_GetBack(raw));
   }
   return found.line.empty() ? nullptr : found.interned();
+}
+
+// ATen's operators run without the GIL. What holds it is `data_ptr()`, one of its kin, or an
+// extension.
+bool hands_out_address() {
+  // These compare addresses, or use them at once, as in tracing, saving and copying a model.
+  constexpr std::array kForgetful{"torch"sv,        "_lazuli"sv,         "safetensors"sv,
+                                  "transformers"sv, "huggingface_hub"sv, "accelerate"sv,
+                                  "peft"sv};
+  constexpr std::array kPassingOn{"data_ptr"sv, "_data_ptr"sv, "__torch_function__"sv,
+                                  "handle_torch_function"sv};
+  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0) return false;
+  for (py::object frame = current_frame(); frame;) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const py::object code = own(PyFrame_GetCode(raw));
+    const std::string_view function = text_of(reinterpret_cast<PyCodeObject*>(code.ptr())->co_name);
+    if (std::ranges::count(kPassingOn, function) == 0) {
+      PyObject* name = PyDict_GetItemString(own(PyFrame_GetGlobals(raw)).ptr(), "__name__");
+      const std::string_view module = name != nullptr ? text_of(name) : "";
+      return std::ranges::count(kForgetful, module.substr(0, module.find('.'))) == 0;
+    }
+    frame = own(PyFrame_GetBack(raw));
+  }
+  return true;
 }
 
 void warn(const std::string& message) {
@@ -83,6 +114,11 @@ void bind_host(py::module_& module) {
   host::warn = &warn;
   host::refuse_fallback = &refuse_fallback;
   host::without_gil = &without_gil;
+  fx::hands_out_address = &hands_out_address;
+  py::module_::import("os").attr("register_at_fork")(
+      py::arg("before") = py::cpp_function(&host::before_fork),
+      py::arg("after_in_parent") = py::cpp_function([] { host::after_fork(false); }),
+      py::arg("after_in_child") = py::cpp_function([] { host::after_fork(true); }));
   fallback_error = PyErr_NewExceptionWithDoc("lazuli.FallbackError",
                                              "An operator has no generated code, in strict mode.",
                                              PyExc_RuntimeError, nullptr);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/room.h"
 #include "base/settings.h"
 #include "cpu/compile.h"
 #include "cpu/jit/disk_cache.h"
@@ -51,6 +52,7 @@ void bind_machine(py::module_& module) {
   });
   module.def("write_disk_cache", &cpu::disk_cache::write);
   module.def("assume_cache_bytes", [](int64_t bytes) { cpu::assumed_cache_bytes = bytes; });
+  module.def("assume_system_root", [](const std::string& path) { memory::system_root() = path; });
   module.def("clear_disk_cache", [] { cpu::disk_cache::trim(0); });
   module.def("clear_trace_cache", &runtime::clear_trace_cache, Unlocked());
   module.attr("HAS_WRITE_HOOKS") = trace::versions::kHasWriteHooks<>;

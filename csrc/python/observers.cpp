@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "base/text.h"
+#include "observe/host.h"
 #include "python/bindings.h"
 #include "runtime/ledger.h"
 #include "runtime/listing.h"
@@ -218,6 +219,7 @@ void bind_observers(py::module_& module) {
   module.def(
       "measure_peak",
       [](int threads) {
+        const host::AtWork at_work;
         const runtime::Peak peak = runtime::measure_peak(threads);
         return std::pair(peak.flops, peak.bytes);
       },

@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "fx/package.h"
+#include "observe/host.h"
 #include "python/bindings.h"
 
 namespace lazuli::python {
@@ -23,6 +24,7 @@ void bind_packages(pybind11::module_& module) {
              torch::wrap_pybind_function_no_gil(
                  [](int descriptor, const std::vector<Example>& examples,
                     const std::vector<Memory>& tensors, const Names& targets, int threads) {
+                   const host::AtWork at_work;
                    std::vector<packager::Held> held;
                    held.reserve(tensors.size());
                    for (const auto& [name, address, bytes] : tensors)

@@ -13,6 +13,7 @@
 #include "fx/watch.h"
 #include "lower/lower.h"
 #include "python/bindings.h"
+#include "runtime/execute.h"
 #include "runtime/routes.h"
 #include "trace/transformer.h"
 
@@ -104,9 +105,25 @@ void bind_device(py::module_& module) {
                device::step::end({cause});
              }),
              py::arg("cause") = runtime::Ending::Sync);
+  module.def("wait_for_back_end", torch::wrap_pybind_function(&runtime::wait_for_back_end));
   module.def("resolve_checks", torch::wrap_pybind_function_no_gil(&device::step::resolve_checks));
   module.def("is_pending", torch::wrap_pybind_function_no_gil([](const at::Tensor& tensor) {
                return device::step::is_pending(state_of(tensor));
+             }));
+  module.def("share", torch::wrap_pybind_function([](py::handle ours, py::handle host) {
+               const c10::Storage storage = THPStorage_Unpack(ours.ptr());
+               c10::Storage memory = THPStorage_Unpack(host.ptr());
+               TORCH_CHECK_VALUE(memory.device().is_cpu() && memory.nbytes() == storage.nbytes(),
+                                 "expected a CPU storage of the same size");
+               const py::gil_scoped_release unlocked;
+               device::step::share(device::state_of(storage), std::move(memory));
+               storage.unsafeGetStorageImpl()->set_resizable(false);
+             }));
+  module.def("shared_memory", torch::wrap_pybind_function([](py::handle ours) -> py::object {
+               c10::Storage host =
+                   device::step::shared_memory(device::state_of(THPStorage_Unpack(ours.ptr())));
+               if (!host) return py::none();
+               return py::reinterpret_steal<py::object>(THPStorage_Wrap(std::move(host)));
              }));
   module.def("pending_trace",
              torch::wrap_pybind_function_no_gil([](const std::vector<at::Tensor>& tensors) {

@@ -1,10 +1,11 @@
 // xla/client.h, on the functions of _lazuli/xla/pjrt.py.
 #include <unistd.h>
 
-#include <mutex>
+#include <atomic>
 #include <optional>
 
 #include "base/dims.h"
+#include "base/fork.h"
 #include "observe/metrics.h"
 #include "python/bindings.h"
 #include "xla/client.h"
@@ -14,6 +15,8 @@ namespace {
 
 namespace py = pybind11;
 
+ForkSafeMutex dropped_mutex;
+
 // Objects are dropped on any thread and under any lock, where the GIL cannot be waited for.
 class Held {
  public:
@@ -22,9 +25,9 @@ class Held {
   Held& operator=(const Held&) = delete;
   ~Held() {
     if (Py_IsInitialized() == 0) return;
-    const std::scoped_lock lock(dropped().mutex);
-    dropped().objects.push_back(object_);
-    if (dropped().objects.size() > 1) return;
+    const std::scoped_lock lock(dropped_mutex);
+    dropped().push_back(object_);
+    if (dropped().size() > 1) return;
     Py_AddPendingCall([](void* /*unused*/) { return release_dropped(); }, nullptr);
   }
 
@@ -34,20 +37,16 @@ class Held {
   static int release_dropped() {
     std::vector<PyObject*> objects;
     {
-      const std::scoped_lock lock(dropped().mutex);
-      objects.swap(dropped().objects);
+      const std::scoped_lock lock(dropped_mutex);
+      objects.swap(dropped());
     }
     for (PyObject* object : objects) Py_DECREF(object);
     return 0;
   }
 
  private:
-  struct Dropped {
-    std::mutex mutex;
-    std::vector<PyObject*> objects;
-  };
-  static Dropped& dropped() {
-    static auto* const instance = new Dropped;
+  static std::vector<PyObject*>& dropped() {
+    static auto* const instance = new std::vector<PyObject*>;
     return *instance;
   }
 
@@ -55,6 +54,7 @@ class Held {
 };
 
 PyObject* pjrt = nullptr;
+std::atomic<pid_t> queuing_process = 0;  // The one that has run a program, if any.
 
 void refuse_if_forked() {
   static const pid_t first_user = getpid();
@@ -93,6 +93,7 @@ class Program final : public xla::Program {
       std::span<const xla::ArrayType> types) const override {
     const py::gil_scoped_acquire gil;
     refuse_if_forked();
+    queuing_process = getpid();
     Held::release_dropped();
     if (!handlers_) {
       py::list handlers;
@@ -133,6 +134,12 @@ class Client final : public xla::Client {
     const py::gil_scoped_acquire gil;
     const auto bytes = py::memoryview::from_memory(data, type.bytes());
     return std::make_shared<Array>(type, function("upload")(bytes, name(type.dtype)));
+  }
+
+  void wait() override {
+    if (queuing_process == 0 || queuing_process != getpid()) return;
+    const py::gil_scoped_acquire gil;
+    function("wait")();
   }
 };
 

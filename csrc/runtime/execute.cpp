@@ -10,6 +10,7 @@
 #include "observe/metrics.h"
 #include "runtime/ledger.h"
 #include "runtime/routes.h"
+#include "xla/client.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -149,6 +150,10 @@ void conclude(Outcome outcome) {
     ledger::end_lap(ledger::Watching);
   }
   if (outcome.failure) std::rethrow_exception(outcome.failure->error);
+}
+
+void wait_for_back_end() {
+  if (xla::client != nullptr) xla::client->wait();
 }
 
 void report_defect(const Compiled& compiled) {

@@ -24,4 +24,7 @@ void conclude(Outcome outcome);
 // Counts a trace that a fault of ours kept from compiling as a fallback. It takes the GIL.
 void report_defect(const Compiled& compiled);
 
+// Returns once a back end that queues its work has run it all.
+void wait_for_back_end();
+
 }  // namespace lazuli::runtime

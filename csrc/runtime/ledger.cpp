@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "base/fork.h"
 #include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/event.h"
@@ -19,8 +20,9 @@ std::atomic<int64_t> lap_start_ns = 0;
 std::atomic<int64_t> recording_ns = 0;
 std::atomic<int64_t> watching_ns = 0;
 
+ForkSafeMutex book_mutex;
+
 struct Book {
-  std::mutex mutex;
   std::map<std::tuple<Kind, std::string, const Source*>, std::pair<int64_t, int64_t>> totals;
 };
 
@@ -40,7 +42,7 @@ void enter(Kind kind, std::string_view name, const Source* source, int64_t nanos
     (kind == Recording ? recording_ns : watching_ns) += nanoseconds;
     return;
   }
-  const std::scoped_lock lock(book().mutex);
+  const std::scoped_lock lock(book_mutex);
   auto& [count, total] = book().totals[{kind, std::string(name), source}];
   ++count;
   total += nanoseconds;
@@ -68,7 +70,7 @@ void skip(int64_t nanoseconds) {
 std::vector<Entry> take() {
   std::vector<Entry> entries{{Recording, "", nullptr, 0, recording_ns.exchange(0)},
                              {Watching, "", nullptr, 0, watching_ns.exchange(0)}};
-  const std::scoped_lock lock(book().mutex);
+  const std::scoped_lock lock(book_mutex);
   for (const auto& [key, total] : std::exchange(book().totals, {})) {
     const auto& [kind, name, source] = key;
     entries.push_back({kind, name, source, total.first, total.second});

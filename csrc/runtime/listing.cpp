@@ -2,6 +2,7 @@
 #include "runtime/listing.h"
 
 #include "base/text.h"
+#include "observe/host.h"
 #include "passes/passes.h"
 #include "stablehlo/emit.h"
 
@@ -9,6 +10,7 @@ namespace lazuli::runtime {
 
 std::string graph_listing(const Snapshot& snapshot, const std::string& format,
                           const std::string& title, bool passes) {
+  const host::AtWork at_work;
   std::vector<std::string> notes;
   notes.reserve(snapshot.trace.nodes.size());
   for (const trace::Trace::Node& node : snapshot.trace.nodes) {
@@ -33,6 +35,7 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
 }
 
 std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool example) {
+  const host::AtWork at_work;
   return cpu::listing(optimized(snapshot.trace, snapshot.varying).graph, cpu_options(), form,
                       example);
 }

@@ -44,6 +44,8 @@ class Client {
   virtual std::unique_ptr<Program> compile(const std::string& stablehlo) = 0;
   // It has copied the data when it returns.
   virtual ArrayRef upload(ArrayType type, const char* data) = 0;
+  // Returns once all queued work has run. If there has been none, it does not take the GIL.
+  virtual void wait() = 0;
 };
 
 inline Client* client = nullptr;

@@ -1,5 +1,9 @@
 """Keeping packed weights leaves the user's tensors as they were, and never serves stale data."""
 
+import copy
+import ctypes
+import os
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -147,3 +151,104 @@ def test_a_weight_is_kept_inside_a_branch():
     for _ in range(4):
         assert_same(run(x), layer(x) + 1)
     assert count("weights_packed") == KEPT
+
+
+def at_address(address, weight):
+    floats = (ctypes.c_float * weight.numel()).from_address(address)
+    return np.ctypeslib.as_array(floats).reshape(weight.shape)
+
+
+def on_storage(storage, weight):
+    return torch.empty(0).set_(storage).view(weight.shape)
+
+
+HOLDERS = {
+    "numpy": lambda w: w.numpy(),
+    "dlpack": np.from_dlpack,
+    "dlpack of a view": lambda w: np.from_dlpack(w.detach()[:]),
+    "capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w)),
+    "slice": lambda w: on_storage(w.untyped_storage()[: w.nbytes], w),
+}
+ADDRESSES = {
+    "tensor": lambda w: at_address(w.data_ptr(), w),
+    "storage": lambda w: at_address(w.untyped_storage().data_ptr(), w),
+    "array": lambda w: at_address(w.numpy().ctypes.data, w),
+}
+
+
+class Served:
+    def __init__(self, layer=None):
+        self.layer = layer or nn.Linear(200, 300).requires_grad_(False)
+        self._run, self._x = compile_with_lazuli(self.layer), torch.randn(20, 200)
+
+    def check(self):
+        wanted = self._x @ self.layer.weight.clone().T + self.layer.bias
+        for _ in range(4):
+            assert_same(self._run(self._x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("how", "is_early"),
+    [*((how, True) for how in HOLDERS), *((how, False) for how in HOLDERS | ADDRESSES)],
+)
+def test_one_element_may_be_written_through_an_alias_or_an_address(how, is_early):
+    served = Served()
+    if not is_early:
+        served.check()
+    alias = (HOLDERS | ADDRESSES)[how](served.layer.weight)
+    for row in range(3):
+        served.check()
+        alias[row, 7] += 1
+    served.check()
+
+
+def test_a_weight_is_kept_once_its_alias_has_gone():
+    served = Served()
+    alias = np.from_dlpack(served.layer.weight)
+    served.check()
+    assert count("weights_packed") == 0
+    del alias
+    served.check()
+    assert count("weights_packed") == KEPT
+
+
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_sample_shows_a_write_through_an_early_address(is_pruned):
+    served = Served()
+    alias = ADDRESSES["tensor"](served.layer.weight)
+    if is_pruned:
+        alias *= np.eye(300, 200)
+    served.check()
+    alias *= 2
+    served.check()
+    alias[3, 7] += 1  # By now it is known that someone has the address.
+    served.check()
+
+
+def test_saving_copying_and_tracing_again_do_not_stop_the_packing(tmp_path):
+    served = Served()
+    uses = (
+        lambda layer: torch.save(layer.state_dict(), tmp_path / "pickle"),
+        lambda layer: safetensors.torch.save_file(layer.state_dict(), tmp_path / "safe"),
+        copy.deepcopy,
+        lambda layer: compile_with_lazuli(lambda x: layer(x) + 1)(torch.ones(3, 200)),
+    )
+    for use in uses:
+        served.check()
+        use(served.layer)
+    served.layer.weight.add_(1)
+    before = count("weights_packed")
+    served.check()
+    assert count("weights_packed") == before + KEPT
+
+
+def test_a_part_of_a_mapped_file_may_be_rewritten(tmp_path):
+    layer, path = nn.Linear(200, 300).requires_grad_(False), tmp_path / "weight"
+    layer.weight.data = through_safetensors(layer.weight.data, path)
+    served = Served(layer)
+    served.check()
+    assert count("weights_packed") == KEPT
+    with open(path, "r+b") as file:
+        file.seek(-400, os.SEEK_END)
+        file.write(np.float32(9).tobytes())
+    served.check()

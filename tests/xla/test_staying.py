@@ -5,6 +5,7 @@ import torch
 
 import lazuli
 from _lazuli import _C
+from _lazuli.xla import pjrt
 from support.compare import (
     assert_same,
     check_compiled,
@@ -138,3 +139,23 @@ def test_an_executable_is_kept_on_disk_and_a_damaged_one_is_a_miss(configure, tm
     (entry,) = (tmp_path / "cache").glob("*/*")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert (hits(), hits()) == (0, 1)
+
+
+WAITS = {
+    "device": torch.accelerator.synchronize,
+    "module": torch.lazuli.synchronize,
+    "stream": lambda: torch.accelerator.current_stream().synchronize(),
+    "event": lambda: torch.accelerator.current_stream().record_event().synchronize(),
+    "timed event": lambda: torch.Event(enable_timing=True).record(),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_waiting_ends_only_when_xla_has_run_the_work(wait):
+    a = torch.ones(600, 600, device="lazuli")
+    total = (a @ a).max()
+    lazuli.sync()
+    queued = pjrt.latest
+    WAITS[wait]()
+    assert queued.is_ready() and pjrt.latest is None
+    assert total.item() == 600

@@ -1,5 +1,7 @@
 """PyTorch's ways to share a tensor's memory, which know a fixed list of devices."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -7,25 +9,70 @@ from typing import Any
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from _lazuli.adapters.patching import Adapter, wrap
+from _lazuli import _C
+from _lazuli.adapters.patching import Adapter, replace, wrap
 from _lazuli.versions import TORCH_RELEASES
+
+# The device's shared storages, by the CPU storage that holds each. One that comes back is the same.
+_by_memory = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
 
 def _is_ours(value: Any) -> bool:
     return isinstance(value, torch.Tensor | torch.UntypedStorage) and value.device.type == "lazuli"
 
 
-def _receive(storage: torch.UntypedStorage, current_device: Callable[[], int]) -> Any:
+def _move(storage: Any, memory: torch.UntypedStorage, strategy: str) -> None:
+    _C.share(storage, memory)
+    storage._sharing_strategy = strategy
+    _by_memory[memory._cdata] = storage
+
+
+def _share(storage: torch.UntypedStorage) -> Any:
+    """The CPU storage in shared memory that holds its contents from now on."""
+    if _C.shared_memory(storage) is None:
+        memory = torch.UntypedStorage._new_shared(storage.nbytes())
+        _move(storage, memory, torch.multiprocessing.get_sharing_strategy())
+    return _C.shared_memory(storage)
+
+
+def _adapt_storages(module: Any) -> None:
+    move, is_shared = module.UntypedStorage.share_memory_, module.UntypedStorage.is_shared
+
+    def share_memory_(storage: torch.UntypedStorage) -> Any:
+        if _is_ours(storage):
+            _share(storage)
+        return move(storage)
+
+    def is_shared_(storage: torch.UntypedStorage) -> bool:
+        return _C.shared_memory(storage) is not None if _is_ours(storage) else is_shared(storage)
+
+    replace(module.UntypedStorage, "share_memory_", functools.wraps(move)(share_memory_))
+    replace(module.UntypedStorage, "is_shared", functools.wraps(is_shared)(is_shared_))
+
+
+def _receive(memory: torch.UntypedStorage, strategy: str, current_device: Callable[[], int]) -> Any:
     """Unpickling `current_device` has registered the device, if this process had not."""
-    return storage.to(device=torch.device("lazuli", current_device()))
+    storage = _by_memory.get(memory._cdata)
+    if storage is None:
+        storage = torch.UntypedStorage(memory.nbytes(), device=f"lazuli:{current_device()}")
+        _move(storage, memory, strategy)
+    return storage
 
 
 def _adapt_multiprocessing(module: Any) -> None:
-    """Each process has a device of its own, so a storage goes there as a copy."""
-    share, current_device = module.reduce_storage, torch.get_device_module("lazuli").current_device
+    reduce, current_device = module.reduce_storage, torch.get_device_module("lazuli").current_device
 
-    def send(storage: torch.UntypedStorage) -> Any:
-        return (_receive, (storage.cpu(), current_device)) if _is_ours(storage) else share(storage)
+    def send(storage: Any) -> Any:
+        if not _is_ours(storage):
+            return reduce(storage)
+        memory, strategy = _share(storage), storage._sharing_strategy
+        # PyTorch would move the memory, which other processes may be using.
+        if strategy != torch.multiprocessing.get_sharing_strategy():
+            raise RuntimeError(
+                f"this lazuli tensor was shared with the strategy {strategy!r}: send a clone, "
+                "or call set_sharing_strategy earlier"
+            )
+        return _receive, (memory, strategy, current_device)
 
     ForkingPickler.register(torch.UntypedStorage, send)
 
@@ -53,6 +100,7 @@ def _adapt_dlpack(module: Any) -> None:
 ADAPTERS = [
     Adapter(feature, module, TORCH_RELEASES, adapt)
     for feature, module, adapt in (
+        ("share_memory_ on the device", "torch.storage", _adapt_storages),
         ("sending device tensors", "torch.multiprocessing.reductions", _adapt_multiprocessing),
         ("DLPack on the device", "torch.utils.dlpack", _adapt_dlpack),
     )

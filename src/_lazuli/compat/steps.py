@@ -6,7 +6,6 @@ from typing import Any
 
 from _lazuli import _C
 from _lazuli.observe.listener import explain
-from _lazuli.xla import pjrt
 
 _closures: list[tuple[Callable[..., Any], Sequence[Any]]] = []
 steps_marked = 0
@@ -19,7 +18,7 @@ def add_step_closure(
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
-    pjrt.wait()
+    _C.wait_for_back_end()
 
 
 def mark_step(wait: bool = False, reset_scope: bool = True) -> None:

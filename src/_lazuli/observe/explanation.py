@@ -86,7 +86,7 @@ class Explanation:
 
     def __init__(self) -> None:
         self.traces: list[Trace] = []
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
         self._recent: dict[int, Trace] = {}  # By key, in the order of their last runs.
         self._spans: list[Span] = []
         self._unexplained: list[_Compile] = []
@@ -100,6 +100,11 @@ class Explanation:
         self._start_up_seconds = 0.0
         self._start = time.monotonic()
         self._end: float | None = None
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """Each process has its own, since another thread may hold it at a fork."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @property
     def recompiles(self) -> list[Recompile]:
