@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from _lazuli import _C
-from _lazuli.xla import pjrt
+from _lazuli import _C, replicated_draws
 
 Event = torch.Event
 Stream = torch.Stream
@@ -22,6 +21,7 @@ reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stat
 mem_get_info = torch.accelerator.get_memory_info
 default_stream = current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream
+_initialized = True  # Only then does `checkpoint` save the state of the generator of DTensors.
 # It exists once the device is registered.
 default_generators: tuple[torch.Generator, ...] = ()
 
@@ -87,7 +87,7 @@ def stream(stream: Any) -> contextlib.AbstractContextManager[None]:
 
 def synchronize(device: Any = None) -> None:
     _C.sync()
-    pjrt.wait()
+    _C.wait_for_back_end()
 
 
 def is_current_stream_capturing() -> bool:
@@ -112,6 +112,7 @@ def manual_seed(seed: int) -> None:
     if _C.is_capturing():
         raise RuntimeError("lazuli cannot capture manual_seed, which a replay would not call")
     torch.default_generator.manual_seed(seed)
+    replicated_draws.set_state(None)
 
 
 def seed() -> None:
@@ -127,11 +128,11 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.get_rng_state()
+    return replicated_draws.get_both_states()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    torch.set_rng_state(new_state)
+    replicated_draws.set_both_states(new_state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

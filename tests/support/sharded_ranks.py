@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, randn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import lazuli
 
@@ -94,6 +95,35 @@ def check_random_shards(mesh):
     assert len(drawn.unique()) == drawn.numel()
 
 
+def check_replicas_whatever_else_is_drawn(mesh):
+    def drop(x):
+        return nn.functional.dropout(x).sin()
+
+    ones = DTensor.from_local(torch.ones(64, device="lazuli"), mesh, [Replicate()])
+    draws = (
+        lambda: randn(64, device_mesh=mesh, placements=[Replicate()]),
+        lambda: ones.clone().uniform_(),
+        lambda: drop(ones),
+        lambda: torch.compile(drop, backend="lazuli")(ones),
+    )
+    torch.manual_seed(3)
+    for draw in draws:
+        torch.rand(1 + dist.get_rank()), torch.rand(dist.get_rank(), device="lazuli")
+        cpu, both = torch.get_rng_state(), torch.lazuli.get_rng_state()
+        everyones = [None, None]
+        dist.all_gather_object(everyones, draw().to_local().tolist())
+        assert everyones[0] == everyones[1] != draw().to_local().tolist()
+        assert torch.equal(torch.get_rng_state(), cpu)
+        torch.lazuli.set_rng_state(both)
+        assert draw().to_local().tolist() == everyones[0]
+
+    for compile in (lambda f, **_: f, torch.compile):
+        x = ones.clone().requires_grad_()
+        run = compile(lambda t: checkpoint(drop, t, use_reentrant=False), backend="lazuli")
+        (y := run(x)).sum().backward()
+        assert torch.equal(x.grad.to_local() != 0, y.to_local() != 0)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     accelerator = accelerate.Accelerator()
@@ -102,5 +132,6 @@ if __name__ == "__main__":
     mesh = init_device_mesh("lazuli", (2,))
     check_sharding_and_checkpoints(mesh, sys.argv[1])
     check_random_shards(mesh)
+    check_replicas_whatever_else_is_drawn(mesh)
     assert lazuli.metrics.fallbacks() == {}
     dist.destroy_process_group()

@@ -4,26 +4,21 @@ The device's generator is the CPU's Mersenne Twister, whose state is a table, an
 """
 
 import copyreg
-import hashlib
+import functools
 from typing import Any
 from unittest import mock
 
 import torch
 
+from _lazuli import replicated_draws
 from _lazuli.adapters.patching import Adapter, amend, keep, wrap
 from _lazuli.versions import TORCH_RELEASES
 
-# Where a CPU generator's state holds its position and its table, of 32-bit words in 64 bits each.
-_TABLE_WORDS = 624
-_TABLE = slice(24, 24 + 8 * _TABLE_WORDS)
 _GPU_STATE_BYTES = 16
 
 
 class _Branching:
-    """A state as DTensor wants it: each shard draws at its own offset, and then all move on.
-
-    An offset here names a stream of its own, whose table is a hash of the offset and the state.
-    """
+    """A state as DTensor wants it: each shard draws at its own offset, and then all move on."""
 
     def __init__(self, state: torch.Tensor) -> None:
         self._origin = state.cpu()
@@ -31,15 +26,20 @@ class _Branching:
 
     @property
     def state(self) -> torch.Tensor:
-        if self.offset.item() == 0:
-            return self._origin
-        key = self._origin[: _TABLE.stop].numpy().tobytes() + self.offset.numpy().tobytes()
-        words = bytearray(hashlib.shake_128(key).digest(4 * _TABLE_WORDS))
-        generator = torch.Generator().set_state(self._origin)
-        # Seeding drops the position, and any normal number that was kept for the next draw.
-        state = generator.manual_seed(generator.initial_seed()).get_state()
-        state[_TABLE].view(torch.int64).copy_(torch.frombuffer(words, dtype=torch.uint32))
-        return state
+        return replicated_draws.branch(self._origin, int(self.offset))
+
+
+def _get_tracked(get: Any, tracker: Any, /) -> Any:
+    if tracker._device.type != "lazuli":
+        return get(tracker)
+    return replicated_draws.get_state().to(tracker._device)
+
+
+def _set_tracked(put: Any, tracker: Any, state: torch.Tensor, /) -> None:
+    if tracker._device.type == "lazuli":
+        replicated_draws.set_state(state)
+    else:
+        put(tracker, state)
 
 
 def _adapt_dtensor(module: Any) -> None:
@@ -47,6 +47,20 @@ def _adapt_dtensor(module: Any) -> None:
         return philox(state) if state.numel() == _GPU_STATE_BYTES else _Branching(state)
 
     wrap(module, "_PhiloxState", read_state)
+    wrap(module.OffsetBasedRNGTracker, "_get_device_state", _get_tracked)
+    wrap(module.OffsetBasedRNGTracker, "_set_device_state", _set_tracked)
+
+
+def _draw_shard(kernel: Any, start: int, end: int, draw: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(torch.is_tensor(arg) and arg.device.type == "lazuli" for arg in args):
+        return kernel(start, end, draw, *args, **kwargs)
+    cpu, origin = torch.get_rng_state(), replicated_draws.get_state()
+    torch.set_rng_state(replicated_draws.branch(origin, start))
+    try:
+        return draw(*args, **kwargs)
+    finally:
+        torch.set_rng_state(cpu)
+        replicated_draws.set_state(replicated_draws.branch(origin, end))
 
 
 def _generators_device(found: Any, args: Any) -> Any:
@@ -58,9 +72,8 @@ def _adapt_recomputation(module: Any) -> None:
     """A compiled checkpoint saves and restores the generator of a device on a fixed list."""
     amend(module, "get_device", _generators_device)
     if operator := getattr(module, "run_dtensor_rng_op", None):  # Older releases have none.
-        kernels, keys = operator.py_kernels, torch._C.DispatchKey
-        # This one would refuse the CPU. Its kernel for CUDA serves any device.
-        keep(mock.patch.dict(kernels, {keys.BackendSelect: kernels[keys.CUDA]}))
+        kernels, key = operator.py_kernels, torch._C.DispatchKey.BackendSelect
+        keep(mock.patch.dict(kernels, {key: functools.partial(_draw_shard, kernels[key])}))
         operator._dispatch_cache.clear()
 
 

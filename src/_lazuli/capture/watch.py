@@ -19,7 +19,12 @@ _GRADIENT = ("grad", "_grad")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _PLACED = ("storage_offset", "untyped_storage", "set_", "as_strided")
 _SEEDING = inspect.unwrap(torch.manual_seed).__code__
-_SAVING_GENERATORS = ("torch.random", "contextlib")
+_SAVING_GENERATORS = (
+    "torch.random",
+    "contextlib",
+    "lazuli._device_module",
+    "_lazuli.replicated_draws",
+)
 
 
 def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
