@@ -1,14 +1,17 @@
 """The torch.compile backend."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 
 from _lazuli.fx.assemble import assemble
 from _lazuli.fx.decompositions import decompositions
+from _lazuli.fx.devices import other_devices, untouched
 from _lazuli.fx.draws import keeping_unused_draws, partition
 from _lazuli.fx.formulas import without_formulas
 from _lazuli.fx.layouts import pin_layouts
@@ -18,6 +21,14 @@ from _lazuli.settings import read_flag
 from _lazuli.versions import savable
 
 _OPTIONS = ("freeze",)
+
+# A child that is forked while another thread traces would hang at its first compile.
+# Hooks run in reverse, so this one waits before the extension's holds that thread up.
+os.register_at_fork(
+    before=compile_lock.acquire,
+    after_in_parent=compile_lock.release,
+    after_in_child=compile_lock.release,
+)
 
 
 def _weight_positions() -> set[int]:
@@ -58,6 +69,8 @@ def compile_graph(
         if option not in _OPTIONS:
             raise ValueError(f"the lazuli backend has no option {option!r}; it has {_OPTIONS}")
     freeze = read_flag("freeze", options.get("freeze") or False)
+    if devices := other_devices(module, example_inputs):
+        return untouched(module, devices)
     pin_layouts(module)
     with keeping_unused_draws(), without_formulas(), with_dense_tangents():
         compiled = aot_autograd(

@@ -37,6 +37,30 @@ def test_as_strided_sees_eagers_layout(name):
     check_compiled(lambda compile: compile(PEEKS[name])(x))
 
 
+PERMUTED = {
+    "roll": lambda x: x.roll(2, 1).roll(1, 1),
+    "fftshift": lambda x: torch.fft.fftshift(x, 1),
+    "shuffle": lambda x: F.channel_shuffle(x, 2),
+    "copysign": lambda x: torch.copysign(x, x[0, 0].T.contiguous().T),
+    "floor": lambda x: x // 0.3 + torch.div(x, 0.3, rounding_mode="floor"),
+    "logsigmoid": F.logsigmoid,
+    "rrelu": F.rrelu,
+    "batch norm": lambda x: F.batch_norm(x.flatten(2), None, None, training=True),
+    "pad": lambda x: F.pad(x.unflatten(2, (2, 2)), (1,) * 6, "reflect"),
+}
+
+
+@pytest.mark.parametrize("name", PERMUTED)
+def test_a_mask_is_drawn_in_eagers_order_after(name):
+    x = torch.randn(3, 4, 2, 6).permute(0, 3, 1, 2).requires_grad_(name == "batch norm")
+
+    def program(compile):
+        y = compile(lambda t: F.dropout(PERMUTED[name](t)), dynamic=name == "batch norm")(x)
+        return y, y.stride()
+
+    check_compiled(program)
+
+
 def test_as_strided_with_changing_sizes_and_a_gradient():
     def program(compile):
         run, results = compile(PEEKS["roll"], dynamic=True), []

@@ -1,21 +1,38 @@
-"""Gives the tensors that `as_strided` reads the layouts that eager gives them.
+"""Gives tensors the layouts that eager gives them, where that would show.
 
-Tracing lays out the results of a few operators otherwise, and `as_strided` would show it. So the
-calls that lead to one are run on zeros, and each result is put in the order found there.
+Tracing lays out the results of a few operators otherwise. `as_strided` would show it, and so would
+a random mask, which is drawn in the order of memory. So the calls that lead to `as_strided` or one
+of those operators are run on zeros, and each result is put in the order found there.
 """
 
 import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map
 
 from _lazuli.fx.operators import SYMBOLIC
+
+# Found by tracing all of OpInfo on permuted operands. Each says for which calls and operands.
+_LAID_OUT_OTHERWISE: dict[str, Callable[[Node, torch.Tensor], bool]] = {
+    **dict.fromkeys(
+        ("roll", "fft_fftshift", "fft_ifftshift", "channel_shuffle", "copysign", "isin", "normal"),
+        lambda node, x: True,
+    ),
+    **dict.fromkeys(("floor_divide", "floordiv", "rrelu", "log_sigmoid"), lambda node, x: True),
+    **dict.fromkeys(("div", "divide"), lambda node, x: node.kwargs.get("rounding_mode") == "floor"),
+    **dict.fromkeys(("batch_norm", "native_batch_norm"), lambda node, x: x.dim() == 3),
+    "pad": lambda node, x: x.dim() == 5,
+}
 
 
 def _lay_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -28,10 +45,31 @@ def _name(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
-def _leading_to_as_strided(module: GraphModule) -> list[Node]:
-    needed: set[Node] = set()
-    for node in reversed(module.graph.nodes):
-        if node in needed or (node.op.startswith("call") and _name(node).startswith("as_strided")):
+def _may_be_laid_out_otherwise(node: Node) -> bool:
+    if _name(node) not in _LAID_OUT_OTHERWISE:
+        return False
+    values = (operand.meta.get("example_value") for operand in node.all_input_nodes)
+    tensors = [x for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    if any(map(is_traceable_wrapper_subclass, tensors)):
+        return False
+    return any(
+        _LAID_OUT_OTHERWISE[_name(node)](node, x)
+        and not statically_known_true(sym_eq(x.stride(), make_contiguous_strides_for(x.shape)))
+        for x in tensors
+    )
+
+
+def _reads_strides(node: Node) -> bool:
+    return _name(node).startswith("as_strided")
+
+
+def _to_pin(module: GraphModule) -> list[Node]:
+    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+    needed = set(filter(_may_be_laid_out_otherwise, calls))
+    if needed:  # After the first, the traced layouts no longer tell which others are.
+        needed.update(node for node in calls if _name(node) in _LAID_OUT_OTHERWISE)
+    for node in reversed(calls):
+        if node in needed or _reads_strides(node):
             needed.update(node.all_input_nodes)
     return [node for node in module.graph.nodes if node in needed]
 
@@ -99,5 +137,5 @@ def _pin(module: GraphModule, nodes: list[Node]) -> None:
 def pin_layouts(root: GraphModule) -> None:
     """Changes a graph from Dynamo, and those inside it."""
     for module in root.modules():
-        if isinstance(module, GraphModule) and (nodes := _leading_to_as_strided(module)):
+        if isinstance(module, GraphModule) and (nodes := _to_pin(module)):
             _pin(module, nodes)
