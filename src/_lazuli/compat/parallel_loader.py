@@ -1,32 +1,13 @@
 """`torch_xla.distributed.parallel_loader`."""
 
-import copy
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
+from _lazuli.compat.batches import moved_to
 from _lazuli.compat.finder import refusal
 from _lazuli.compat.steps import mark_step
 
 __all__ = ["MpDeviceLoader", "ParallelLoader"]
-
-
-def _moved(batch: Any, device: Any) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return type(batch)({key: _moved(value, device) for key, value in batch.items()})  # type: ignore[call-arg]
-    if isinstance(batch, list | tuple):
-        items = [_moved(item, device) for item in batch]
-        return getattr(batch, "_make", type(batch))(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        batch = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            # The class may be frozen.
-            object.__setattr__(batch, field.name, _moved(getattr(batch, field.name), device))
-    return batch
 
 
 class MpDeviceLoader:
@@ -42,11 +23,14 @@ class MpDeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> "_PerDeviceLoader":
+        return _PerDeviceLoader(self)
+
+    def _batches(self) -> Iterator[Any]:
         for position, batch in enumerate(self._loader):
             if position % self._period == 0:
                 mark_step()
-            yield _moved(batch, self._device)
+            yield moved_to(self._device, batch)
         mark_step()
 
 
@@ -54,14 +38,14 @@ class _PerDeviceLoader:
     """An iterator. A loop over one that has run out starts the loader again."""
 
     def __init__(self, loader: MpDeviceLoader) -> None:
-        self._loader, self._batches, self._ended = loader, iter(loader), False
+        self._loader, self._batches, self._ended = loader, loader._batches(), False
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
         if self._ended:
-            self._batches, self._ended = iter(self._loader), False
+            self._batches, self._ended = self._loader._batches(), False
         return self
 
     def __next__(self) -> Any:
@@ -79,7 +63,7 @@ class ParallelLoader:
         self._loader, self._options = loader, options
 
     def per_device_loader(self, device: Any) -> _PerDeviceLoader:
-        return _PerDeviceLoader(MpDeviceLoader(self._loader, device, **self._options))
+        return iter(MpDeviceLoader(self._loader, device, **self._options))
 
     def close(self) -> None:
         """There is no thread to stop."""
