@@ -72,6 +72,12 @@ def _inner_fraction(like: Tensor, generator: Generator | None) -> Tensor:
     return u.clamp_min(torch.finfo(u.dtype).eps / 4)
 
 
+def _checked(x: Tensor, is_valid: Tensor) -> Tensor:
+    """`x`, by way of an index that fails the step unless all of it is valid."""
+    place = is_valid.all().logical_not().long().view(1)
+    return x * x.new_ones(1).index_select(0, place).view(())
+
+
 def uniform(x: Tensor, low: Any = 0, high: Any = 1, *, generator: Any = None) -> Tensor:
     value = (_fraction(x, generator, x.dtype) * (high - low) + low).to(x.dtype)
     return torch.where(value == high, low, value)  # Rounding can reach the open end.
@@ -99,7 +105,10 @@ def geometric(x: Tensor, p: float, *, generator: Any = None) -> Tensor:
 
 
 def bernoulli(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
-    return _fraction(x, generator) < (p.to(x.device) if torch.is_tensor(p) else p)
+    if torch.is_tensor(p):
+        p = p.to(x.device)
+        p = _checked(p, (p >= 0) & (p <= 1))
+    return _fraction(x, generator) < p
 
 
 def integers(x: Tensor, low: int, high: int | None, *, generator: Any = None) -> Tensor:
@@ -177,6 +186,8 @@ def _fill(op: OpOverload, x: Tensor, *args: Any, generator: Any = None) -> Tenso
 
 
 def _normal_around(mean: Any, std: Any, *, generator: Any = None) -> Tensor:
+    if torch.is_tensor(std):
+        std = _checked(std, std >= 0)
     like = mean + std
     return normal(like, mean, std, generator=generator).to(like.dtype)
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import pickle
-from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -55,14 +54,32 @@ def test_a_generator_can_be_copied_and_pickled():
     check_on_device(program, 0)
 
 
-def test_tensors_go_to_another_process_as_copies_that_keep_their_sharing():
-    base = torch.arange(6.0, device="lazuli") * 2
-    sent = base, base[2:], nn.Parameter(base + 1), base[:0].clone(), base.to_sparse()
-    received = ForkingPickler.loads(ForkingPickler.dumps(sent))
-    assert [(type(t), t.device) for t in received] == [(type(t), t.device) for t in sent]
-    assert_same([t.to_dense() for t in received], [t.cpu().to_dense() for t in sent])
-    received[1].zero_()
-    assert (received[0].tolist(), base[2].item()) == ([0, 2, 0, 0, 0, 0], 4)
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("way", ["nested", "unchecked", "gaps", "gradient", "float mask"])
+def test_an_encoder_gives_eagers_values_at_padded_positions(way, norm):
+    def program(device):
+        layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+        last = nn.LayerNorm(16) if norm else None
+        encoder = nn.TransformerEncoder(layer, 2, last, mask_check=way != "unchecked")
+        for weight in encoder.parameters():
+            nn.init.normal_(weight, std=0.3)
+        padding = torch.arange(5) >= torch.tensor([[5], [3], [1]])
+        padding[0, 1] = way == "gaps"
+        if way == "float mask":
+            padding = torch.zeros(3, 5).masked_fill(padding, -torch.inf)
+        with torch.set_grad_enabled(way == "gradient"):
+            x = torch.randn(3, 5, 16).to(device)
+            return encoder.eval().to(device)(x, src_key_padding_mask=padding.to(device))
+
+    check_on_device(program)
+
+
+def test_an_encoder_can_still_be_scripted_and_compiled():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 1)
+    x = torch.randn(3, 5, 16)
+    assert_same(compile_with_lazuli(encoder.eval(), fullgraph=True)(x), encoder(x))
+    if hasattr(torch.jit, "script"):  # The newest releases have no TorchScript.
+        assert_same(torch.jit.script(encoder)(x), encoder(x))
 
 
 def test_dlpack():

@@ -105,3 +105,13 @@ def test_bad_numbers_raise_eagers_errors(draw):
 def test_weights_that_are_no_distribution_fail_the_step(weights):
     with pytest.raises(IndexError):
         torch.tensor(weights).to("lazuli").multinomial(1).cpu()
+
+
+@pytest.mark.parametrize("bad", [-0.5, torch.nan])
+@pytest.mark.parametrize("draw", [torch.bernoulli, lambda x: torch.normal(0.0, x)])
+def test_a_bad_probability_or_deviation_fails_the_step(draw, bad):
+    x = torch.tensor([0.5, bad])
+    with pytest.raises(IndexError):
+        draw(x.to("lazuli")).cpu()
+    with pytest.raises(IndexError):
+        compile_with_lazuli(lambda t: draw(t))(x)
