@@ -7,8 +7,8 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=2 --dist
 QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/test_math.py \
   tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
-.PHONY: demo check test test-long test-gpu lint docs format bench conformance architectures fuzz \
-  soak sanitize wheel check-packages check-versions compare-plans tools build clean
+.PHONY: demo check test test-long test-older test-gpu lint docs format bench conformance \
+  architectures fuzz soak sanitize wheel check-packages check-versions compare-plans tools build clean
 
 demo: tools
 	scripts/install.sh bench
@@ -28,6 +28,9 @@ test: build
 
 test-long: build
 	$(PYTEST) -m long
+
+test-older: build
+	scripts/test_older_libraries.sh
 
 compare-plans: build
 	$(BIN)/python scripts/compare_plans.py $(ARGS)

@@ -82,7 +82,8 @@ def test_a_quantized_model_is_saved_and_loaded_or_refused(tmp_path):
         before = copy.deepcopy(model)
         with pytest.raises(RuntimeError, match="needs transformers>=5"):
             model.save_pretrained(tmp_path)
-        with pytest.raises(RuntimeError, match="needs transformers>=5"):
+        # Up to 4.48, Transformers itself refuses a quantizer that it does not know.
+        with pytest.raises((RuntimeError, ValueError), match=r"needs transformers>=5|got lazuli"):
             hf.AutoModelForCausalLM.from_pretrained(KEPT)
         assert not any(tmp_path.iterdir())
         assert torch.equal(before(TOKENS).logits, model(TOKENS).logits)

@@ -1,5 +1,7 @@
 """What `import lazuli` and `import lazuli_compile` do to a process, and what they leave alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -35,9 +37,9 @@ def test_a_cuda_backward_pass_names_the_cure():
         torch.autograd.grad(leaf * 2, leaf, torch.empty(3, device="cuda"))
 
 
-def test_a_transformers_that_has_changed_keeps_working():
+def test_a_transformers_that_has_changed_keeps_working(tmp_path):
     source = """
-        import logging, sys, torch, transformers as hf
+        import logging, os, pytest, sys, torch, transformers as hf
         import transformers.cache_utils, transformers.quantizers.auto as quantizers
         from transformers.pipelines.base import Pipeline
 
@@ -54,8 +56,14 @@ def test_a_transformers_that_has_changed_keeps_working():
             got = model.to("lazuli").generate(tokens.to("lazuli"), **options, **loop)
             assert torch.equal(got.cpu(), wanted)
         assert (hf.GenerationMixin._sample, Pipeline.__init__) == (sample, start)
+        with pytest.raises(RuntimeError, match="register_quantizer"):
+            hf.AutoModelForCausalLM.from_pretrained(os.environ["KEPT"])
+        with pytest.raises(RuntimeError, match="register_quantizer"):
+            lazuli.quantize(model).save_pretrained(os.environ["NEW"])
     """
-    said = [line for line in run_python(source).splitlines() if " is off: it needs " in line]
+    kept = Path(__file__).parents[1] / "quantization" / "format_1"
+    output = run_python(source, KEPT=str(kept), NEW=str(tmp_path))
+    said = [line for line in output.splitlines() if " is off: it needs " in line]
     assert len(said) == 3
     for message, cause in zip(said, ("register_quantizer", "'device'", "StaticCache"), strict=True):
         assert cause in message

@@ -60,7 +60,11 @@ def _generate(run: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _sample(sample: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     config = kwargs.get("generation_config")
-    is_usual = config is not None and "logits_processor" in kwargs and not config.compile_config
+    is_usual = (
+        config is not None
+        and "logits_processor" in kwargs
+        and not getattr(config, "compile_config", None)
+    )
     if not _is_on_device(model) or not is_usual or _C.is_capturing():
         return sample(model, *args, **kwargs)
     from _lazuli.generation.loops import plain

@@ -160,7 +160,7 @@ class Embedding(QuantizedLayer):
 class Experts(QuantizedLayer):
     """Those of Transformers that have `use_experts_implementation`, which sets these flags."""
 
-    has_gate: bool
+    has_gate = True  # Before Transformers 5.3, all have one.
     has_bias: bool
     # By weight, the updates `scale * left @ right` that are added to it, each of low rank.
     updates: dict[str, list[tuple[Tensor, Tensor, float]]]
@@ -238,7 +238,7 @@ def _blank_layer(cls: type) -> QuantizedLayer:
 def weight_keys(layer: nn.Module) -> tuple[str, ...]:
     if not isinstance(layer, Experts) and kind_of(type(layer)) is not Experts:
         return ("weight",)
-    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if getattr(layer, "has_gate", True) else "up_proj", "down_proj"
 
 
 def as_matrices(layer: nn.Module, key: str) -> Tensor:

@@ -1,21 +1,49 @@
 """Tells Transformers and peft of quantized layers, when the user imports them."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from _lazuli.adapters.patching import Adapter, wrap
+from _lazuli.adapters.patching import Adapter, faults, require, wrap
 from _lazuli.quantization.layers import Experts, QuantizedLayer
 from _lazuli.quantization.stand_in import StandIn
 
+_FILES = "saving and loading quantized models"
 
-def _adapt_transformers(module: Any) -> None:
+
+def _register_quantizer(_: Any) -> None:
+    importlib.import_module("_lazuli.quantization.pretrained")
+
+
+def _is_quantized(model: torch.nn.Module) -> bool:
+    return any(isinstance(layer, QuantizedLayer) and layer.matrices() for layer in model.modules())
+
+
+def _save(save_pretrained: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_quantized(model):
+        return save_pretrained(model, *args, **kwargs)
+    require(_FILES)
     from _lazuli.quantization import pretrained
 
-    wrap(module.PreTrainedModel, "save_pretrained", pretrained.save)
+    return pretrained.save(save_pretrained, model, *args, **kwargs)
+
+
+def _start_model(start: Any, model: Any, /, config: Any, *args: Any, **kwargs: Any) -> None:
+    """Transformers skips a quantizer that it does not know, and leaves its weights random."""
+    saved = getattr(config, "quantization_config", None)
+    if isinstance(saved, dict) and saved.get("quant_method") == "lazuli":
+        require(_FILES)
+    start(model, config, *args, **kwargs)
+
+
+def _adapt_transformers(module: Any) -> None:
+    wrap(module.PreTrainedModel, "save_pretrained", _save)
+    if _FILES in faults:
+        wrap(module.PreTrainedModel, "__init__", _start_model)
 
 
 def _copy_for_training(
@@ -23,6 +51,8 @@ def _copy_for_training(
 ) -> None:
     """peft trains a copy of a head. Of a quantized copy, only the bias would learn."""
     update(wrapper, adapter_name, *args, **kwargs)
+    if not _is_quantized(wrapper):
+        return
     copy = wrapper.modules_to_save[adapter_name]
     for layer in [module for module in copy.modules() if isinstance(module, QuantizedLayer)]:
         layer.restore()
@@ -70,15 +100,21 @@ def _activate(activate: Any, wrapper: Any, adapters: list[str], /) -> Any:
 def _adapt_peft(module: Any) -> None:
     wrap(module.utils.ModulesToSaveWrapper, "update", _copy_for_training)
     wrap(module.tuners.tuners_utils.BaseTuner, "inject_adapter", _inject)
+
+
+def _keep_packed(module: Any) -> None:
     wrap(module.tuners.tuners_utils.BaseTuner, "merge_and_unload", _merge)
     wrap(module.tuners.lora.ParamWrapper, "_activate_lora", _activate)
 
 
 def install() -> None:
-    Adapter(
-        "saving and loading quantized models",
-        "transformers.modeling_utils",
-        ">=5.17,<6",
-        _adapt_transformers,
-    ).install()
-    Adapter("adapting quantized models", "peft", ">=0.18,<1", _adapt_peft).install()
+    """Those without which a result would be wrong apply to any version."""
+    for adapter in (
+        Adapter(_FILES, "transformers.modeling_utils", ">=5.0,<6", _register_quantizer),
+        Adapter(
+            "checking for quantized models", "transformers.modeling_utils", "", _adapt_transformers
+        ),
+        Adapter("training on top of a quantized model", "peft", "", _adapt_peft),
+        Adapter("keeping adapted weights quantized", "peft", ">=0.18,<1", _keep_packed),
+    ):
+        adapter.install()

@@ -1,4 +1,4 @@
-"""Transformers' `save_pretrained` and `from_pretrained`, for quantized models; tested with 5.27.
+"""Transformers' `save_pretrained` and `from_pretrained`, for quantized models.
 
 The saved configuration lists the matrices. It is made from the model as it is saved, so it is right
 however the model was quantized, and a loaded model is like one that has just been quantized.
@@ -14,6 +14,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from _lazuli.quantization.layers import (
+    PREFIX,
     QuantizedLayer,
     as_matrices,
     convert,
@@ -38,9 +39,7 @@ def _description(model: torch.nn.Module) -> dict[str, str]:
 
 
 def save(save_pretrained: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (weights := _description(model)):
-        return save_pretrained(model, *args, **kwargs)
-    model.config.quantization_config = _Config(VERSION, weights)
+    model.config.quantization_config = _Config(VERSION, _description(model))
     try:
         # The conversions to older layouts split and transpose floats, which words are not.
         return save_pretrained(model, *args, **kwargs | {"save_original_format": False})
@@ -82,7 +81,7 @@ class _Quantizer(HfQuantizer):
                 matrices[source].is_shared = True
             else:
                 matrices[source] = QuantizedMatrix.blank(as_matrices(layer, key), *layout)
-                for pattern, dtype in model._get_dtype_plan(matrices[source].dtype).items():
+                for pattern, dtype in _dtype_plan(model, matrices[source].dtype).items():
                     if re.search(pattern, name):
                         matrices[source].dtype = dtype
             layers[layer][key] = matrices[source]
@@ -93,9 +92,12 @@ class _Quantizer(HfQuantizer):
                 raise _bad_config(f"is damaged: it lists only a part of a {type(layer).__name__}")
             convert(layer, {key: its_matrices[key] for key in weight_keys(layer)})
         prepare_modules(model)
+        if plan := vars(model).get("dtype_plan"):  # T5's "wo" would match "words", and cast them.
+            model.dtype_plan = {rf"^(?!.+\.{PREFIX}).{{0,}}{key}": to for key, to in plan.items()}
         markers = {rf"(^|\.){re.escape(name)}$" for name in self.quantization_config.weights}
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *markers}
+        ignored = model._keys_to_ignore_on_load_unexpected
+        kind = set if isinstance(ignored, set) else list  # Releases differ in which they expect.
+        model._keys_to_ignore_on_load_unexpected = kind({*(ignored or ()), *markers})
 
     def _wanted(self, model: Any) -> dict[str, tuple[str, tuple[int, int]]]:
         """By the model's name for a weight: the saved name of its matrix, and bits and group size.
@@ -128,6 +130,11 @@ class _Quantizer(HfQuantizer):
         self.remove_quantization_config(model)
         for module in model.modules():
             vars(getattr(module, "config", self)).pop("_is_quantized", None)
+
+
+def _dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The weights that keep a type of their own. Transformers 5.0 has them as an attribute."""
+    return model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
 
 
 def _loaded(matrix: QuantizedMatrix) -> list[torch.Tensor | None]:
