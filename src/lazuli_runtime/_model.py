@@ -121,10 +121,14 @@ class _Entry:
         structure = json.loads(listed.structure)
         self.positional: list[str] = structure["positional"]
         self.arguments, self.result = structure["arguments"], structure["result"]
+        self.updates = structure.get("updates", [])
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.positional, args, strict=False)) | kwargs
 
     def tensors_in(self, args: Sequence[Any], kwargs: dict[str, Any], arrays: Arrays) -> Any:
         """None unless it takes these arguments."""
-        named = dict(zip(self.positional, args, strict=False)) | kwargs
+        named = self.named(args, kwargs)
         tensors: list[Any] = []
         fits = (
             len(named) == len(args) + len(kwargs)
@@ -233,6 +237,8 @@ class Model:
             library().lazuli_run(handle, entry.inputs, len(inputs), entry.outputs, len(outputs))
         for i in entry.written:
             arrays.write_back(given[i], inputs[i])
+        if entry.updates:
+            _trees.apply(entry.updates, entry.named(args, kwargs), outputs)
         return _trees.built(entry.result, iter(outputs))
 
     @property

@@ -2,15 +2,20 @@
 
 A tree is ["tensor"], ["constant", value], ["tuple" or "list", trees], or ["dict", "namedtuple"
 or "record", pairs of a key and a tree]. A record is a dataclass.
+
+An update is what the model does to a list, a dict or a dataclass among its arguments: the path to
+that, a key, a tree to assign or None to delete, and the numbers of the tree's outputs.
 """
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 Tree = list[Any]
+Update = list[Any]
 CONSTANTS = (type(None), bool, int, float, str)
 
 
@@ -107,3 +112,25 @@ def built(tree: Tree, tensors: Iterator[Any]) -> Any:
             *(built(t, tensors) for _, t in tree[1])
         )
     return (Record if kind == "record" else dict)((k, built(t, tensors)) for k, t in tree[1])
+
+
+def _part_at(value: Any, path: Sequence[Any]) -> Any:
+    for key in path:
+        items = items_of(value)
+        value = (value if items is None else items)[key]
+    return value
+
+
+def apply(updates: Sequence[Update], arguments: Mapping[str, Any], outputs: Sequence[Any]) -> None:
+    # One update may move what the path of another leads through.
+    containers = [_part_at(arguments, path) for path, *_ in updates]
+    for container, (_, key, tree, numbers) in zip(containers, updates, strict=True):
+        has_items = isinstance(container, Mapping | Sequence)
+        if tree is None:
+            (operator.delitem if has_items else delattr)(container, key)
+            continue
+        value = built(tree, (outputs[number] for number in numbers))
+        if isinstance(container, list) and key == len(container):
+            container.append(value)
+        else:
+            (operator.setitem if has_items else setattr)(container, key, value)

@@ -15,8 +15,6 @@ from _lazuli import _C
 from _lazuli.capture.natives import ATOMS, Kind, is_mutable, kind_of, name_of_type, native_base
 from _lazuli.capture.variables import MISSING, Variable, Variables
 
-# Comparing more before each replay would take about as long as a model's Python.
-_MOST_ARRAY_BYTES = 4 << 20
 _NATIVE_ATTRIBUTES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # A tensor's other native attributes follow from its layout, or are views of it.
 _TENSOR_STATE = frozenset(
@@ -99,6 +97,9 @@ def _put_class_attribute(cls: type) -> Callable[..., None]:
 
 
 class Objects(Variables):
+    # Comparing more before each replay would take about as long as a model's Python.
+    most_array_bytes = 4 << 20
+
     def __init__(self) -> None:
         super().__init__()
         self._kinds: dict[type, Kind] = {}
@@ -118,9 +119,10 @@ class Objects(Variables):
         cls = type(value)
         if isinstance(value, type):
             self.kind(value)
+        kind = self.kind(cls)  # First, so that the class goes by its own name.
         if is_mutable(cls):
             self.read(type, (value,), value, "__class__")
-        if self.kind(cls) is Kind.TENSOR:
+        if kind is Kind.TENSOR:
             self.meet_tensor(value)  # type: ignore[arg-type]
 
     def kind(self, cls: type) -> Kind:
@@ -353,8 +355,8 @@ class Objects(Variables):
         view = np.asarray(array)
         if view.dtype.hasobject:
             raise Opaque("a NumPy array of objects")
-        if view.nbytes > _MOST_ARRAY_BYTES:
-            raise Opaque(f"more than {_MOST_ARRAY_BYTES >> 20} MiB of an array")
+        if view.nbytes > self.most_array_bytes:
+            raise Opaque(f"more than {self.most_array_bytes >> 20} MiB of an array")
         return self.read(_array_contents, (array,), array, put=_put_array)
 
     def consume(self, value: Any, is_deep: bool = True) -> None:

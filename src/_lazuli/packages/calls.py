@@ -2,13 +2,14 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from _lazuli.fx.operators import ENUMERATIONS
+from _lazuli.packages.nests import Path, parts_of
 from lazuli_runtime import _trees
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -58,8 +59,34 @@ def _replaced(value: Any, tensors: Any) -> Any:
     return value
 
 
+def _containers_in(value: Any, path: Path) -> Iterator[tuple[Path, Any, dict[Any, Any]]]:
+    """Each with its path, and with the parts that it has now."""
+    items = _trees.items_of(value)
+    if items is not None or isinstance(value, tuple | list):
+        yield path, value, parts_of(value)
+        for key, item in enumerate(value) if items is None else items.items():
+            yield from _containers_in(item, (*path, key))
+
+
+def _updates(
+    path: Path, before: dict[Any, Any], after: dict[Any, Any], outputs: list[tuple[str, Any]]
+) -> Iterator[_trees.Update]:
+    """Appends the new tensors to the outputs, unless they are among them."""
+    for key in reversed(before):
+        if key not in after:
+            yield [path, key, None, []]
+    changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
+    for key, value in changed.items():
+        tensors: list[tuple[str, torch.Tensor]] = []
+        name = ".".join(map(str, ("updated", *path)))
+        ((_, tree),) = _trees.tree_of({key: value}, name, torch.Tensor, tensors)[1]
+        outputs += [pair for pair in tensors if all(pair[1] is not t for _, t in outputs)]
+        numbers = {id(tensor): number for number, (_, tensor) in enumerate(outputs)}
+        yield [path, key, tree, [numbers[id(tensor)] for _, tensor in tensors]]
+
+
 class Call:
-    """A call fills in `output_names` and the result's part of `structure`."""
+    """A call fills in `output_names`, and the result and the updates in `structure`."""
 
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
         known = _parameter_names(model)
@@ -71,7 +98,7 @@ class Call:
         self._model, self._given, self._positional = model, given, len(args)
         self.inputs: list[tuple[str, torch.Tensor]] = []
         self.output_names: list[str] = []
-        self.structure = {
+        self.structure: dict[str, Any] = {
             "positional": list(itertools.takewhile(given.__contains__, names)),
             "arguments": _trees.tree_of(given, "", torch.Tensor, self.inputs),
         }
@@ -81,12 +108,21 @@ class Call:
                     f"cannot package {name}, a {tensor.layout} tensor of {tensor.dtype}"
                 )
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        values = list(_replaced(self._given, iter(tensors)).items())
+    def __call__(
+        self, tensors: Sequence[torch.Tensor], invoke: Callable[..., Any]
+    ) -> list[torch.Tensor]:
+        """It runs the model as `invoke(model, args, kwargs)`."""
+        given = _replaced(self._given, iter(tensors))
+        containers, values = list(_containers_in(given, ())), list(given.items())
         args = [value for _, value in values[: self._positional]]
-        result = self._model(*args, **dict(values[self._positional :]))
+        result = invoke(self._model, args, dict(values[self._positional :]))
         outputs: list[tuple[str, torch.Tensor]] = []
         name = "output" if _trees.items_of(result) is None else ""
         self.structure["result"] = _trees.tree_of(result, name, torch.Tensor, outputs)
+        self.structure["updates"] = [
+            update
+            for path, container, before in containers
+            for update in _updates(path, before, parts_of(container), outputs)
+        ]
         self.output_names = [name for name, _ in outputs]
         return [tensor for _, tensor in outputs]

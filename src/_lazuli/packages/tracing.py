@@ -66,6 +66,12 @@ def identity(tensor: torch.Tensor) -> Any:
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def has_subclass(types: Sequence[Any]) -> bool:
+    """One that runs operators in a way of its own, as a Parameter does not."""
+    plain = torch.Tensor.__torch_dispatch__
+    return any(not issubclass(t, FakeTensor) and t.__torch_dispatch__ is not plain for t in types)
+
+
 class _Tracing(TorchDispatchMode):
     """Hands the tracer a fake for each tensor from outside, and the user's line for each call."""
 
@@ -93,7 +99,7 @@ class _Tracing(TorchDispatchMode):
         return self._fakes[key]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(not issubclass(kind, FakeTensor) and kind is not torch.Tensor for kind in types):
+        if has_subclass(types):
             return NotImplemented  # A subclass goes first, and comes back with its parts.
         line = _users_line()
         traceback.set_stack_trace([line] if line else [])
