@@ -9,6 +9,7 @@ import enum
 import functools
 import itertools
 import random
+import sys
 import threading
 import time
 import types
@@ -358,6 +359,20 @@ def test_a_model_that_raises_is_left_whole(packaged):
     model = Model(step)
     with left_whole(model), pytest.raises(KeyError, match="its own"):
         packaged(model, (torch.ones(1, 2),))
+
+
+def test_a_model_is_observed_at_a_debuggers_prompt(packaged):
+    model, x, loaded = Model(CARRIED[0]), torch.ones(1, 2), []
+
+    def prompt(*_):
+        sys.settrace(earlier)
+        loaded.append(packaged(model, (x,)))
+
+    with left_whole(model):
+        earlier = sys.gettrace()
+        sys.settrace(prompt)
+        (lambda: None)()
+    assert_same([loaded[0](x) for _ in "ab"], [model(x) for _ in "ab"])
 
 
 def test_one_example_must_not_change_what_another_does(packaged):

@@ -72,6 +72,10 @@ class ModelObserver(Observer):
         self._is_appending = False
         self._appended: set[int] = set()
 
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Also from a debugger's prompt, where Python would report nothing that could be undone."""
+        return sys.call_tracing(super().run, (function, args, kwargs))
+
     def ignores(self, code: types.CodeType) -> bool:
         return (
             code.co_filename.startswith(_TRACER)

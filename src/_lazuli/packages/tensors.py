@@ -52,9 +52,12 @@ class TorchArrays:
         return None if array.is_contiguous() else array.stride()
 
     def overlap(self, first: Any, second: Any) -> bool:
-        are_near = (first.is_cpu and second.is_cpu) or torch._C._is_alias_of(first, second)
-        have_elements = first.numel() > 0 and second.numel() > 0
-        return are_near and have_elements and np.shares_memory(*map(_places_of, (first, second)))
+        are_near = (
+            first.is_cpu and second.is_cpu
+        ) or first.untyped_storage() is second.untyped_storage()
+        if not (are_near and first.numel() and second.numel()):
+            return False
+        return np.shares_memory(_places_of(first), _places_of(second))
 
     def empty(self, like: TensorType) -> Any:
         return torch.empty(like.shape, dtype=getattr(torch, like.dtype), device="cpu")
