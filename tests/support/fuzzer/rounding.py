@@ -1,6 +1,10 @@
-"""Tells an error from rounding, by how far eager and a jittered run are from a run in fp64."""
+"""Tells an error from rounding, element by element, by Monte Carlo arithmetic.
 
-import functools
+The program runs in fp64, and again with each operation disturbed as rounding might. An element may
+be off by as much as those runs move it. So a gradient is excused at a kink, such as a ReLU's, only
+where rounding can carry a value across, and only in the elements that this value reaches.
+"""
+
 import math
 import re
 
@@ -10,74 +14,106 @@ from torch.utils._pytree import tree_map_only
 
 from support.compare import error_scales
 
-# Relative errors that need no explanation. Winograd's, of about 1e-5, is among them.
+# Relative errors that need no explanation.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2}
-# Rounding can move a value across a kink, and so change single gradients altogether.
-KINKS = re.compile(r"relu|max|min|clamp|abs|hard|sort|topk|where")
-KINK_TOLERANCE = 2e-2
-# Two right programs differ by this much in their errors, from the order of their sums alone.
-ERROR_RATIO = 8
-JITTERED_RUNS = 3
+# Runs are added only while an element is unexplained. One crosses a kink only by chance.
+MOST_RUNS = 32
+# An element may be off by this many times the most that a run has moved it.
+MARGIN = 2
+# The roundings that a long sum gathers within one operation, as a disturbance of its operands.
+INNER_ROUNDINGS = 8
+# Winograd's error in fp32, which follows the usual size of the results and not each one's own.
+WINOGRAD_ERROR = 2e-5
+# These only move, choose or compare values, so equal values must stay equal.
+_EXACT = re.compile(
+    r"(clone|copy|cat|stack|flip|roll|repeat|\w*_pad\w*d|index|index_select|gather|embedding|where"
+    r"|masked_fill|index_fill|tril|im2col|pixel_shuffle|_?upsample_nearest\w*d|_unsafe_view|fill"
+    r"|relu|clamp|hardtanh\w*|amax|\w*max_pool\dd(_with_indices)?|eq|ge|gt|le|lt"
+    r"|(new_)?(zeros?|ones|full|empty)\w*|scalar_tensor)_?"
+)
+
+
+def _is_exact(func, args):
+    name = func.overloadpacket.__name__
+    chooses = name == "scatter_reduce" and args[4] == "amax"
+    return func.is_view or chooses or _EXACT.fullmatch(name)
 
 
 class _Jitter(TorchDispatchMode):
-    """Disturbs each new float by one rounding. What moves much then, no program can get right."""
-
     def __init__(self, dtype, seed):
         super().__init__()
-        self.eps, self.generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(seed)
+        self.dtype, self.generator = dtype, torch.Generator().manual_seed(seed)
 
-    def disturb(self, tensor):
+    def noise(self, tensor, size):
+        return torch.randn(tensor.shape, generator=self.generator).double() * size
+
+    def operand(self, tensor):
         if tensor.dtype != torch.float64:
             return tensor
-        noise = torch.randn(tensor.shape, generator=self.generator).double()
-        return tensor.mul_(1 + self.eps * noise)
+        inner = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+        return tensor.clone().mul_(1 + self.noise(tensor, INNER_ROUNDINGS * inner))
+
+    def result(self, tensor, may_be_winograd):
+        if tensor.dtype != torch.float64:
+            return tensor
+        if may_be_winograd:
+            tensor += self.noise(tensor, WINOGRAD_ERROR) * error_scales(tensor)
+        return tensor.mul_(1 + self.noise(tensor, torch.finfo(self.dtype).eps / 2))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if any(value.alias_info for value in func._schema.returns) or "view" in func.name():
-            return result
-        return tree_map_only(torch.Tensor, self.disturb, result)
+        if _is_exact(func, args):
+            return func(*args, **kwargs or {})
+        if not func._schema.is_mutable:
+            args = tree_map_only(torch.Tensor, self.operand, args)
+        filters = [x for x in args[1:3] if getattr(x, "shape", ())[2:] == (3, 3)]
+        may_be_winograd = "convolution" in func.name() and filters and self.dtype != torch.float64
+        results = func(*args, **kwargs or {})
+        return tree_map_only(torch.Tensor, lambda x: self.result(x, may_be_winograd), results)
 
 
 class Reference:
     def __init__(self, program, eager):
-        self.program, self.eager = program, eager
-        self.exact = eager if program.dtype == torch.float64 else self._run_in_double()
+        self.program, self.runs = program, 0
+        self.operands = program.placed_operands(dtype=torch.float64)
+        self.step = program.with_gradients(program.function(), dtype=torch.float64)
+        self.exact = eager if program.dtype == torch.float64 else self.step(**self.operands)
         # Below this, numbers lose digits to underflow.
         least = torch.finfo(program.dtype).tiny / torch.finfo(program.dtype).eps
-        self.scales = {name: error_scales(exact) + least for name, exact in self.exact.items()}
+        self.tolerances = {
+            name: TOLERANCES[program.dtype] * (error_scales(exact) + least)
+            for name, exact in self.exact.items()
+        }
+        # For each element, the most that eager or a disturbed run has been off.
+        self.spreads = self.errors(eager)
 
-    def _run_in_double(self):
-        return next(self.program.runs(self.program.function(), dtype=torch.float64))
+    def errors(self, run):
+        return {
+            name: (run[name].detach().cpu() - exact.detach()).abs().nan_to_num(math.inf, math.inf)
+            for name, exact in self.exact.items()
+        }
 
-    @functools.cached_property
-    def jittered(self):
-        runs = []
-        for seed in range(JITTERED_RUNS):
-            with _Jitter(self.program.dtype, seed):
-                runs.append(self._run_in_double())
-        return runs
+    def add_run(self):
+        with _Jitter(self.program.dtype, self.runs):
+            run = self.step(**self.operands)
+        self.runs += 1
+        for name, errors in self.errors(run).items():
+            self.spreads[name] = self.spreads[name].maximum(errors)
 
-    def error(self, run, name):
-        gaps = (run[name].detach().cpu() - self.exact[name].detach()) / self.scales[name]
-        return gaps.square().mean().sqrt().nan_to_num(math.inf, math.inf).item()
-
-    def tolerance(self, name):
-        dtype = self.program.dtype
-        if name.endswith(".grad") and dtype != torch.float64 and KINKS.search(self.program.source):
-            return max(10 * TOLERANCES[dtype], KINK_TOLERANCE)
-        return TOLERANCES[dtype]
+    def bounds(self, name):
+        return self.tolerances[name] + MARGIN * self.spreads[name]
 
     def difference(self, actual):
-        for name in self.exact:
-            ours = self.error(actual, name)
-            excess = (ours - self.tolerance(name)) / ERROR_RATIO
-            if excess <= 0 or excess <= (eagers := self.error(self.eager, name)):
-                continue
-            jitter = max(self.error(run, name) for run in self.jittered)
-            if excess > jitter:
+        for name, errors in self.errors(actual).items():
+            while (wrong := errors > self.bounds(name)).any() and self.runs < MOST_RUNS:
+                self.add_run()
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist())
+                got, wanted, bound = (
+                    x.detach().cpu()[at].item()
+                    for x in (actual[name], self.exact[name], self.bounds(name))
+                )
                 return (
-                    f"{name} has error {ours:.2g}; eager's is {eagers:.2g}, jitter's {jitter:.2g}"
+                    f"{name} has {int(wrong.sum())} of {wrong.numel()} elements wrong: "
+                    f"{list(at)} is {got:.6g}, not {wanted:.6g} ± {bound:.2g}"
                 )
         return None
