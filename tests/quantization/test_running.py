@@ -41,6 +41,7 @@ def test_on_the_device_before_or_after_the_move(kind, dtype):
 @torch.no_grad()
 def test_captured_compiled_and_on_xla(dtype, configure):
     net, moved = pair(Net(), dtype)
+    assert_alike(moved(TOKENS.to("lazuli")), net(TOKENS))
     captured, compiled = lazuli.capture(moved), compile_with_lazuli(net, fullgraph=True)
     for tokens in (TOKENS, TOKENS + 1, TOKENS - 1, TOKENS[:, :4]):
         assert_alike(captured(tokens.to("lazuli")), net(tokens))
@@ -49,6 +50,24 @@ def test_captured_compiled_and_on_xla(dtype, configure):
     assert_same(moved.state_dict(), net.state_dict(), 0)
     configure(backend="xla")
     assert_alike(moved(TOKENS.to("lazuli")), net(TOKENS))
+
+
+def test_a_captured_step_that_reads_weights_replays_until_they_are_written():
+    def step(net, kept, tokens):
+        hidden = net.body(net.table(tokens)) + kept[0] + net.table.weight.data[:7]
+        loss = (hidden.to(net.head.weight.dtype) @ net.head.weight.T).square().mean()
+        return loss, torch.autograd.grad(loss, net.body[0].bias)
+
+    net, moved = pair(Net())
+    kept = moved.body[0].weight
+    captured = lazuli.capture(lambda tokens: step(moved, kept, tokens))
+    for _ in range(2):
+        before = count("captured_calls")
+        for _ in range(4):
+            assert_same(captured(TOKENS.to("lazuli")), step(net, net.body[0].weight, TOKENS), 0.01)
+        assert count("captured_calls") >= before + 2
+        for each in (net, moved):
+            each.body[0].weight.mul_(2), each.table.weight.data.add_(1)
 
 
 @pytest.mark.parametrize("kind", ["t5", "mixtral"])
@@ -130,19 +149,21 @@ def test_lora_has_eagers_gradients_in_any_order(kind):
     assert len(matrices(model)) == len(matrices(adapted)) == len(matrices(moved))
 
 
-def test_an_adapter_of_float_experts_loads_compiles_and_merges(tmp_path):
+def test_an_adapter_of_float_experts_loads_replays_and_merges(tmp_path):
     floats = toy("mixtral")
     base = lazuli.quantize(copy.deepcopy(floats))
     before, unadapted = len(matrices(base)), logits(base)
-    with_lora(floats).save_pretrained(tmp_path)
+    experts = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    with_lora(floats, **experts).save_pretrained(tmp_path)
     model = peft.PeftModel.from_pretrained(base, tmp_path)
     with torch.no_grad():
         wanted = logits(model)
         assert error_of(wanted, logits(floats)) < 0.03 and len(matrices(model)) == before
         moved = copy.deepcopy(model).to("lazuli")
         captured = lazuli.capture(lambda tokens: logits(moved, tokens))
-        for _ in range(3):
+        for _ in range(4):
             assert_alike(captured(TOKENS.to("lazuli")), wanted)
+        assert count("captured_calls") > 0
         with model.disable_adapter():
             assert torch.equal(logits(model), unadapted)
     assert error_of(logits(model.merge_and_unload()), wanted) < 0.03

@@ -28,6 +28,9 @@ from _lazuli.capture.natives import ATOMS
 from _lazuli.capture.objects import Opaque, put_through
 from _lazuli.capture.variables import MISSING
 from _lazuli.observe.places import at, place_of
+from _lazuli.quantization.packed import Packed
+from _lazuli.quantization.stand_in import StandIn
+from _lazuli.quantization.weight import Weight
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
 # Printing and logging do not count. Imports and the others only fill caches, and Lazuli's own
@@ -48,6 +51,7 @@ _IGNORED_FUNCTIONS = frozenset(
         torch._ops._OpNamespace.__getattr__,
         torch._ops._Ops.__getattr__,
         torch._ops.OpOverloadPacket.__getattr__,
+        *(Packed.__torch_function__, StandIn.__new__, Weight.stand_in, Weight.unwritten),
     )
 )
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]

@@ -13,9 +13,9 @@ from _lazuli.quantization.stand_in import Source, StandIn
 
 # Every quantized layer, so that a write finds all that are tied to the weight.
 LAYERS: weakref.WeakSet[Any] = weakref.WeakSet()
-# Stand-ins and memories, by the id of the words that they keep alive. A move or a cast changes it.
-_stand_ins: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
-_memories: weakref.WeakValueDictionary[int, "_Memory"] = weakref.WeakValueDictionary()
+# The stand-in and the memory of each matrix, while anyone holds them.
+_in_use: weakref.WeakKeyDictionary[QuantizedMatrix, dict[type, weakref.ref[Any]]]
+_in_use = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -36,15 +36,23 @@ class Weight:
 
     def stand_in(self) -> StandIn:
         """Tied layers give the same one."""
-        found = _stand_ins.get(id(self.words))
-        if found is not None:
+        if (found := self._current(StandIn)) is not None:
             return found
         with torch._C.DisableTorchFunctionSubclass():
             (*stack, rows), device = self.words.shape[:-2], self.words.device
         sizes = (self.matrix.columns, rows) if self.is_transposed else (rows, self.matrix.columns)
         like = torch.empty((*stack, *sizes), dtype=self.dtype, device="meta")
-        made = _stand_ins[id(self.words)] = StandIn(like, device, self._source)
+        made = StandIn(like, device, self._source)
         made.weight, made._is_param = self, True
+        return self._noted(made)
+
+    def _current(self, kind: type) -> Any:
+        """A move or a cast gives the matrix other words, and so outdates what was made before."""
+        found = _in_use.get(self.matrix, {}).get(kind, lambda: None)()
+        return found if type(found) is kind and found.weight.words is self.matrix.words else None
+
+    def _noted(self, made: Any) -> Any:
+        _in_use.setdefault(self.matrix, {})[type(made)] = weakref.ref(made)
         return made
 
     def _source(self, writes: bool) -> Tensor:
@@ -55,11 +63,11 @@ class Weight:
         if self.matrix.successor:
             memory = self.matrix.successor[0].detach()
             return lambda writes: memory
-        return self._unwritten()
+        return self.unwritten()
 
-    def _unwritten(self) -> "_Memory":
+    def unwritten(self) -> "_Memory":
         now = Weight(self.matrix, self.is_transposed)
-        return _memories.setdefault(id(now.words), _Memory(now))
+        return self._current(_Memory) or self._noted(_Memory(now))
 
     def realize(self, stand_in: StandIn | None = None) -> nn.Parameter:
         """The parameter that takes the matrix's place in all its layers, frozen.
@@ -69,8 +77,7 @@ class Weight:
         """
         if not self.matrix.successor:
             with torch.inference_mode(False):
-                parameter: Any = nn.Parameter(self._unwritten().allocate(), requires_grad=False)
-            _stand_ins.pop(id(self.words), None)
+                parameter: Any = nn.Parameter(self.unwritten().allocate(), requires_grad=False)
             self.matrix.successor = (parameter if stand_in is None else stand_in.become(parameter),)
             for layer in list(LAYERS):
                 if self.matrix in layer.matrices().values():
@@ -83,14 +90,14 @@ class Weight:
 
 class _Memory:
     def __init__(self, weight: Weight) -> None:
-        self._weight = weight
+        self.weight = weight
         self._tensor: Tensor | None = None
 
     def __call__(self, writes: bool) -> Tensor:
         if not writes:
-            return self._weight.dequantized() if self._tensor is None else self._tensor
-        if self._weight.words is self._weight.matrix.words:
-            self._weight.realize()
+            return self.weight.dequantized() if self._tensor is None else self._tensor
+        if self.weight.words is self.weight.matrix.words:
+            self.weight.realize()
         return self.allocate()
 
     def allocate(self) -> Tensor:
