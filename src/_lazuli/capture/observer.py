@@ -41,6 +41,8 @@ _IGNORED_FILES = (
     *(os.path.join(package.__path__[0], "") for package in (importlib, logging)),
     *(inspect.getfile(module) for module in (abc, linecache, traceback, typing, warnings)),
     *(os.path.join(_OURS, name) for name in ("observe", "xla", "counter_draws")),
+    # After any `torch.compile` it notes each new module, such as a slice of a `ModuleList`.
+    os.path.join(torch.__path__[0], "_dynamo", "mutation_guard.py"),
 )
 _IGNORED_FUNCTIONS = frozenset(
     function.__code__
