@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map
 from _lazuli.fx.operators import SYMBOLIC
 
 # Found by tracing all of OpInfo on permuted operands. Each says for which calls and operands.
-_LAID_OUT_OTHERWISE: dict[str, Callable[[Node, torch.Tensor], bool]] = {
+_LAID_OUT_OTHERWISE: dict[str, Callable[[Node, Any], bool]] = {
     **dict.fromkeys(
         ("roll", "fft_fftshift", "fft_ifftshift", "channel_shuffle", "copysign", "isin", "normal"),
         lambda node, x: True,
