@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/numbers.h"
+#include "base/room.h"
 #include "package/failure.h"
 
 namespace lazuli::package {
@@ -31,10 +32,7 @@ Contents::Contents(std::string path, Access access) : access(access), path_(std:
   void* start = access == Access::Map ? mmap(nullptr, bytes_, PROT_READ, MAP_SHARED, descriptor, 0)
                                       : mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, own, -1, 0);
   if (start == MAP_FAILED && access == Access::Map) fail("map");
-  if (start == MAP_FAILED) {
-    throw Failure(LAZULI_NO_MEMORY, "cannot allocate ", bytes_, " bytes for ", path_,
-                  ". A mapped package needs no such memory");
-  }
+  if (start == MAP_FAILED) fail_to_allocate(bytes_);
   pages_.reset(static_cast<char*>(start), [size = bytes_](char* data) { munmap(data, size); });
   // Weights are streamed once a run, and huge pages spare them most page walks.
   if (access != Access::Sample) madvise(start, bytes_, MADV_HUGEPAGE);
@@ -43,6 +41,17 @@ Contents::Contents(std::string path, Access access) : access(access), path_(std:
 void Contents::fail(const char* action) const {
   const int cause = errno;
   throw std::system_error(cause, std::generic_category(), str("cannot ", action, " ", path_));
+}
+
+void Contents::fail_to_allocate(int64_t bytes) const {
+  throw Failure(LAZULI_NO_MEMORY, "cannot allocate ", bytes, " bytes for ", path_,
+                ". A mapped package needs no such memory");
+}
+
+void Contents::require_room(int64_t bytes) const {
+  if (access != Access::Copy) return;
+  const auto room = memory::Room::now();
+  if (room.is_limited && bytes > room.available + room.swap) fail_to_allocate(bytes);
 }
 
 void Contents::fetch(int64_t offset, int64_t bytes) const {

@@ -20,6 +20,8 @@ class Contents {
   [[nodiscard]] const char* data() const { return pages_.get(); }
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 
+  // Throws a Failure if so many more bytes would have a container's limit end the process.
+  void require_room(int64_t bytes) const;
   // No byte may be used before it has been fetched. Threads may fetch at once.
   void fetch(int64_t offset, int64_t bytes) const;
   // Gives back the memory of these bytes, unless they are a copy that has to last.
@@ -31,6 +33,7 @@ class Contents {
 
  private:
   [[noreturn]] void fail(const char* action) const;
+  [[noreturn]] void fail_to_allocate(int64_t bytes) const;
 
   const std::string path_;
   std::shared_ptr<const int> descriptor_;

@@ -179,11 +179,14 @@ void File::check_data(const Code& code, rt::Crew& crew, int threads) const {
     if (state.blob >= 0) blobs.insert(state.blob);
   }
   std::vector<std::pair<int32_t, Chunk>> chunks;
+  int64_t needed = 0;
   for (const int32_t number : blobs) {
     const Blob& blob = index_.blobs[number];
+    needed += blob.bytes;
     for (int64_t i = 0; i * kChunkBytes < blob.bytes; ++i)
       chunks.emplace_back(number, Chunk(blob, i));
   }
+  contents_->require_room(needed);
   std::vector<std::atomic<uint64_t>> sums(index_.blobs.size());
   rt::Team::gather(crew, std::min<int64_t>(threads, bytes() / kChunkBytes), [&](rt::Team& team) {
     team.run(threads, length(chunks), [&](int64_t i, int /*thread*/) {

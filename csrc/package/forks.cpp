@@ -6,9 +6,6 @@
 #include <mutex>
 #include <thread>
 
-#include "base/memory.h"
-#include "observe/metrics.h"
-
 namespace lazuli::package {
 namespace {
 
@@ -26,13 +23,10 @@ void in_child() {
   entrance.unlock();
 }
 
-// The last handler that is registered runs first. This one has to run before those that take locks
-// which a call needs, so it has them registered now.
-[[maybe_unused]] const int registered = [] {
-  metrics::counters();
-  memory::usage();
-  return pthread_atfork(before_fork, [] { entrance.unlock(); }, in_child);
-}();
+// The last handler that is registered runs first. That of base/fork.h, which takes locks that a
+// call needs, has been registered before any ordinary static.
+[[maybe_unused]] const int registered =
+    pthread_atfork(before_fork, [] { entrance.unlock(); }, in_child);
 
 }  // namespace
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import lazuli
 import lazuli_runtime
+from _lazuli import _C
 from support.compare import assert_same, run_python
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -57,7 +58,7 @@ def test_a_mapped_package_may_be_replaced(packaged, path):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o400, 0o666, 0o755])
-def test_a_replaced_package_keeps_its_permissions(mode, path):
+def test_a_replaced_package_keeps_its_permissions(mode, path, monkeypatch):
     path.touch()
     path.chmod(mode)
     if os.getuid() == 0:
@@ -65,12 +66,15 @@ def test_a_replaced_package_keeps_its_permissions(mode, path):
     link, old = path.with_name("link"), path.stat()
     link.symlink_to(path)
 
-    def function(x):
-        (partial,) = path.parent.glob(".lazuli-*")
-        assert stat.S_IMODE(partial.stat().st_mode) == 0o600
-        return x + 1
+    def write_package(descriptor, *rest):
+        result = write(descriptor, *rest)
+        modes.append(stat.S_IMODE(os.fstat(descriptor).st_mode))
+        return result
 
-    lazuli.package(function, [(torch.ones(1),)], link)
+    write, modes = _C.write_package, []
+    monkeypatch.setattr(_C, "write_package", write_package)
+    lazuli.package(torch.sin, [(torch.ones(1),)], link)
+    assert modes == [0o600]
     new = path.stat()
     assert (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
     assert link.is_symlink() and new.st_size > 0

@@ -288,6 +288,24 @@ def list_of_a_written_buffer(m, x):
     return y
 
 
+@refused("values that are taken")
+def tensor_written_as_an_array(m, x):
+    m.mean.numpy()[0] += 1
+    return x + m.mean
+
+
+@refused("only ATen")
+def other_storage(m, x):
+    m.mean.set_(x[0] + m.mean)
+    return x + m.mean
+
+
+@refused("it uses")
+def swap(m, x):
+    torch.utils.swap_tensors(m.mean, x[0] + m.mean)
+    return x + m.mean
+
+
 @refused("shape or type")
 def data_of_another_shape(m, x):
     m.mean.data = torch.cat([m.mean, x[0]])
@@ -421,6 +439,15 @@ def test_a_model_updates_its_arguments(packaged, path):
     assert_same(results(loaded), results(step))
     assert_same(results(lazuli_runtime.load(path), torch.Tensor.numpy), results(step))
     assert [t.name for t in loaded.signatures[0].outputs][:2] == ["output", "updated.cache.1.h"]
+
+
+def test_an_argument_gets_what_is_assigned_to_its_data(packaged):
+    def step(x):
+        x.data = x * 2
+        return x + 1
+
+    x = torch.ones(2)
+    assert (packaged(step, (x,))(x).tolist(), x.tolist()) == ([3, 3], [2, 2])
 
 
 def test_a_model_on_the_device_is_left_whole(packaged):

@@ -69,9 +69,11 @@ class Memory:
     def watching(self, observer: Observer) -> Iterator[None]:
         """Gives the observer a variable for each attribute of a tensor that may change."""
         operators = _Operators(self, observer)
+        methods = _Methods(self, observer, operators)
         try:
-            with _Methods(self, observer, operators), operators:
+            with methods, operators:
                 yield
+            methods.check_arrays()
         finally:
             # A backward pass that is still to come would take its saved weights for overwritten.
             tensors, versions = tuple(zip(*operators.versions.values(), strict=True)) or ((), ())
@@ -95,7 +97,7 @@ class _Operators(TorchDispatchMode):
 
     def _is_from_an_array(self, tensor: torch.Tensor) -> bool:
         arrays = [v for v, _, _ in self._observer.outside.values() if isinstance(v, np.ndarray)]
-        with _disable_current_modes():
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             values = tensor.numpy()
         return any(np.may_share_memory(values, array) for array in arrays)
 
@@ -126,6 +128,15 @@ class _Methods(TorchFunctionMode):
     def __init__(self, memory: Memory, observer: Observer, operators: _Operators) -> None:
         super().__init__()
         self._memory, self._observer, self._operators = memory, observer, operators
+        self._arrays: list[tuple[Any, Any, Place]] = []  # The model's copy, and the tensor's own.
+
+    def check_arrays(self) -> None:
+        for given, values, place in self._arrays:
+            if given.tobytes() != values.tobytes():
+                raise ValueError(
+                    f"cannot package a write to the values that are taken{at(place)}. "
+                    "Use operators on the tensor instead"
+                )
 
     def _assign(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         if not is_alike(tensor, data):
@@ -146,7 +157,8 @@ class _Methods(TorchFunctionMode):
         with _disable_current_modes():
             values = method(tensor.detach().cpu(), *args, **kwargs)
         if isinstance(values, np.ndarray):
-            values.flags.writeable = False
+            self._arrays.append((values.copy(), values, _here()))
+            return self._arrays[-1][0]
         return values
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
