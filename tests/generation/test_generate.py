@@ -10,82 +10,21 @@ import torch.nn.functional as F
 import transformers as hf
 
 import lazuli
-from _lazuli.generation import cache as growing
 from support.compare import assert_same, count
+from support.generation import (
+    DECODERS,
+    both_loops,
+    cache_of,
+    check,
+    generate,
+    left_padded,
+    pair,
+    prompt,
+    warnings_in,
+)
 
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-}
-DECODERS = {
-    "llama": SIZES,
-    "gpt2": {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 22},
-    "mistral": SIZES | {"sliding_window": 5},
-    "mixtral": SIZES | {"num_local_experts": 4},
-    "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
-}
-LOOPS = {"plain": {}, "captured": {"custom_generate": lazuli.generate}}
-DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
 # The name that every supported release of Transformers takes.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-both_loops = pytest.mark.parametrize("loop", LOOPS)
-
-
-@pytest.fixture(autouse=True)
-def small_steps_of_capacity(monkeypatch):
-    monkeypatch.setattr(growing, "_LEAST_GROWTH", 16)
-    monkeypatch.setattr(growing, "_SPARE_POSITIONS", 16)
-
-
-def pair(kind="llama", **settings):
-    config = hf.AutoConfig.for_model(kind, **DECODERS.get(kind, SIZES) | settings)
-    model = hf.AutoModelForCausalLM.from_config(config).eval()
-    model.generation_config.update(eos_token_id=None, pad_token_id=0)
-    return model, copy.deepcopy(model).to("lazuli")
-
-
-def prompt(rows=1, length=7):
-    return torch.randint(3, 96, (rows, length))
-
-
-def generate(model, tokens, loop="plain", new=6, **options):
-    torch.manual_seed(1)
-    options[model.main_input_name] = tokens
-    options = {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in options.items()}
-    return model.generate(max_new_tokens=new, **options, **LOOPS[loop])
-
-
-def check(models, tokens, loop, **options):
-    wanted = generate(models[0], tokens, **DETAILS, **options)
-    after = torch.rand(1)
-    got = generate(models[1], tokens, loop, **DETAILS, **options)
-    assert_same(
-        (got.sequences, got.logits, got.scores, torch.rand(1)),
-        (wanted.sequences, wanted.logits, wanted.scores, after),
-    )
-    assert count("replays") == 0
-    return got, wanted
-
-
-def cache_of(output):
-    return next(value for value in output.values() if isinstance(value, hf.Cache))
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "lazuli"]
-
-
-def left_padded():
-    tokens = prompt(3)
-    tokens[0, :3] = tokens[2, :1] = 0
-    return tokens, (tokens != 0).long()
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -223,48 +162,6 @@ def test_the_callers_cache_goes_on_to_the_next_turn(kind, loop):
         tokens = torch.cat([wanted, prompt(1, 3)], 1)
 
 
-def first_lengths(model):
-    """The number of tokens in each call of the model's Python."""
-    lengths = []
-    model.register_forward_pre_hook(
-        lambda _, __, inputs: lengths.append(inputs["input_ids"].shape[1]), with_kwargs=True
-    )
-    return lengths
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral", "lfm2"])
-def test_a_chats_next_turn_reads_only_what_is_new(kind):
-    models = pair(kind)
-    lengths = first_lengths(models[1])
-    tokens = generate(models[1], prompt(), "captured").cpu()
-    tokens = torch.cat([tokens, prompt(1, 3)], 1)
-    lengths.clear()
-    tokens = generate(models[1], tokens, "captured").cpu()
-    assert_same(tokens, generate(models[0], tokens[:, :16]))
-    assert lengths[0] == 4
-
-    edited = torch.cat([tokens[:, :10], (tokens[:, 10:12] + 1) % 96], 1)
-    lengths.clear()
-    check(models, edited, "captured")
-    assert lengths[0] == (2 if kind == "llama" else 12)
-
-
-CHANGES = {
-    "a write": lambda model: model.model.layers[0].self_attn.k_proj.weight.data.mul_(3),
-    "a module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
-    "the configuration": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_model_forgets_the_last_turn(name):
-    models = pair()
-    tokens = generate(models[1], prompt(), "captured").cpu()
-    for model in models:
-        CHANGES[name](model)
-    check(models, tokens, "captured")
-
-
 def test_a_long_chat_prints_no_warning(caplog):
     model, tokens = pair(num_hidden_layers=1)[1], prompt()
     for turn in range(20):
@@ -316,12 +213,9 @@ def test_peft(method, loop):
     assert count("captured_calls") == ((method, loop) == ("lora", "captured"))
 
 
-def test_a_hook_sees_the_usual_attention_weights():
-    models, widths = pair(attn_implementation="eager"), []
-    attention = models[1].model.layers[0].self_attn
-    attention.register_forward_hook(lambda _, __, out: widths.append(out[1].shape[-1]))
-    check(models, prompt(), "plain", new=3)
-    assert widths == [7, 8, 9]
+@both_loops
+def test_attention_dropout_draws_as_in_eager(loop):
+    check([model.train() for model in pair(attention_dropout=0.3)], prompt(), loop, new=3)
 
 
 @both_loops

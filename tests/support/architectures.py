@@ -29,6 +29,7 @@ _SIZES = {
     "attention_head_size linear_key_head_dim linear_value_head_dim mamba_d_state state_size "
     "ssm_state_size mamba_chunk_size chunk_size mamba_d_head mamba_head_dim mamba_n_heads "
     "mamba_num_heads global_head_dim index_head_dim linear_head_dim swa_head_dim",
+    6: "sliding_window attention_chunk_size",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_experts "
     "num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
@@ -140,11 +141,16 @@ def _results(model, device):
         generated = model.eval().generate(ids, max_new_tokens=4, **options, **how)
         results[f"{loop} logits"] = torch.stack(generated.logits).cpu()
         results[f"{loop} tokens"] = generated.sequences.cpu()
+    # Only a turn that does not return its cache leaves it for the next.
+    chat = model.generate(ids, max_new_tokens=3, do_sample=False, **captured)
+    chat = torch.cat([chat, ids[:, :3]], 1)
+    generated = model.generate(chat, max_new_tokens=2, **options, **captured)
+    results["second turn's logits"] = torch.stack(generated.logits).cpu()
     return results
 
 
 def check(kind):
-    """Raises if the loss, the gradients or the generation differ, or if anything falls back."""
+    """Raises if the loss, the gradients or a chat's two turns differ, or if anything falls back."""
     try:
         model = _toy(kind)
         wanted = _results(model, "cpu")

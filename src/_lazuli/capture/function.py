@@ -1,5 +1,6 @@
 """A captured function: finds the replay that suits a call, or runs the Python and keeps one."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,6 +14,7 @@ from torch.autograd import forward_ad
 
 from _lazuli import _C
 from _lazuli.capture.arguments import Arguments
+from _lazuli.capture.observer import invoke
 from _lazuli.capture.recording import Attempt
 from _lazuli.capture.replay import Replay
 
@@ -78,13 +80,16 @@ class Replays:
         kwargs: dict[str, Any],
         has_owner: bool = False,
         arguments: Arguments | None = None,
+        around_python: Callable[[], Any] = contextlib.nullcontext,
     ) -> Any:
-        """A caller that has the `arguments` already saves taking them apart."""
+        """A caller that has the `arguments` already saves taking them apart. A call that is not
+        replayed runs in the context `around_python()`."""
         is_transformed = (
             forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
         )
         if _C.is_capturing() or is_transformed or self._has_failed_audit:
-            return self._function(*args, **kwargs)
+            with around_python():
+                return invoke(self._function, args, kwargs)
         arguments = arguments or Arguments(args, kwargs, has_owner)
         signature = self._signatures.get(arguments.signature)
         for replay in signature.replays if signature else ():
@@ -96,9 +101,10 @@ class Replays:
                     )
                 return replay.run(operands, arguments)
         self.last = None
-        if signature := self._worth_capturing(signature, arguments):
-            return self._capture(signature, Attempt(self._function, args, kwargs, has_owner))
-        result = self._function(*args, **kwargs)
+        with around_python():
+            if signature := self._worth_capturing(signature, arguments):
+                return self._capture(signature, Attempt(self._function, args, kwargs, has_owner))
+            result = invoke(self._function, args, kwargs)
         _C.sync()
         return result
 

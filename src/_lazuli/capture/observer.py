@@ -35,7 +35,7 @@ from _lazuli.quantization.weight import Weight
 _OURS = os.path.dirname(os.path.dirname(__file__))
 # Printing and logging do not count. Imports and the others only fill caches, and Lazuli's own
 # bookkeeping is no state of the program's.
-_IGNORED_FILES = (
+IGNORED_FILES = (
     "<frozen importlib",
     "<frozen abc>",
     *(os.path.join(package.__path__[0], "") for package in (importlib, logging)),
@@ -71,11 +71,16 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class Abandoned(BaseException):
+    """A trace function raises it to end a call, which is then undone as far as it can be."""
+
+
 class Observer(Calls):
     """Observes one call. Afterwards it has the `variables` that the call touched, and `obstacle`
     says why those are not all that it depends on, if they are not.
 
-    A subclass may override `ignores`, `obstruct`, and the methods that begin "Called".
+    A subclass may override `ignores`, `obstruct`, and the methods that begin "Called". A trace
+    function that it displaces is still told of calls, if that has the attribute `shares_calls`.
     """
 
     def __init__(self) -> None:
@@ -83,13 +88,14 @@ class Observer(Calls):
         self.obstacle = ""
         self._is_active = False
         self._is_muted = self._has_seen_start = False
+        self._sharer: Any = None
         self._tracers: dict[types.CodeType, Callable[..., Any] | None] = {}
         self._functions_met: set[int] = set()
         self._own_code: set[types.CodeType] = set()  # Of the functions that the call has made.
 
     def ignores(self, code: types.CodeType) -> bool:
         """Whether to leave such a frame untraced, with all that it calls."""
-        return code.co_filename.startswith(_IGNORED_FILES) or code in _IGNORED_FUNCTIONS
+        return code.co_filename.startswith(IGNORED_FILES) or code in _IGNORED_FUNCTIONS
 
     def obstruct(self, what: str) -> None:
         """Called before something opaque is used. What it raises reaches the observed code."""
@@ -102,7 +108,7 @@ class Observer(Calls):
     def stop(self) -> None:
         """The rest of the call runs untraced."""
         self._is_active = False
-        sys.settrace(None)
+        sys.settrace(self._sharer)
 
     # Finalizers would run in the middle of the call, as if they were part of it.
     @collector_paused()
@@ -112,9 +118,10 @@ class Observer(Calls):
         earlier, enter = sys.gettrace(), self._enter
         self._is_active = True
         sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to know before it starts.
+        self._sharer = earlier if hasattr(earlier, "shares_calls") else None
         sys.settrace(enter)
         try:
-            return _invoke(function, args, kwargs)
+            return invoke(function, args, kwargs)
         finally:
             sys.settrace(earlier if (last := sys.gettrace()) in (enter, None) else last)
             # At a debugger's prompt, Python reports nothing.
@@ -130,6 +137,8 @@ class Observer(Calls):
     def _enter(self, frame: types.FrameType, event: str, arg: object) -> Callable[..., Any] | None:
         if self._is_muted:
             return None
+        if self._sharer:
+            self._sharer(frame, event, arg)
         code = frame.f_code
         tracer = self._tracers.get(code)
         if tracer is None:
@@ -317,6 +326,6 @@ class Observer(Calls):
         self.call(function, tuple(args), keywords or {})
 
 
-def _invoke(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def invoke(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """In a frame of its own, so that a function that is written in C is seen too."""
     return function(*args, **kwargs)

@@ -9,7 +9,7 @@ from _lazuli import _C
 from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.guards import Guards
 from _lazuli.capture.objects import items_of
-from _lazuli.capture.observer import collector_paused
+from _lazuli.capture.observer import Abandoned, collector_paused
 from _lazuli.capture.replay import (
     Replay,
     argument_leaves,
@@ -53,6 +53,11 @@ class Attempt:
                 self.replay = self._prepare(result, watch, recording, on_expiry)
         except Unrepeatable as error:
             self.trouble = f"it returns or stores {error}. {_MOVE_OUT}"
+        except Abandoned:
+            if _C.is_capturing():
+                recording.stop()
+                watch.restore()
+            raise
         except BaseException:
             # As in eager, what came before the error has its effect.
             run_what_is_recorded(recording)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
 
@@ -61,7 +62,7 @@ def _contents(layer: Any, length: int) -> list[torch.Tensor]:
 
 
 class GrowingCache:
-    """Stands in for the cache that a prompt has filled, and hands its contents back at the end.
+    """Stands in for the cache that a prompt has filled, and hands its contents back.
 
     A layer with a sliding window gets the same room as any other, and the mask hides the rest. So
     no layer counts in Python.
@@ -110,11 +111,29 @@ class GrowingCache:
         self._added += 1
 
     def hand_back(self) -> None:
+        if self._added == 0:
+            return
         self._share()
         for (theirs, ours), length in zip(self._pairs, self._lengths, strict=True):
-            if self._added > 0 and type(theirs) is not cache_utils.DynamicLayer:
+            if type(theirs) is not cache_utils.DynamicLayer:
                 new = slice(length, length + self._added)
                 theirs.update(ours.keys[..., new, :], ours.values[..., new, :])
+        self._lengths, self._added = [length + self._added for length in self._lengths], 0
+
+    def is_mirrored(self) -> bool:
+        """Whether the original consists of views of this one, and has not been given others."""
+        layers = getattr(self.original, "layers", ())
+        return 0 < len(layers) == len(self._views) and all(
+            layer.keys is keys and layer.values is values
+            for layer, (keys, values) in zip(layers, self._views, strict=True)
+        )
+
+    def recurrent_states(self) -> list[torch.Tensor]:
+        """All that a step overwrites, since a token's keys and values wait for `count_token`."""
+        layers = _own_part(self.original).layers
+        tables = [vars(layer) for layer in layers if not _is_among(layer, _ATTENTION)]
+        parts = [table[name] for table in tables for name in table.keys() - {"keys", "values"}]
+        return [part for part in tree_leaves(parts) if isinstance(part, torch.Tensor)]
 
     def _capacity_for(self, length: int) -> int:
         batch = max((theirs.keys.shape[0] for theirs, _ in self._pairs), default=1)
@@ -132,9 +151,11 @@ class GrowingCache:
 
     def _share(self) -> None:
         """A plain dynamic layer never writes its tensors, so it can do with views of ours."""
+        self._views = []
         for (theirs, ours), length in zip(self._pairs, self._lengths, strict=True):
             if type(theirs) is cache_utils.DynamicLayer:
                 theirs.keys, theirs.values = _contents(ours, length + self._added)
+                self._views.append((theirs.keys, theirs.values))
 
 
 def _static_twin(layer: Any) -> Any:

@@ -5,19 +5,26 @@ ATen.
 """
 
 import contextlib
+import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from _lazuli import _C
+from _lazuli.capture.observer import Abandoned
 from _lazuli.generation.cache import GrowingCache, has_fixed_shapes, why_unsupported
+from _lazuli.generation.lookout import Lookout, Tripwire
 from _lazuli.settings import Config
 
-Step = Callable[..., Any]
+# It takes the model's inputs, and a context in which to run any Python. It gives the outputs, and
+# whether there is a replay for it.
+Step = Callable[[dict[str, Any], Callable[[], Any]], tuple[Any, bool]]
 NewStep = Callable[[], Step]
 # A step that needs this much takes far longer than getting it from the system again.
 _MOST_SPARE_BYTES = 32 << 20
@@ -48,6 +55,11 @@ def why_no_fixed_step(model: Any, config: GenerationConfig, inputs: dict[str, An
     return "" if is_safe else "Transformers does not declare that it works with a static cache"
 
 
+def _has_dropout(config: Any) -> bool:
+    """Models have many names for the rate of their attention's."""
+    return any(rate for name, rate in vars(config).items() if "drop" in name)
+
+
 @contextlib.contextmanager
 def _short_steps_in_aten(on: bool) -> Iterator[None]:
     before = _C.leave_short_steps_to_aten(on)
@@ -73,56 +85,188 @@ def _rare_work() -> Iterator[None]:
         torch.accelerator.empty_cache()
 
 
-class _StandIn:
-    """What the loop takes for the model."""
+@contextlib.contextmanager
+def _undoable(growing: GrowingCache, tripwire: Tripwire) -> Iterator[None]:
+    states, generator = growing.recurrent_states(), torch.get_rng_state()
+    saved = [state.clone() for state in states]
+    _C.sync()
+    try:
+        with tripwire:
+            yield
+    except Abandoned:
+        for state, before in zip(states, saved, strict=True):
+            state.copy_(before)
+        _C.sync()
+        torch.set_rng_state(generator)
+        raise
 
-    def __init__(self, model: Any, new_step: NewStep | None) -> None:
-        self._model = model
-        self._new_step = new_step
-        self._step = new_step and new_step()
+
+class Decoding:
+    """What the loop takes for the model. A step, made for each capacity, runs in the model's place
+    on a growing cache, for as long as no code of the user's can tell.
+
+    With `say`, which is told why that ends, the steps are replays, and may include blind hooks.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        new_step: NewStep | None,
+        say: Callable[[str], None] | None = None,
+        prompt_lookout: Lookout | None = None,
+    ) -> None:
+        self.has_met_user_code = False  # In the model.
+        self.between_tokens = Lookout()  # Processors, criteria and streamers.
+        self._model, self._new_step, self._say = model, new_step, say
+        self._prompt_lookout = prompt_lookout or Lookout()
+        self._step: Step | None = None
+        self._growing: GrowingCache | None = None
+        self._text = model.config.get_text_config(decoder=True)
+        self._premises: tuple[Any, ...] = ()
         self._name = ""
-        self.growing: GrowingCache | None = None
+        self._steps = 0
+        self._hooks: set[types.CodeType] = set()
+        self._is_held = False
+        self._inputs_for: Callable[..., Any] = dict
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
+    def run(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
+        with _short_steps_in_aten(True):
+            try:
+                result = sample(self, *args, **kwargs)
+            finally:
+                self.between_tokens.stop()
+                self._leave("")
+            _C.sync()
+        if isinstance(result, dict):
+            self._put_original(result)
+        return result
+
+    def _put_original(self, holder: Any) -> None:
+        if self._growing and holder.get(self._name) is self._growing.cache:
+            holder[self._name] = self._growing.original
+
+    def _leave(self, reason: str) -> None:
+        """All further tokens get Transformers' own cache."""
+        self.has_met_user_code |= bool(reason or self._hooks)
+        if reason and self._say and self._new_step:
+            self._say(reason)
+        self._new_step = self._step = None
+        if self._growing:
+            with _short_steps_in_aten(False):
+                self._growing.hand_back()
+
+    def _looked_at(self, lookout: Lookout, call: Callable[[], Any]) -> Any:
+        if not self._new_step:
+            return call()
+        with lookout:
+            result = call()
+        self._hooks |= lookout.hooks
+        if lookout.found:
+            self._leave(lookout.found)
+        return result
+
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        generator = torch.get_rng_state()
         with _rare_work():
-            outputs = self._model._prefill(*args, **kwargs)
+            outputs = self._looked_at(
+                self._prompt_lookout, lambda: self._model._prefill(*args, **kwargs)
+            )
             self._name = cache_name(outputs)
-            if self._step and not why_unsupported(outputs.get(self._name)):
-                text = self._model.config.get_text_config(decoder=True)
-                most_positions = getattr(text, "max_position_embeddings", None)
-                self.growing = GrowingCache(outputs[self._name], most_positions)
-                outputs[self._name] = self.growing.cache
+            cache = outputs.get(self._name)
+            self._is_held = getattr(cache, "_is_user_defined", False)
+            self._premises = self._current_premises()
+            if reason := why_unsupported(cache):
+                self._leave(reason)
+            elif self._hooks and self._is_held:
+                self._leave("a hook could look at the cache that you passed")
+            elif self._new_step and not self._hooks and (self._say or not self._is_held):
+                self._start(cache)  # Here it costs no compile of its own.
+        if not generator.equal(torch.get_rng_state()) and _has_dropout(self._text):
+            self._leave("its attention's dropout would draw for the unused part of the cache")
         return outputs
 
-    def _uses_growing(self, inputs: dict[str, Any]) -> bool:
-        # A model may drop its cache, as Phi-3 does where its rotary embedding changes.
-        return self.growing is not None and inputs.get(self._name) is self.growing.cache
+    def _current_premises(self) -> tuple[Any, ...]:
+        """What no step would notice a change of."""
+        return (
+            self._model.training,
+            self._text._attn_implementation,
+            self._model.prepare_inputs_for_generation,
+            self._model._update_model_kwargs_for_generation,
+            DynamicLayer.update,
+            DynamicSlidingWindowLayer.update,
+        )
 
-    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        if self.growing and self._uses_growing(kwargs) and self.growing.is_full():
-            _C.sync()
-            with _rare_work():
-                self._step = self._new_step and self._new_step()
-                self.growing.grow()
-        return self._model.prepare_inputs_for_generation(*args, **kwargs)
+    def _start(self, cache: Any) -> None:
+        self._growing = GrowingCache(cache, getattr(self._text, "max_position_embeddings", None))
+        self._step = self._new_step and self._new_step()
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        updated = self._model._update_model_kwargs_for_generation(*args, **kwargs)
+        update = functools.partial(self._model._update_model_kwargs_for_generation, *args, **kwargs)
+        updated = update() if self._steps else self._looked_at(Lookout(), update)
         _C.sync()
+        if self._new_step and not self._steps:
+            self.between_tokens.start()
         return updated
+
+    def _follow_callbacks(self) -> None:
+        if self._premises != self._current_premises():
+            self._leave("a method or a mode has been changed between two tokens")
+        elif self._is_held and not (self._say and self._growing and self._growing.is_mirrored()):
+            self._leave(f"{self.between_tokens.found}, which you passed")
+
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        self.between_tokens.stop()
+        if self._new_step and self.between_tokens.found:
+            self._follow_callbacks()
+        # Hooks first show on Transformers' cache what they are given for one token.
+        if self._new_step and not self._growing and (self._steps or not self._hooks):
+            with _rare_work():
+                self._start(kwargs[self._name])
+        self._put_original(kwargs)
+        prepare = functools.partial(self._model.prepare_inputs_for_generation, *args, **kwargs)
+        growing = self._growing
+        # A model may drop its cache, as Phi-3 does where its rotary embedding changes.
+        if not self._new_step or not growing or kwargs.get(self._name) is not growing.original:
+            return prepare()
+        if growing.is_full():
+            _C.sync()
+            with _rare_work():
+                self._step = self._new_step()
+                growing.grow()
+        self._inputs_for = prepare
+        return prepare(**{self._name: growing.cache})
 
     def __call__(self, **inputs: Any) -> Any:
         _C.sync()
         with _short_steps_in_aten(False):
-            if self._step and self.growing and self._uses_growing(inputs):
-                outputs = self._step(**inputs)
-                self.growing.count_token()
+            if self._step and self._growing and inputs.get(self._name) is self._growing.cache:
+                outputs = self._try_step(self._step, self._growing, inputs)
             else:
-                outputs = self._model(**inputs)
+                lookout = Lookout(self._say is not None, inputs)
+                outputs = self._looked_at(lookout, lambda: self._model(**inputs))
             _C.sync()
+        self._steps += 1
+        return outputs
+
+    def _try_step(self, step: Step, growing: GrowingCache, inputs: dict[str, Any]) -> Any:
+        # Without callbacks, nothing can put new code into the model after the first step.
+        is_known = not self._say and self._steps > 0 and not self.between_tokens.found
+        tripwire = Tripwire(self._hooks, inputs)
+        undoable = functools.partial(_undoable, growing, tripwire)
+        try:
+            outputs, has_replay = step(inputs, contextlib.nullcontext if is_known else undoable)
+        except Abandoned:
+            self._leave(tripwire.found)
+            return self._model(**self._inputs_for(), return_dict=True)
+        growing.count_token()
+        if tripwire.hooks and not has_replay:
+            self._leave("a hook has to run at every token, since it has an effect or reads a value")
+        elif self._is_held and self.between_tokens.found:
+            growing.hand_back()
         return outputs
 
 
@@ -139,23 +283,3 @@ def _as_a_step(processors: Any) -> Any:
 
     # XLA takes longer to compile them than they would ever take.
     return process if processors and Config().backend == "cpu" else processors
-
-
-def decode(
-    sample: Callable[..., Any], model: Any, new_step: NewStep | None, *args: Any, **kwargs: Any
-) -> Any:
-    """Calls `sample`. A step, made for each capacity of the cache, runs in the model's place."""
-    stand_in = _StandIn(model, new_step)
-    kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
-    with _short_steps_in_aten(True):
-        try:
-            result = sample(stand_in, *args, **kwargs)
-        finally:
-            growing = stand_in.growing
-            if growing:
-                with _short_steps_in_aten(False):
-                    growing.hand_back()
-        _C.sync()
-    if growing and isinstance(result, dict) and result.get(cache_name(result)) is growing.cache:
-        result[cache_name(result)] = growing.original
-    return result

@@ -1,5 +1,6 @@
 """The two ways into the decoding loop: plain `generate`, and `lazuli.generate`."""
 
+import contextlib
 import inspect
 import logging
 from collections.abc import Callable
@@ -12,12 +13,12 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.function import Replays
+from _lazuli.capture.observer import Abandoned
 from _lazuli.generation.cache import has_fixed_shapes
-from _lazuli.generation.conversation import Conversation, prompt_of
-from _lazuli.generation.decoding import Step, cache_name, decode, why_no_fixed_step
-from _lazuli.quantization.matrix import QuantizedMatrix
+from _lazuli.generation.conversation import Conversation, Stamp, can_go_on, prompt_of
+from _lazuli.generation.decoding import Decoding, Step, cache_name, why_no_fixed_step
+from _lazuli.generation.lookout import Lookout, Tripwire
 
-_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.", "_lazuli.")
 # Arguments of the loop, and not of the model.
 _OF_THE_LOOP = (
     "logits_processor",
@@ -28,32 +29,16 @@ _OF_THE_LOOP = (
 )
 
 
-def _is_foreign(function: object) -> bool:
-    return not (getattr(function, "__module__", None) or "").startswith(_LIBRARIES)
-
-
-def _has_foreign_code(model: Any) -> bool:
-    """Whether code that may count on the dynamic cache could see ours, or the attention weights."""
-    for module in model.modules():
-        # A module without parts is given no cache.
-        has_parts = any(type(part) is not QuantizedMatrix for part in module._modules.values())
-        if has_parts and _is_foreign(type(module).forward):
-            return True
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if module is not model and ("forward" in vars(module) or any(map(_is_foreign, hooks))):
-            return True
-    return _is_foreign(model.prepare_inputs_for_generation)
-
-
 def plain(sample: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The model's Python runs for every token. Whoever may look at the cache gets the usual one."""
-    config = kwargs["generation_config"]
-    keeps_cache = (
-        why_no_fixed_step(model, config, kwargs)
-        or has_fixed_shapes(kwargs[cache_name(kwargs)])
-        or _has_foreign_code(model)
-    )
-    return decode(sample, model, None if keeps_cache else lambda: model, *args, **kwargs)
+    """The model's Python runs for every token."""
+
+    def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
+        with around_python():
+            return model(**inputs), False
+
+    reason = why_no_fixed_step(model, kwargs["generation_config"], kwargs)
+    keeps_cache = reason or has_fixed_shapes(kwargs[cache_name(kwargs)])
+    return Decoding(model, None if keeps_cache else lambda: step).run(sample, *args, **kwargs)
 
 
 class _Memory:
@@ -68,30 +53,6 @@ class _Memory:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def new_step(self) -> Step:
-        """The thousands of attributes of the model and of its cache are looked at only until a
-        replay has been found."""
-        of_cache: Arguments | None = None
-
-        def step(**inputs: Any) -> Any:
-            nonlocal of_cache
-            name = cache_name(inputs)
-            cache = {name: inputs.pop(name)}
-            vouched = of_cache and of_cache.followed_by(inputs)
-            outputs = self.replays.call((), cache | inputs, arguments=vouched)
-            of_cache = (of_cache or Arguments((), cache)) if self.replays.last else None
-            return outputs
-
-        return step
-
-    def stamp(self) -> Any:
-        """It stays the same for as long as the last step would give the same again."""
-        replay = self.replays.last
-        if replay is None or not replay.guards.hold() or replay.capture.is_stale():
-            return None
-        contents = replay.capture.stamp()
-        return None if contents is None else (replay, contents)
-
     def say(self, reason: str) -> None:
         if reason not in self._said:
             self._said.add(reason)
@@ -99,6 +60,81 @@ class _Memory:
                 "lazuli: generate falls back to Transformers' plain loop for %s: %s.",
                 *(self._model_name, reason),
             )
+
+
+class _Turn:
+    """One call of `lazuli.generate`. It follows whether one and the same model filled the cache."""
+
+    def __init__(self, model: Any, memory: _Memory) -> None:
+        self._model, self._memory = model, memory
+        self._stamp = Stamp.of(model, memory.replays.last)
+        self._fed: list[torch.Tensor] = []
+        self._is_steady = True
+
+    def run(self, sample: Callable[..., Any], tokens: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+        last, self._memory.conversation = self._memory.conversation, None
+        name, prompt = cache_name(kwargs), _prompt(tokens, kwargs)
+        is_valid = last is not None and self._stamp is not None and last.stamp == self._stamp
+        cache = last.cache_for(prompt) if last and is_valid and prompt is not None else None
+        del last
+        if cache is not None:
+            # Code of the user's has to be given the whole prompt.
+            with contextlib.suppress(Abandoned):
+                return self._decode(sample, tokens, kwargs | {name: cache}, prompt, Tripwire())
+        return self._decode(sample, tokens, kwargs, prompt, Lookout(allows_hooks=True))
+
+    def _decode(
+        self,
+        sample: Callable[..., Any],
+        tokens: torch.Tensor,
+        kwargs: dict[str, Any],
+        prompt: torch.Tensor | None,
+        lookout: Lookout,
+    ) -> Any:
+        decoding = Decoding(self._model, self._new_step, self._memory.say, lookout)
+        result = decoding.run(sample, tokens, **kwargs)
+        # A cache that is returned belongs to the caller.
+        if prompt is None or not isinstance(result, torch.Tensor) or decoding.has_met_user_code:
+            return result
+        stamp = Stamp.of(self._model, self._memory.replays.last)
+        # Only callbacks can have changed the model, and only an earlier stamp can tell.
+        is_same = not decoding.between_tokens.found or (
+            self._stamp and self._stamp == Stamp.of(self._model, self._stamp.replay())
+        )
+        is_whole = len(self._fed) == result.shape[1] - tokens.shape[1] - 1
+        cache = kwargs[cache_name(kwargs)]
+        if stamp and is_same and is_whole and self._is_steady and can_go_on(self._model, cache):
+            self._memory.conversation = Conversation.after(prompt, self._fed, cache, stamp)
+        return result
+
+    def _new_step(self) -> Step:
+        """The hundreds of attributes of the cache are looked at only until there is a replay."""
+        of_cache: Arguments | None = None
+        replays = self._memory.replays
+
+        def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
+            nonlocal of_cache
+            name, others = cache_name(inputs), inputs.copy()
+            cache = {name: others.pop(name)}
+            vouched = of_cache and of_cache.followed_by(others)
+            outputs = replays.call((), cache | others, False, vouched, around_python)
+            of_cache = (of_cache or Arguments((), cache)) if replays.last else None
+            self._fed += [inputs["input_ids"]] if "input_ids" in inputs else []
+            if self._stamp and replays.last is not self._stamp.replay():
+                self._is_steady = self._is_steady and self._stamp.holds()
+            return outputs, replays.last is not None
+
+        return step
+
+
+def _prompt(tokens: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """None if the call can neither go on from the last turn's cache, nor leave its own."""
+    name = cache_name(kwargs)
+    cache = kwargs[name]
+    is_ours = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
+    if not is_ours or kwargs["generation_config"].prefill_chunk_size is not None:
+        return None
+    return prompt_of(tokens, {k: v for k, v in kwargs.items() if k not in (name, *_OF_THE_LOOP)})
 
 
 def _method(model: Any, config: GenerationConfig, inputs: dict[str, Any]) -> Callable[..., Any]:
@@ -129,31 +165,4 @@ def captured(model: Any, tokens: torch.Tensor, inputs_tensor: Any, **kwargs: Any
         return method(model, tokens, **kwargs)
 
     kwargs.pop("tokenizer", None)  # The stopping criteria have it.
-    name = cache_name(kwargs)
-    # Dropout would draw other numbers for a shorter prompt.
-    is_training = any(module.training for module in model.modules())
-    prompt = None if is_training else _resume(memory, tokens, name, kwargs)
-    result = decode(inspect.unwrap(method), model, memory.new_step, tokens, **kwargs)
-    # A cache that is returned belongs to the caller.
-    if prompt is not None and isinstance(result, torch.Tensor):
-        stamp = memory.stamp()
-        if stamp is not None:
-            memory.conversation = Conversation.after(prompt, result, kwargs[name], stamp)
-    return result
-
-
-def _resume(
-    memory: _Memory, tokens: torch.Tensor, name: str, kwargs: dict[str, Any]
-) -> torch.Tensor | None:
-    """Puts the last turn's cache in `kwargs` if it serves. Returns None if no cache could."""
-    last, memory.conversation = memory.conversation, None
-    cache = kwargs[name]
-    is_ours = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
-    if not is_ours or kwargs["generation_config"].prefill_chunk_size is not None:
-        return None
-    inputs = {key: value for key, value in kwargs.items() if key not in (name, *_OF_THE_LOOP)}
-    prompt = prompt_of(tokens, inputs)
-    if prompt is not None and last is not None and last.stamp == memory.stamp():
-        reused = last.cache_for(prompt)
-        kwargs[name] = cache if reused is None else reused
-    return prompt
+    return _Turn(model, memory).run(inspect.unwrap(method), tokens, kwargs)
