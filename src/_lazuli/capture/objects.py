@@ -31,6 +31,8 @@ class Opaque(Exception):
 
 def items_of(container: Any) -> tuple[Any, ...]:
     """Whatever a subclass overrides. A dictionary's keys come first, and then its values."""
+    if type(container) in (tuple, list, set):  # Guards ask for these before each replay.
+        return tuple(container)
     if isinstance(container, slice):
         return container.start, container.stop, container.step
     kind: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
