@@ -1,9 +1,11 @@
 """What holds with every release of Transformers. `make test-older` runs this on older ones."""
 
 import copy
+import importlib
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -11,6 +13,7 @@ from accelerate.state import AcceleratorState
 from packaging.version import Version
 
 import lazuli
+from _lazuli.adapters.patching import faults
 from support.compare import assert_same, check_on_device, count
 
 TOKENS = (torch.arange(16) * 37 % 93 + 3).view(2, 8)
@@ -87,3 +90,16 @@ def test_a_quantized_model_is_saved_and_loaded_or_refused(tmp_path):
             hf.AutoModelForCausalLM.from_pretrained(KEPT)
         assert not any(tmp_path.iterdir())
         assert torch.equal(before(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_peft_trains_the_whole_of_a_quantized_head():
+    model = lazuli.quantize(language_model())
+    model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["lm_head"]))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert model.lm_head.modules_to_save["default"].weight.grad.any()
+
+
+def test_only_a_version_keeps_an_adapter_from_applying():
+    for module in ("kernels", "transformers.pipelines", "transformers.trainer"):
+        importlib.import_module(module)
+    assert [fault for fault in faults.values() if "has version" not in fault] == []
