@@ -15,9 +15,10 @@ check() {
   return $status
 }
 
-for_4="huggingface_hub==0.36.2 tokenizers==0.21.4 kernels==0.9.0 peft==0.14.0"
-for_5="huggingface_hub==1.33.0 tokenizers==0.22.2 kernels==0.12.0 peft==0.18.0 httpx==0.29.0 httpcore==1.0.9"
-others="diffusers==0.32.2 lightning==2.4.0 safetensors==0.4.3 sentence-transformers==3.0.0 torchao==0.14.0"
+for_4="huggingface_hub==0.36.2 tokenizers==0.21.4 kernels==0.9.0 peft==0.14.0 torchao==0.14.0"
+for_5="huggingface_hub==1.33.0 tokenizers==0.22.2 kernels==0.12.0 peft==0.18.0 torchao==0.14.0"
+for_5="$for_5 httpx==0.29.0 httpcore==1.0.9"
+others="diffusers==0.32.2 lightning==2.4.0 safetensors==0.4.3 sentence-transformers==3.0.0"
 
 check "transformers==4.48.0 $for_4 $others" \
   "test_any_transformers.py test_hugging_face.py test_lightning.py test_torchao.py" &

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import importlib.metadata
 import inspect
 import logging
 import sys
@@ -28,7 +29,8 @@ faults: dict[str, str] = {}
 class Adapter:
     """Runs `adapt` on `module` once it is imported, if its library has one of `versions`.
 
-    `adapt` makes its changes with this file's functions, which can be undone. Any other comes last.
+    An empty `versions` means any. `adapt` makes its changes with this file's functions, which can
+    be undone. Any other change comes last.
     """
 
     feature: str
@@ -37,14 +39,19 @@ class Adapter:
     adapt: Callable[[Any], object]
     _changes: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
+    @property
+    def _library(self) -> str:
+        return self.module.partition(".")[0]
+
     def install(self) -> None:
         after_import(self.module, self._apply)
 
     def _apply(self, module: ModuleType) -> None:
         token = _applying.set(self)
         with self.or_withdraw():
-            version = Version(sys.modules[self.module.partition(".")[0]].__version__)
-            if version.base_version in SpecifierSet(self.versions):
+            stated = getattr(sys.modules[self._library], "__version__", None)
+            version = stated or importlib.metadata.version(self._library)
+            if not self.versions or Version(version).base_version in SpecifierSet(self.versions):
                 faults.pop(self.feature, None)
                 self.adapt(module)
             else:
@@ -61,8 +68,7 @@ class Adapter:
 
     def _withdraw(self, reason: str) -> None:
         self._changes.close()
-        library = self.module.partition(".")[0]
-        fault = f"it needs {library}{self.versions}, and the installed one {reason}"
+        fault = f"it needs {self._library}{self.versions}, and the installed one {reason}"
         if faults.get(self.feature) != fault:
             faults[self.feature] = fault
             # Not warnings.warn, which under -W error would make the library's import fail.
