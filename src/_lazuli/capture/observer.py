@@ -41,9 +41,9 @@ IGNORED_FILES = (
     *(os.path.join(package.__path__[0], "") for package in (importlib, logging)),
     *(inspect.getfile(module) for module in (abc, linecache, traceback, typing, warnings)),
     *(os.path.join(_OURS, name) for name in ("observe", "xla", "counter_draws")),
-    # After any `torch.compile` it notes each new module, such as a slice of a `ModuleList`.
-    os.path.join(torch.__path__[0], "_dynamo", "mutation_guard.py"),
 )
+# After any `torch.compile`, Dynamo notes each live module, even a slice of a `ModuleList`.
+_IGNORED_CLASSES = ("GenerationTracker.", "ExactWeakKeyDictionary.")
 _IGNORED_FUNCTIONS = frozenset(
     function.__code__
     for function in (
@@ -95,7 +95,8 @@ class Observer(Calls):
 
     def ignores(self, code: types.CodeType) -> bool:
         """Whether to leave such a frame untraced, with all that it calls."""
-        return code.co_filename.startswith(IGNORED_FILES) or code in _IGNORED_FUNCTIONS
+        is_ignored = code.co_filename.startswith(IGNORED_FILES) or code in _IGNORED_FUNCTIONS
+        return is_ignored or code.co_qualname.startswith(_IGNORED_CLASSES)
 
     def obstruct(self, what: str) -> None:
         """Called before something opaque is used. What it raises reaches the observed code."""
