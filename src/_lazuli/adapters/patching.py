@@ -101,7 +101,7 @@ def replace(owner: Any, name: str, replacement: Any) -> None:
 
 def _decorate(owner: Any, name: str, decorator: Callable[[Function], Function]) -> None:
     held = inspect.getattr_static(owner, name)
-    original = held.fget if isinstance(held, property) else getattr(held, "__func__", held)
+    original: Any = held.fget if isinstance(held, property) else getattr(held, "__func__", held)
     new: Any = functools.wraps(original)(decorator(original))
     if isinstance(held, staticmethod | classmethod):
         new = type(held)(new)
