@@ -17,4 +17,9 @@ inline PyObject* missing() {
   return value;
 }
 
+// The table that attribute lookup uses, whatever the class says that `__dict__` is.
+inline PyObject* dict_of(PyObject* /*module*/, PyObject* object) {
+  return PyObject_GenericGetDict(object, nullptr);
+}
+
 }  // namespace lazuli::cpython

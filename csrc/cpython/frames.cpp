@@ -58,11 +58,6 @@ PyObject* frame_slots(PyObject* module, PyObject* const* /*args*/, Py_ssize_t /*
 }
 #endif
 
-// The table that attribute lookup uses, whatever the class says that `__dict__` is.
-PyObject* dict_of(PyObject* /*module*/, PyObject* object) {
-  return PyObject_GenericGetDict(object, nullptr);
-}
-
 }  // namespace
 
 // These are called for most instructions, so they do without pybind11's dispatch.

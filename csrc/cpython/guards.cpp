@@ -1,6 +1,8 @@
 // Checks that the Python state which a captured call read is as it was.
+#include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -67,16 +69,15 @@ bool is_same(PyObject* a, PyObject* b) {
 // keeps the objects alive where the garbage collector can see it, or calls `expire`.
 class Guards {
  public:
-  // The guards that follow read nothing but this dictionary, or anything if it is None.
-  void begin_group(py::handle table) {
-    const uint64_t* version = table.is_none() ? nullptr : version_of(table.ptr());
-    groups_.push_back({version, version != nullptr ? *version : 0, guards_.size(), guards_.size()});
-  }
-
   // With `is_sequence`, the call gives a new tuple each time, and only its items are borrowed.
-  void add(py::handle get, const py::tuple& args, py::handle wanted, bool is_sequence) {
-    if (groups_.empty() || (is_sequence && !PyTuple_Check(wanted.ptr())))
-      throw py::value_error("a guard needs a group, and a sequence must be a tuple");
+  // `table` is the dictionary that alone decides the call, or None.
+  void add(py::handle get, const py::tuple& args, py::handle wanted, bool is_sequence,
+           py::handle table) {
+    if (is_sequence && !PyTuple_Check(wanted.ptr()))
+      throw py::value_error("a sequence must be a tuple");
+    const void* word = table.is_none() ? word_for(get, args) : version_of(table.ptr());
+    if (groups_.empty() || groups_.back().word != word)
+      groups_.push_back({word, word != nullptr ? read(word) : 0, 0});
     Guard guard{get.ptr(), objects_.size(), args.size(), 1, is_sequence};
     for (const py::handle arg : args) objects_.push_back(arg.ptr());
     if (is_sequence) {
@@ -86,7 +87,7 @@ class Guards {
       objects_.push_back(wanted.ptr());
     }
     guards_.push_back(guard);
-    ++groups_.back().end;
+    groups_.back().end = guards_.size();
   }
 
   void expire() { is_expired_ = true; }
@@ -94,13 +95,17 @@ class Guards {
   // The position of a guard that does not hold, or -1.
   int64_t first_failure() {
     if (is_expired_) return 0;
-    for (Group& group : groups_) {
-      const uint64_t version = group.version != nullptr ? *group.version : 0;
-      if (group.version != nullptr && version == group.checked) continue;
-      for (size_t i = group.begin; i < group.end; ++i) {
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      Group& group = groups_[g];
+      // After a step, each word misses the cache.
+      constexpr size_t kAhead = 24;
+      __builtin_prefetch(groups_[std::min(g + kAhead, groups_.size() - 1)].word);
+      const uint64_t now = group.word != nullptr ? read(group.word) : 0;
+      if (group.word != nullptr && now == group.checked) continue;
+      for (size_t i = g > 0 ? groups_[g - 1].end : 0; i < group.end; ++i) {
         if (!holds(guards_[i])) return static_cast<int64_t>(i);
       }
-      group.checked = version;
+      group.checked = now;
     }
     return -1;
   }
@@ -111,11 +116,27 @@ class Guards {
     size_t first, args, wanted;  // In `objects_`, where the wanted values follow the arguments.
     bool is_sequence;
   };
+  // Neighbouring guards that still hold while a word of memory stays the same.
   struct Group {
-    const uint64_t* version;
+    const void* word;
     uint64_t checked;
-    size_t begin, end;
+    size_t end;
   };
+
+  static uint64_t read(const void* word) {
+    uint64_t value = 0;
+    std::memcpy(&value, word, sizeof(value));
+    return value;
+  }
+
+  // An object's class and its dictionary are one pointer each.
+  static const void* word_for(py::handle get, const py::tuple& args) {
+    if (args.size() != 1) return nullptr;
+    PyObject* owner = args[0].ptr();
+    if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type)) return &owner->ob_type;
+    const bool gets_dict = PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of;
+    return gets_dict ? _PyObject_GetDictPtr(owner) : nullptr;
+  }
 
   [[nodiscard]] bool holds(const Guard& guard) const {
     PyObject* const* args = &objects_[guard.first];
@@ -148,7 +169,6 @@ void bind_guards(py::module_& module) {
   module.def("is_same", [](py::handle a, py::handle b) { return is_same(a.ptr(), b.ptr()); });
   py::class_<Guards>(module, "Guards")
       .def(py::init<>())
-      .def("begin_group", &Guards::begin_group)
       .def("add", &Guards::add)
       .def("expire", &Guards::expire)
       .def("first_failure", &Guards::first_failure);

@@ -587,3 +587,14 @@ def test_printing_and_logging_do_not_count(capsys):
         for _ in range(2):
             function(torch.ones(1, device="lazuli"))
     assert (count("captures"), capsys.readouterr().out.count("called")) == (1, 1)
+
+
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_what_is_not_read_of_an_argument_soon_costs_nothing(rows):
+    state = types.SimpleNamespace(step=0, scale=2, data=[0] * rows)
+    function, x = lazuli.capture(lambda x, state: x * state.scale), torch.ones((), device="lazuli")
+    for state.step in range(12):
+        state.scale = 2 + (state.step > 8)
+        assert function(x, state).item() == state.scale
+    assert count("captures") == (4 if rows == 1 else 3)
+    assert function(x, types.SimpleNamespace(scale=5)).item() == 5

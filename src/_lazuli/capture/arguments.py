@@ -4,7 +4,7 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 import numpy as np
@@ -67,22 +67,24 @@ class Arguments:
     The signature names the `others` by address, so they must outlive whatever it is the key of.
     """
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_owner: bool = False):
-        """The owner of a method is its first argument, and stands for itself."""
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: Container[int] = ()):
+        """The arguments whose addresses are `named` stand for themselves."""
         self.tensors: list[torch.Tensor] = []
         self.holders: list[object] = []
         self.others: list[object] = []
+        self.tensorless: list[object] = []  # The arguments that are objects with no tensor.
+        self.size = 0  # The items and attributes that have been looked at.
+        self.named = named
         self._places: dict[int, int] = {}
-        owner = self._name(args[0]) if has_owner else None
-        positional = [self._spell(value, False) for value in args[has_owner:]]
-        self.signature: tuple[Any, ...] = owner, tuple(positional), self._named(kwargs)
+        positional = tuple([self._spell_argument(value) for value in args])
+        self.signature = positional, self._spell_keywords(kwargs)
 
     def followed_by(self, kwargs: dict[str, Any]) -> "Arguments":
         """With more keywords. What it has already is not looked at again."""
-        more = Arguments((), {})
+        more = Arguments((), {}, self.named)
         more.tensors, more.holders, more.others = self.tensors[:], self.holders[:], self.others[:]
         more._places = self._places.copy()
-        more.signature = *self.signature[:2], self.signature[2] + more._named(kwargs)
+        more.signature = self.signature[0], self.signature[1] + more._spell_keywords(kwargs)
         return more
 
     def addresses(self) -> list[int]:
@@ -91,8 +93,16 @@ class Arguments:
     def has(self, value: object) -> bool:
         return id(value) in self._places
 
-    def _named(self, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return tuple([(name, self._spell(value, False)) for name, value in kwargs.items()])
+    def _spell_keywords(self, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return tuple([(name, self._spell_argument(value)) for name, value in kwargs.items()])
+
+    def _spell_argument(self, value: object) -> Hashable:
+        tensors, holders = len(self.tensors), len(self.holders)
+        is_named = id(value) in self.named
+        spelled = self._name(value) if is_named else self._spell(value, False)
+        if len(self.tensors) == tensors and (is_named or len(self.holders) > holders):
+            self.tensorless.append(value)
+        return spelled
 
     def _name(self, value: object) -> Hashable:
         # Each look-up of a method makes a new object.
@@ -127,6 +137,7 @@ class Arguments:
         self._places[id(value)] = len(self._places)
         self.holders.append(value)
         items = () if base in (object, types.SimpleNamespace) else items_of(value)
+        self.size += len(items)
         spelled = [self._spell(item, in_object) for item in items]
         return (
             kind,
@@ -137,6 +148,7 @@ class Arguments:
 
     def _spell_attributes(self, value: object) -> Hashable:
         attributes = attributes_of(value)
+        self.size += len(attributes)
         return tuple(attributes), *[self._spell(item, True) for item in attributes.values()]
 
     def _spell_tensor(self, tensor: torch.Tensor, in_object: bool) -> Hashable:

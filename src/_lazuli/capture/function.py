@@ -26,6 +26,8 @@ _MOST_REPLAYS = 16
 _MOST_CAPTURES_IN_A_ROW = 6
 # Shapes come in buckets, each captured before any is replayed. Plain values seldom do.
 _MOST_NEW_VALUES_IN_A_ROW = 12
+# Comparing more would take longer than all the other checks of a replay.
+_MOST_ITEMS_SPELLED = 256
 # A capture takes about as long as the Python of four calls, which four replays save. A function
 # may run this many captures ahead of that.
 _REPLAYS_FOR_A_CAPTURE = 4
@@ -64,6 +66,9 @@ class Replays:
         self._next_audit = 2
         self._last_shapes: list[torch.Size] = []
         self._has_failed_audit = False
+        # Arguments, such as options or a data set, whose contents have made a poor signature. While
+        # the same objects are passed, only what is read of them counts.
+        self._lasting: dict[int, object] = {}
 
     @property
     def last(self) -> Replay | None:
@@ -82,15 +87,19 @@ class Replays:
         arguments: Arguments | None = None,
         around_python: Callable[[], Any] = contextlib.nullcontext,
     ) -> Any:
-        """A caller that has the `arguments` already saves taking them apart. A call that is not
-        replayed runs in the context `around_python()`."""
+        """With `has_owner`, the first argument is a method's `self`, which stands for itself.
+
+        A caller that has the `arguments` already saves taking them apart. A call that is not
+        replayed runs in the context `around_python()`.
+        """
         is_transformed = (
             forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
         )
         if _C.is_capturing() or is_transformed or self._has_failed_audit:
             with around_python():
                 return invoke(self._function, args, kwargs)
-        arguments = arguments or Arguments(args, kwargs, has_owner)
+        named = {*self._lasting, id(args[0])} if has_owner else self._lasting
+        arguments = arguments or Arguments(args, kwargs, named)
         signature = self._signatures.get(arguments.signature)
         for replay in signature.replays if signature else ():
             if signature and (operands := replay.operands(arguments)) is not None:
@@ -101,9 +110,12 @@ class Replays:
                     )
                 return replay.run(operands, arguments)
         self.last = None
+        if self._signatures or arguments.size > _MOST_ITEMS_SPELLED:
+            self._lasting = {id(value): value for value in arguments.tensorless[has_owner:]}
         with around_python():
             if signature := self._worth_capturing(signature, arguments):
-                return self._capture(signature, Attempt(self._function, args, kwargs, has_owner))
+                attempt = Attempt(self._function, args, kwargs, arguments.named)
+                return self._capture(signature, attempt)
             result = invoke(self._function, args, kwargs)
         _C.sync()
         return result

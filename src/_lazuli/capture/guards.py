@@ -1,5 +1,6 @@
 """Whether the Python state that a call read is still as it was."""
 
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -34,15 +35,15 @@ class Guards:
         by_table: dict[int, list[tuple[Variable, str]]] = {}
         for variable, name in variables:
             by_table.setdefault(id(variable.table), []).append((variable, name))
-        for group in by_table.values():
-            checks.begin_group(group[0][0].table)
-            for variable, name in group:
-                checks.add(variable.get, variable.args, variable.before, variable.is_sequence)
-                self._names.append(name)
-                self._held[id(variable.get)] = variable.get
-                wanted = variable.before if variable.is_sequence else (variable.before,)
-                self._hold((*variable.args, *wanted), expire)
-        self._hold(also_named, expire)
+        named = list(also_named)
+        for variable, name in itertools.chain(*by_table.values()):
+            get, args, wanted = variable.get, variable.args, variable.before
+            checks.add(get, args, wanted, variable.is_sequence, variable.table)
+            self._names.append(name)
+            self._held[id(get)] = get
+            named += args
+            named += wanted if variable.is_sequence else (wanted,)
+        self._hold(named, expire)
 
     def _hold(self, values: Iterable[Any], expire: Callable[[object], None]) -> None:
         for value in values:

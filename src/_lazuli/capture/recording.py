@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from _lazuli import _C
@@ -29,12 +29,12 @@ class Attempt:
     """One run of the Python. Afterwards it has a `replay`, or the `trouble` that prevents one."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], has_owner: bool
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], named: Container[int]
     ) -> None:
         self.replay: Replay | None = None
         self.trouble = ""
         self._function, self._args, self._kwargs = function, args, kwargs
-        self._spell = lambda: Arguments(args, kwargs, has_owner)
+        self._spell = lambda: Arguments(args, kwargs, named)
         self._given = self._spell()
 
     # The call's garbage then stays young, where it is cheap to collect.
