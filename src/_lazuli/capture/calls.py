@@ -44,13 +44,15 @@ _LISTING = frozenset({"keys", "values", "items", "copy", "__iter__", "__reversed
 _HASHING = ("__hash__", "deepcopy", "_keep_alive", "_deepcopy_tuple", "__deepcopy__")
 
 
-def _definer(cls: type, name: str, kinds: tuple[type, ...]) -> type | None:
+@functools.lru_cache(maxsize=4096)
+def _definer(cls: Any, name: str, kinds: tuple[type, ...]) -> type | None:
     return next((base for base in cls.__mro__ if type(vars(base).get(name)) in kinds), None)
 
 
 class Calls(Objects):
     def __init__(self) -> None:
         super().__init__()
+        self._known: dict[int, tuple[Use, str]] = {}  # Functions that need no other rule.
         self._getters: set[tuple[Callable[..., Any], Args]] = set()
 
     def use_generator(self, name: str) -> None:
@@ -82,7 +84,9 @@ class Calls(Objects):
         cls = type(function)
         if cls is types.FunctionType:
             return
-        if cls in DESCRIPTORS:
+        if known := self._known.get(id(function)):
+            self._use(known[0], args, keywords, known[1])
+        elif cls in DESCRIPTORS:
             self._call_method(function, function.__objclass__, args, keywords)
         elif cls in _BOUND:
             self._call_builtin(function, args, keywords)
@@ -239,6 +243,9 @@ class Calls(Objects):
         elif use in (Use.OPAQUE, Use.SETTER, Use.GETTER):
             raise Opaque(name.removeprefix("builtins."))
         else:
+            is_free = type(function) is types.BuiltinFunctionType and function.__module__
+            if is_free and id(function) in self.outside:
+                self._known[id(function)] = use, own
             self._use(use, args, keywords, own)
 
     def _call_reflection(self, name: str, args: Args, keywords: Keywords) -> bool:

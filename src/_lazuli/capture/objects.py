@@ -22,6 +22,8 @@ _TENSOR_STATE = frozenset(
     | {"_backward_hooks", "_post_accumulate_grad_hooks"}
 )
 _PROTOCOLS = ("__iter__", "__next__", "__reversed__", "__getitem__", "__array__")
+_NEVER_WRITTEN: dict[Any, Any] = {}  # So a guard that it decides is never run.
+_ALWAYS_OUTSIDE = (type, types.ModuleType)
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
 
 
@@ -50,6 +52,10 @@ def put_items(container: Any, items: tuple[Any, ...]) -> None:
             kind.__setitem__(container, key, value)
     else:
         (kind.update if kind is set else kind.extend)(container, items)
+
+
+def _slice_of(items: list[Any], part: slice) -> tuple[Any, ...]:
+    return tuple(list.__getitem__(items, part))
 
 
 def _array_contents(array: Any) -> tuple[Any, ...]:
@@ -106,6 +112,7 @@ class Objects(Variables):
         super().__init__()
         self._kinds: dict[type, Kind] = {}
         self._class_attributes: dict[tuple[type, str], Any] = {}
+        self._plain_attributes: set[tuple[type, str]] = set()  # Only an instance's table has them.
         self._attributes_read: set[tuple[object, str]] = set()
         # Functions and generators whose results go to C, and special methods whose results may.
         self.drained: set[types.CodeType] = set()
@@ -146,7 +153,9 @@ class Objects(Variables):
         return kind
 
     def _table_of(self, owner: object) -> dict[str, Any]:
-        if isinstance(owner, type | types.ModuleType):
+        if variable := self.variables.get((_C.dict_of, id(owner))):
+            return variable.before
+        if isinstance(owner, _ALWAYS_OUTSIDE):
             table = _C.dict_of(owner)
             self.adopt(owner, None, table.get("__name__", ""))
             self.adopt(table, owner)
@@ -176,29 +185,33 @@ class Objects(Variables):
         key = id(owner) if is_outside else cls, name
         if key in self._attributes_read:
             return
-        if cls is super:
+        if is_outside and (cls, name) in self._plain_attributes:
+            self._attributes_read.add(key)
+            self.entry(self._table_of(owner), name)
+        elif cls is super:
             self.class_attribute(owner.__self_class__, name, is_shadowed=True)
         elif cls is types.MethodType:
             self.attribute(owner.__func__, name)
         elif issubclass(cls, torch.Tensor) and name in _TENSOR_STATE:
             self.use_tensor(owner, name)
-        elif not is_outside and issubclass(cls, type | types.ModuleType):
+        elif not is_outside and issubclass(cls, _ALWAYS_OUTSIDE):
             self._table_of(owner)
             self.attribute(owner, name)
         else:
             self._attributes_read.add(key)
             found = self.class_attribute(cls, name)
-            if is_outside:
-                self._own_attribute(owner, name, found, is_read=True)
+            own = self._own_attribute(owner, name, found, is_read=True) if is_outside else None
+            last = self.class_attribute(cls, "__getattr__") if found is MISSING else MISSING
             if issubclass(cls, type):
                 self.class_attribute(owner, name)
-            # As in `__getattr__ = dict.__getitem__`.
-            if found is MISSING and callable(last := self.class_attribute(cls, "__getattr__")):
-                self.call(last, (owner, name))
+            elif callable(last) and type(last) is not types.FunctionType:
+                self.call(last, (owner, name))  # As in `__getattr__ = dict.__getitem__`.
+            elif own is not None and own.table is not None and not issubclass(cls, tuple):
+                self._plain_attributes.add((cls, name))
 
     def write_attribute(self, owner: Any, name: str, is_read: bool = False) -> None:
         found = self.class_attribute(type(owner), name)
-        if isinstance(owner, type | types.ModuleType):
+        if isinstance(owner, _ALWAYS_OUTSIDE):
             self._table_of(owner)
         if isinstance(owner, torch.Tensor) and name in _TENSOR_STATE:
             self.use_tensor(owner, name)
@@ -269,7 +282,9 @@ class Objects(Variables):
             variable.table = None if is_ordered else container
         for key, item in zip(keys, items, strict=True):
             self.adopt(item, container, key)
-        if not isinstance(container, tuple | frozenset | slice):
+        if isinstance(container, tuple | frozenset | slice):
+            variable.table = _NEVER_WRITTEN
+        else:
             variable.put = put_items
         return variable
 
@@ -289,43 +304,37 @@ class Objects(Variables):
             else:
                 self.consume(value, is_deep=False)
 
-    def item(self, container: Any, key: Any) -> Variable | None:
+    def item(self, container: Any, key: Any) -> None:
         """Reading one item reads no other."""
-        self.consume(key)
-        if id(container) not in self.outside:
-            return None
-        self._identify_key(key)
+        if not self._use_key(container, key) or not self._is_open(container):
+            return
         if isinstance(container, dict):
-            return self.entry(container, key) if self._is_open(container) else None
-        if isinstance(container, list | collections.deque) and type(key) in (int, slice):
-            if not self._is_open(container):
-                return None
-            is_slice, get = type(key) is slice, native_base(type(container)).__getitem__  # type: ignore[index]
-            identity = id(container), (key.start, key.stop, key.step) if is_slice else key
-            get = (lambda items, part: tuple(list.__getitem__(items, part))) if is_slice else get
-            variable = self.read(
-                get, (container, key), container, key, identity, is_sequence=is_slice
+            self.entry(container, key)
+        elif isinstance(container, list) and type(key) is slice:
+            identity = id(container), (key.start, key.stop, key.step)
+            items = self.read(
+                _slice_of, (container, key), container, key, identity, is_sequence=True
             )
-            for item in variable.before if is_slice else ():
+            for item in items.before:
                 self.adopt(item, container, key)
+        elif isinstance(container, (list, collections.deque)) and type(key) is int:
+            get = (list if isinstance(container, list) else collections.deque).__getitem__
+            self.read(get, (container, key), container, key, (id(container), key))
         elif type(container) is np.ndarray and _is_basic_index(key):
             self.read(_array_layout, (container,), container)
-            part = container[(*key, ...) if type(key) is tuple and ... not in key else key]
-            part = part if type(part) is np.ndarray else container[key, ...]
+            index = key if type(key) is tuple else (key,)
+            part = container[index if ... in index else (*index, ...)]
             self.adopt(part, container, key)
             self._array(part)
         else:
             self.consume(container, is_deep=False)
-        return None
 
     def write_item(self, container: Any, key: Any, is_read: bool = False) -> None:
-        if id(container) not in self.outside:
+        if not self._use_key(container, key):
             return
-        self._identify_key(key)
         if isinstance(container, dict) and self._is_open(container):
             self.note_write(self.entry(container, key, is_read))
         else:
-            self.consume(key)
             self.mutate(container)
 
     def mutate(self, container: Any) -> None:
@@ -337,15 +346,24 @@ class Objects(Variables):
                     self.note_write(variable)
 
     def contains(self, container: Any, key: Any) -> None:
-        self.consume(key)
-        if id(container) in self.outside:
-            self._identify_key(key)
-        if not isinstance(container, dict | set | frozenset):
+        self._use_key(container, key)
+        if not isinstance(container, (dict, set, frozenset)):
             self.consume(container)
         elif self._is_open(container) and not isinstance(container, frozenset):
             table = container if isinstance(container, dict) else None
             get = set.__contains__ if table is None else dict.__contains__
-            self.read(get, (container, key), container, key, (get, id(container), key), table=table)
+            self.read(
+                get, (container, key), container, key, (get, id(container), key)
+            ).table = table
+
+    def _use_key(self, container: object, key: object) -> bool:
+        """Returns whether the container is from outside."""
+        is_outside = id(container) in self.outside
+        if type(key) not in ATOMS:
+            self.consume(key)
+            if is_outside:
+                self._identify_key(key)
+        return is_outside
 
     def _identify_key(self, key: object) -> None:
         if type(key) not in ATOMS:

@@ -239,7 +239,8 @@ class Observer(Calls):
         self.call(self.class_attribute(type(owner), "__delattr__"), (owner, name))
 
     def _is_native(self, owner: object, method: str) -> bool:
-        return type(self.class_attribute(type(owner), method)) is not types.FunctionType
+        cls = type(owner)
+        return cls is dict or type(self.class_attribute(cls, method)) is not types.FunctionType
 
     def _on_load_item(self, _: object, container: object, key: object) -> None:
         if self._is_native(container, "__getitem__"):
@@ -251,7 +252,6 @@ class Observer(Calls):
     def _on_store_item(self, _: object, value: object, container: object, key: object) -> None:
         if self._is_native(container, "__setitem__"):
             if not isinstance(container, dict):
-                self.consume(key)
                 self.consume(value, is_deep=not isinstance(container, list))
             self.write_item(container, key)
 
@@ -308,7 +308,8 @@ class Observer(Calls):
         if type(function) is not types.FunctionType:
             args = args if first is MISSING or second is MISSING else (second, *args)
             count = len(args) - len(names)
-            self.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
+            keywords = dict(zip(names, args[count:], strict=True)) if names else {}
+            self.call(function, args[:count], keywords)
 
     def _on_call_with_names(self, _: object, *operands: Any) -> None:
         self._on_call(operands[-1], *operands[:-1])

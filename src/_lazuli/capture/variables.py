@@ -105,21 +105,23 @@ class Variables:
         variable = self.variables.get(identity)
         if variable is None:
             variable = self.variables[identity] = Variable(get, args, holder, key)
-            vars(variable).update(traits)
+            for trait in traits.items():
+                setattr(variable, *trait)
             if variable.is_read and not variable.is_sequence:
                 self.adopt(variable.before, holder, key)
         return variable
 
     def entry(self, table: dict[Any, Any], key: Any, is_read: bool = True) -> Variable:
         identity = id(table), key
-        return self.variables.get(identity) or self.read(
-            dict.get,
-            (table, key, MISSING),
-            *(table, key, identity),
-            table=table,
-            put=put_entry,
-            is_read=is_read,
-        )
+        variable = self.variables.get(identity)
+        if variable is None:  # As `read` would, but most variables come this way.
+            variable = self.variables[identity] = Variable(
+                dict.get, (table, key, MISSING), table, key
+            )
+            variable.table, variable.put, variable.is_read = table, put_entry, is_read
+            if is_read:
+                self.adopt(variable.before, table, key)
+        return variable
 
     def note_write(self, variable: Variable) -> None:
         if not variable.place.innermost:
