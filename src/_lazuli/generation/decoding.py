@@ -70,8 +70,10 @@ def _short_steps_in_aten(on: bool) -> Iterator[None]:
 
 
 def _spare_bytes() -> int:
-    stats = torch.accelerator.memory_stats()
-    return int(stats["reserved_bytes.all.current"] - stats["allocated_bytes.all.current"])
+    stats = torch._C._accelerator_getDeviceStats(0)  # memory_stats takes long to flatten them.
+    return int(
+        stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+    )
 
 
 @contextlib.contextmanager
