@@ -17,6 +17,7 @@ from _lazuli.fx.formulas import without_formulas
 from _lazuli.fx.layouts import pin_layouts
 from _lazuli.fx.savable import SavableGraph
 from _lazuli.fx.tangents import with_dense_tangents
+from _lazuli.quantization.traced import refusing_writes
 from _lazuli.settings import read_flag
 from _lazuli.versions import savable
 
@@ -72,7 +73,7 @@ def compile_graph(
     if devices := other_devices(module, example_inputs):
         return untouched(module, devices)
     pin_layouts(module)
-    with keeping_unused_draws(), without_formulas(), with_dense_tangents():
+    with keeping_unused_draws(), without_formulas(), with_dense_tangents(), refusing_writes():
         compiled = aot_autograd(
             inference_compiler=functools.partial(_compile, training=False, freeze=freeze),
             fw_compiler=functools.partial(_compile, training=True),

@@ -371,3 +371,24 @@ def test_arithmetic_in_place_on_the_buffers_is_refused():
         with pytest.raises(RuntimeError, match="packed bits"):
             write(next(net.buffers()))
     assert_alike(net(TOKENS), wanted)
+
+
+COMPILED_WRITES = {
+    "in place": lambda layer: layer.weight.add_(1),
+    "through data": lambda layer: layer.weight.data.mul_(2),
+    "through a view": lambda layer: layer.weight[0].zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", COMPILED_WRITES)
+def test_a_compiled_write_is_refused_and_a_read_is_not(name, mode):
+    layer, x = lazuli.quantize(nn.Linear(32, 2)), torch.ones(32)
+    before = layer.weight.clone()
+    with mode():
+        with pytest.raises(RuntimeError, match="cannot write a quantized layer's weight"):
+            torch.compile(lambda: COMPILED_WRITES[name](layer).sum(), backend="lazuli")()
+        read = torch.compile(
+            lambda: layer.weight.clone().add_(1) @ x, backend="lazuli", fullgraph=True
+        )
+        assert_same(read(), (before + 1) @ x)

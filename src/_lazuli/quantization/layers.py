@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from _lazuli.callbacks import hidden_from_dynamo
 from _lazuli.quantization.experts import routed_product
 from _lazuli.quantization.matrix import QuantizedMatrix
 from _lazuli.quantization.operator import quantized_linear
 from _lazuli.quantization.stand_in import StandIn
+from _lazuli.quantization.traced import as_weight
 from _lazuli.quantization.weight import LAYERS, Weight
 
 # The matrix that replaces `weight` is the submodule `quantized_weight`.
@@ -26,10 +28,12 @@ def _weight_property(key: str) -> property:
         if given is not None and given.is_floating_point():
             return given
         weight = Weight(getattr(layer, PREFIX + key), layer.is_transposed)
-        # A tracer drops the work if nothing reads it.
-        return weight.dequantized() if torch.compiler.is_compiling() else weight.stand_in()
+        if torch.compiler.is_compiling():  # A tracer drops the work if nothing reads it.
+            return as_weight(weight.dequantized())
+        return weight.stand_in()
 
-    return property(get)
+    # Between two graphs it must give the stand-in, and not be compiled by itself.
+    return property(hidden_from_dynamo(get))
 
 
 def _weight_of(value: object) -> Weight | None:
