@@ -231,7 +231,7 @@ TEST(Cpu, AttentionsRegionsMatchWhatIsSpelledOut) {
   for (const bool causal : {false, true}) {
     const auto build = [&](Value x) { return attention_of(x, causal); };
     const Graph spelled_out = graph_of(build);
-    const Graph graph = graph_of(build, false, {.has_region = true});
+    const Graph graph = graph_of(build, false, {.has_flash = true});
     ASSERT_EQ(std::ranges::count_if(graph.nodes, is_attention, &Node::op), 2);
     const std::vector<float> expected = run(*make_interpreter(spelled_out), spelled_out);
     for (loops::Target target : targets_of_each_width()) {

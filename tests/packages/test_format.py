@@ -11,7 +11,7 @@ import torch
 
 import lazuli
 import lazuli_runtime
-from support import kept_package, packages
+from support import kept_models, kept_package, packages
 from support.compare import assert_same
 
 FOLDER = pathlib.Path(__file__).parent / "format_1"
@@ -40,6 +40,16 @@ def test_the_kept_file_runs_on_other_processors(cpu, target):
     result = packages.emulated(KEPT, ids, cpu=cpu, calls=len(expected))
     assert result.target == target
     assert_same(result.calls, expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 64])
+@pytest.mark.parametrize("name", kept_models.MODELS)
+@torch.no_grad()
+def test_each_kind_of_launch_runs_from_a_kept_file(name, threads):
+    eager = kept_models.MODELS[name]()
+    kept = lazuli.load(FOLDER / f"{name}.lazuli", threads=threads)
+    for call in eager.calls():
+        assert_same(kept(*call), eager(*call))
 
 
 def test_what_is_stored_has_only_grown_at_its_end():
