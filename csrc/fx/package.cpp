@@ -80,7 +80,7 @@ packager::Example lowered_example(const PackageExample& example, trace::Trace tr
     result.held_numbers[number] = take(held[number].name, view, held[number].is_state);
 
   lower::Lowered lowered = lower::lower(trace, {}, lower::Venue::Package);
-  passes::optimize(lowered.graph, {.has_region = true, .has_bf16_products = true});
+  passes::optimize(lowered.graph, {.has_flash = true, .has_bf16_products = true});
   refuse_calls(lowered.graph, trace);
   result.graph = std::move(lowered.graph);
   result.params = trace.params;

@@ -6,7 +6,7 @@
 namespace lazuli::ir {
 
 // The operands of Attention or AttentionGrad, as values, nodes or whatever stands for them. One
-// that is absent is T(). attrs: a bit for each that is present, causal, spares_the_blind
+// that is absent is T(). attrs: a bit for each that is present, causal, safe_softmax
 //
 //   scores  = hidden ? fill : query · key * scale + bias;  -inf for a later key, if causal
 //   weights = exp(scores - peak), where peak is a query's largest score, or 0 if that is -inf
@@ -27,7 +27,7 @@ struct Attention {
   T grad{};          // Of the output. It and the rest are only for the gradient.
   T peak{}, share{}, along_output{}, grad_scale{}, grad_fill{};
   bool causal = false;
-  bool spares_the_blind = false;  // A total of 0 counts as 1: such a query gets zeros, and not NaN.
+  bool safe_softmax = false;  // A total of 0 counts as 1: such a query gets zeros, and not NaN.
 
   auto operands() {
     return std::array{&query, &key, &value, &scale, &bias,  &hidden,       &fill,       &keep,
@@ -36,7 +36,7 @@ struct Attention {
 
   // `operand(i)` gives the node's i-th.
   static Attention of(const Node& node, const auto& operand) {
-    Attention a{.causal = node.attrs[1] != 0, .spares_the_blind = node.attrs[2] != 0};
+    Attention a{.causal = node.attrs[1] != 0, .safe_softmax = node.attrs[2] != 0};
     for (int bit = 0, next = 0; T* each : a.operands()) {
       if ((node.attrs[0] >> bit++ & 1) != 0) *each = operand(next++);
     }

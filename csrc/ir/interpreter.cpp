@@ -270,8 +270,11 @@ class Run {
       case Op::CodedDot: coded_dot(node, out); break;
       case Op::Conv:
       case Op::ConvFilterGrad: convolve(node, out); break;
+      case Op::Softmax:
+      case Op::SoftmaxGrad:
       case Op::Attention:
-      case Op::AttentionGrad: internal_error("attention has to be spelled out for the interpreter");
+      case Op::AttentionGrad:
+        internal_error(name(node.op), " has to be spelled out for the interpreter");
       case Op::Extern:
       case Op::Result:
       case Op::Check: break;

@@ -55,6 +55,7 @@ enum : uint8_t {
   X(CodedDot, coded_dot, kProduct) \
   X(Conv, conv, kProduct) X(ConvFilterGrad, conv_filter_grad, kProduct) \
   X(Attention, attention, kProduct) X(AttentionGrad, attention_grad, kProduct) \
+  X(Softmax, softmax, 0) X(SoftmaxGrad, softmax_grad, 0) \
   X(Argsort, argsort, 0) X(Fft, fft, 0) \
   X(Extern, extern_call, 0) X(Result, result, 0) X(Check, check, 0)
 
@@ -95,6 +96,7 @@ constexpr bool is_comparison(Op op) { return has_trait(op, trait::kComparison); 
 constexpr bool is_view(Op op) { return has_trait(op, trait::kView); }
 constexpr bool is_product(Op op) { return has_trait(op, trait::kProduct); }
 constexpr bool is_attention(Op op) { return op == Op::Attention || op == Op::AttentionGrad; }
+constexpr bool is_softmax(Op op) { return op == Op::Softmax || op == Op::SoftmaxGrad; }
 
 // How Scatter combines when it only overwrites. It, Reduce and Scan also take Add, Mul, Min, Max.
 constexpr Op kReplace = Op::Select;

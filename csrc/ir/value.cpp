@@ -213,6 +213,14 @@ Value conv_filter_grad(Value x, Value grad, const Dims& kernel, const Sliding& s
                     joined(sliding.strides, sliding.dilations, sliding.before));
 }
 
+Value softmax(Value x, int64_t dim, bool safe) {
+  return derive(Op::Softmax, x.shape(), {x}, {dim, safe ? 1 : 0});
+}
+
+Value softmax_grad(Value grad, Value weights, int64_t dim) {
+  return derive(Op::SoftmaxGrad, grad.shape(), {grad, weights}, {dim});
+}
+
 Values attend(Attention<Value> a) {
   Values operands;
   int64_t present = 0;
@@ -222,7 +230,7 @@ Values attend(Attention<Value> a) {
   }
   const DType wide = widened(a.query.dtype());
   Dims shape = a.query.shape();
-  const Dims attrs{present, a.causal ? 1 : 0, a.spares_the_blind ? 1 : 0};
+  const Dims attrs{present, a.causal ? 1 : 0, a.safe_softmax ? 1 : 0};
   if (a.grad) {
     const Value call = add(a.query.graph(), Op::AttentionGrad, wide, shape, operands, attrs);
     return {result(call, 0, wide, shape), result(call, 1, wide, a.key.shape()),

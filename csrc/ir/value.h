@@ -98,6 +98,12 @@ Value reduce(Value x, Op combine, const Dims& dims);
 // Inclusive. attrs: combine, dim
 Value scan(Value x, Op combine, int64_t dim);
 
+// These two stay whole until attention has been recognized, and no back end sees them. A `safe`
+// softmax of nothing but -inf gives zeros, and not NaN. attrs: dim, safe
+Value softmax(Value x, int64_t dim, bool safe);
+// `weights` are the softmax's result. attrs: dim
+Value softmax_grad(Value grad, Value weights, int64_t dim);
+
 // These two are only made for a back end that is off the host. On it, ATen's libraries do better.
 // The I64 positions of the `count` least integers along the last dimension, in stable order.
 Value argsort(Value keys, int64_t count);

@@ -164,6 +164,11 @@ class Verifier {
       case Op::Scatter: indexed(operand(0), operand(1).shape, 2); break;
       case Op::Reduce:
       case Op::Scan: require(!is_half(node_.dtype), "no arithmetic in 16-bit floats"); break;
+      case Op::SoftmaxGrad:
+        require(operand(1).shape == node_.shape && operand(1).dtype == node_.dtype,
+                "operands agree");
+        [[fallthrough]];
+      case Op::Softmax: require(node_.dtype >= DType::F32, "takes wide floats"); break;
       case Op::Argsort:
         require(!is_float(operand(0).dtype) && node_.shape.back() <= operand(0).shape.back(),
                 "takes some of a row of integers");

@@ -92,7 +92,7 @@ class Attender {
 
     std::array<Expr, 3> results{allocate(a.query.dtype(), with_last(scores_, value_width_))};
     n = &for_each_query(Step::Last);
-    const int whole = a.spares_the_blind ? replaced(*n, n->load(total), 0, 1) : n->load(total);
+    const int whole = a.safe_softmax ? replaced(*n, n->load(total), 0, 1) : n->load(total);
     const int share = op(*n, Op::Div, number(*n, 1), whole);
     for (const int i : {1, 2}) {
       if (!wanted[i]) continue;

@@ -28,13 +28,13 @@ bool is_worth_bounding(const ir::Graph& graph, const ir::Node& node) {
 }
 
 // A weight of 0 still passes on a NaN or an infinity. These bounds on all products rule that out.
-Value is_tame(const ir::Attention<Value>& a) {
+Value has_finite_products(const ir::Attention<Value>& a) {
   const auto size = [](Value x) { return reshape(sum(square(widen(x)), all_dims(x)), {}); };
   const Value values = size(a.value);
   Value bound = size(a.query) * size(a.key) * (square(a.scale) + 1) + values;
   if (a.grad) bound = bound + size(a.grad) * values + size(a.along_output) + square(a.grad_scale);
-  const Value tame = bound < kInfinity;
-  return a.grad_fill ? tame & eq(a.grad_fill, 0) : tame;
+  const Value finite = bound < kInfinity;
+  return a.grad_fill ? finite & eq(a.grad_fill, 0) : finite;
 }
 
 ir::Values bounded(ir::Attention<Value> a) {
@@ -45,16 +45,18 @@ ir::Values bounded(ir::Attention<Value> a) {
   const Value position = iota(bias.graph(), keys).to(DType::I32);
   const Value first = reduce(where(is_seen, position, keys), Op::Min, {bias.rank() - 1});
   const Value end = reduce(where(is_seen, position + 1, 0), Op::Max, {bias.rank() - 1});
-  const Value tame = is_tame(a);
-  a.first = where(tame, first, 0);
-  a.end = where(tame, end, keys);
+  const Value finite = has_finite_products(a);
+  a.first = where(finite, first, 0);
+  a.end = where(finite, end, keys);
   return attend(a);
 }
 
 }  // namespace
 
 void bound_attention(ir::Graph& graph) {
-  const auto is_chosen = [&](const ir::Node& node) { return is_worth_bounding(graph, node); };
+  const auto is_chosen = [&](const ir::Node& node) {
+    return is_attention(node.op) && is_worth_bounding(graph, node);
+  };
   if (!replace_attention(graph, is_chosen, bounded)) return;
   // Layers share their mask, and a gradient its operands.
   merge_common_subexpressions(graph);

@@ -10,22 +10,23 @@ namespace lazuli::passes {
 
 // What a back end wants of attention.
 struct AttentionSupport {
-  bool has_region = false;
-  bool has_bf16_products = false;  // They are then faster than the region's, which are of fp32.
+  bool has_flash = false;          // A flash-attention kernel, which never stores the scores.
+  bool has_bf16_products = false;  // They are then faster than that kernel's, which are of fp32.
   // The scores of a tile that is spelled out. By default they stay in the second-level caches.
   int64_t tile_scores = 1 << 18;
 
   // An accelerator wants few large kernels, and tiles only bound its memory.
   static AttentionSupport off_host() { return {.tile_scores = 1 << 27}; }
-  [[nodiscard]] bool suits_region(int64_t queries, int64_t keys) const;
-  [[nodiscard]] bool suits_region(const ir::Node& query, const ir::Node& value) const;
+  [[nodiscard]] bool suits_flash(int64_t queries, int64_t keys) const;
+  [[nodiscard]] bool suits_flash(const ir::Node& query, const ir::Node& value) const;
 };
 
-// Writes attention that no region will run in other primitives, a tile of queries at a time. This
-// is what defines it.
+// Writes attention that does not suit the flash kernel in other primitives, a tile of queries at a
+// time, and so each softmax that cannot be part of any that does. This is what defines both.
 void spell_out_attention(ir::Graph& graph, const AttentionSupport& support);
 
-// Finds a product, a softmax and a product, with their gradients, and makes them attention.
+// Finds a matmul, a softmax and a matmul, with their gradients, and makes them attention. It spells
+// out every other softmax.
 void recognize_attention(ir::Graph& graph, const AttentionSupport& support);
 
 // Gives attention with a shared mask the range of keys that each query may see.

@@ -16,7 +16,7 @@ void optimize(ir::Graph& graph, const AttentionSupport& support,
   run("add_patches_in_place", add_patches_in_place);
   run("merge_common_subexpressions", merge_common_subexpressions);
   run("remove_dead_code", remove_dead_code);
-  if (!support.has_region) return;
+  if (!support.has_flash) return;
   run("recognize_attention", recognize_attention, support);
   run("bound_attention", bound_attention);
 }

@@ -23,7 +23,7 @@ using Chain = Small<Id>;
 struct Match {
   Id product = kNone;  // Of the queries and the keys.
   Chain scores;
-  bool spares_the_blind = false;
+  Id softmax = kNone;
   Chain weights;  // After the softmax.
   Id output = kNone;
 
@@ -42,17 +42,15 @@ class Matcher {
     for (const ir::Output& output : g.outputs) users_[output.value].push_back(kNone);
   }
 
-  std::optional<Match> from_peak(Id peak) {
-    m = {};
-    inside_ = {};
-    const Id scores = g[peak].operands[0];
-    const Id weights = softmax(scores, peak);
-    if (weights == kNone || !scores_back_from(scores)) return {};
+  std::optional<Match> around(Id weights) {
+    m = {.softmax = weights};
+    inside_ = {weights};
+    if (!scores_back_from(g[weights].operands[0])) return {};
     const Id kept = follow(weights, m.weights, [&](Id node, Id x) { return is_factor(node, x); });
     m.output = user_of(kept, [&](Id user) { return is_product(user) && side(user, 0) == kept; });
     if (m.output == kNone || !has_one_mask(m.weights)) return {};
     inside_.push_back(kept);
-    if (!is_closed() && !(gradient(weights, kept) && is_closed())) return {};
+    if (!is_closed() && !(gradient(kept) && is_closed())) return {};
     return m;
   }
 
@@ -118,16 +116,6 @@ class Matcher {
     return g[view].operands == g[x].operands && g[view].attrs == order;
   }
 
-  [[nodiscard]] bool is_last_reduced(Id id, Op combine) const {
-    const Node& node = g[id];
-    return node.op == Op::Reduce && static_cast<Op>(node.attrs[0]) == combine &&
-           node.shape == ir::with_size(g[node.operands[0]].shape, node.rank() - 1, 1);
-  }
-
-  [[nodiscard]] bool is_constant(Id id, double value) const {
-    return g[id].op == Op::Constant && ir::to_double(g[id].attrs[0]) == value;
-  }
-
   // The users of a value and of its views, which are not users themselves.
   void collect_users(Id id, Small<Id>& found) const {
     for (const Id user : users_[id]) {
@@ -144,43 +132,6 @@ class Matcher {
     if (id != kNone) collect_users(id, found);
     const auto* user = std::ranges::find_if(found, [&](Id u) { return u != kNone && is_it(u); });
     return user != found.end() ? *user : kNone;
-  }
-
-  // The user `op(a, b)`, which then belongs to the match. If `b` is kNone, there is no second.
-  Id take(Op op, Id a, Id b = kNone) {
-    const Id found = user_of(a, [&](Id user) {
-      if (g[user].op != op) return false;
-      if (b == kNone) return side(user, 0) == a;
-      return (side(user, 0) == a && side(user, 1) == b) ||
-             (op == Op::Mul && side(user, 0) == b && side(user, 1) == a);
-    });
-    if (found != kNone) inside_.push_back(found);
-    return found;
-  }
-
-  // Returns the weights, as the lowerings of `_softmax` and `_safe_softmax` make them.
-  Id softmax(Id scores, Id peak) {
-    if (!is_last_reduced(peak, Op::Max)) return kNone;
-    inside_.push_back(peak);
-    const Id grown = take(Op::Exp, take(Op::Sub, plain(scores), peak));
-    const Id total = take(Op::Reduce, grown);
-    const Id share = user_of(total, [&](Id user) {
-      return g[user].op == Op::Div && is_constant(g[user].operands[0], 1);
-    });
-    if (share == kNone || !is_last_reduced(total, Op::Add)) return kNone;
-    inside_.push_back(share);
-    const Id weights = take(Op::Mul, grown, share);
-    const Id blind = user_of(peak, [&](Id user) {
-      return g[user].op == Op::Eq && is_constant(g[user].operands[1], -ir::kInfinity);
-    });
-    const Id safe = user_of(blind, [&](Id user) {
-      return g[user].op == Op::Select && is_constant(g[user].operands[1], 0) &&
-             g[user].operands[2] == weights;
-    });
-    if (safe == kNone) return weights;
-    m.spares_the_blind = true;
-    inside_.append({blind, safe});
-    return safe;
   }
 
   // Scaling comes first, and at most one selection.
@@ -248,16 +199,15 @@ class Matcher {
 
   [[nodiscard]] bool has_one_mask(const Chain& chain) const { return masks_in(chain).size() <= 1; }
 
-  bool gradient(Id weights, Id kept) {
+  bool gradient(Id kept) {
     const auto& [query, key] = std::pair(g[m.product].operands[0], g[m.product].operands[1]);
     const Id value = g[m.output].operands[1];
     // The gradient of the weights: one product, some factors, and then the softmax's own.
-    const Id terms = user_of(weights, [&](Id user) {
-      return g[user].op == Op::Mul &&
-             user_of(user, [&](Id sum) { return is_last_reduced(sum, Op::Add); }) != kNone;
+    Id x = user_of(m.softmax, [&](Id user) {
+      return g[user].op == Op::SoftmaxGrad && side(user, 1) == m.softmax;
     });
-    if (terms == kNone || (side(terms, 0) != weights && side(terms, 1) != weights)) return false;
-    const Id grads = side(terms, side(terms, 0) == weights ? 1 : 0);
+    if (x == kNone) return false;
+    const Id grads = side(x, 0);
     Id product = grads;
     while (g[product].op == Op::Mul || g[product].op == Op::Div) product = side(product, 0);
     if (!is_product(product) || !is_transposed(g[product].operands[1], value) ||
@@ -267,10 +217,7 @@ class Matcher {
       return false;
     }
     m.grad = g[product].operands[0];
-    inside_.append({product, terms});
-    const Id along = take(Op::Reduce, terms);
-    Id x = take(Op::Mul, take(Op::Sub, grads, along), weights);
-    if (x == kNone) return false;
+    inside_.append({product, x});
 
     const auto is_select = [&](Id node) { return g[node].op == Op::Select; };
     if (const auto* select = std::ranges::find_if(m.scores, is_select); select != m.scores.end()) {
@@ -408,7 +355,7 @@ class Replacement {
     a.key = transposed(batched(moved[g[m.product].operands[1]], 0));
     a.value = batched(moved[g[m.output].operands[1]], 0);
     a.scale = like(a.query, 1);
-    a.spares_the_blind = m.spares_the_blind;
+    a.safe_softmax = g[m.softmax].attrs[1] != 0;
     for (const Id id : m.scores) {
       const Node& node = g[id];
       const Value other = for_scores(moved[matcher_.other_of(id)], id);
@@ -460,32 +407,25 @@ class Replacement {
 }  // namespace
 
 void recognize_attention(ir::Graph& graph, const AttentionSupport& support) {
-  std::optional<Matcher> matcher;
+  if (std::ranges::none_of(graph.nodes, ir::is_softmax, &Node::op)) return;
+  Matcher matcher(graph);
   std::map<Id, std::shared_ptr<Replacement>> replacements;
   for (Id id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (node.op != Op::Reduce || static_cast<Op>(node.attrs[0]) != Op::Max || node.rank() < 2 ||
-        node.shape.back() != 1) {
+    if (graph[id].op != Op::Softmax) continue;
+    const std::optional<Match> match = matcher.around(id);
+    if (!match || !support.suits_flash(graph[graph[match->product].operands[0]],
+                                       graph[graph[match->output].operands[1]])) {
       continue;
     }
-    // Most graphs need no lists of users.
-    const Dims& scores = graph[node.operands[0]].shape;
-    if (!support.suits_region(scores.end()[-2], scores.back())) continue;
-    if (!matcher) matcher.emplace(graph);
-    const std::optional<Match> match = matcher->from_peak(id);
-    if (!match || !support.suits_region(graph[graph[match->product].operands[0]],
-                                        graph[graph[match->output].operands[1]])) {
-      continue;
-    }
-    const auto replacement = std::make_shared<Replacement>(graph, *matcher, *match);
+    const auto replacement = std::make_shared<Replacement>(graph, matcher, *match);
     replacements[match->output] = replacement;
     for (const Id grad : match->grads) {
       if (grad != kNone) replacements[grad] = replacement;
     }
   }
-  if (replacements.empty()) return;
   Rebuilder moved(graph);
   moved.run([&](Id id) {
+    if (is_softmax(graph[id].op)) return spelled_out_softmax(graph[id], moved);
     const auto found = replacements.find(id);
     return found != replacements.end() ? found->second->make(id, moved) : Value();
   });

@@ -54,16 +54,23 @@ class Rebuilder {
   std::vector<ir::Id> moved_;
 };
 
-// Replaces the results of each attention that `is_chosen(node)` by `make(its operands)`.
+// spell_out_attention.cpp: a softmax, or its gradient, in other primitives.
+ir::Value spelled_out_softmax(const ir::Node& node, Rebuilder& moved);
+
+// Replaces the results of each attention that `is_chosen(node)` by `make(its operands)`, and spells
+// out each softmax that is chosen.
 template <class Choose, class Make>
 bool replace_attention(ir::Graph& graph, Choose is_chosen, Make make) {
-  const auto is_replaced = [&](const ir::Node& n) { return is_attention(n.op) && is_chosen(n); };
+  const auto is_replaced = [&](const ir::Node& n) {
+    return (is_attention(n.op) || is_softmax(n.op)) && is_chosen(n);
+  };
   if (std::ranges::none_of(graph.nodes, is_replaced)) return false;
   Rebuilder moved(graph);
   std::map<ir::Id, ir::Values> results;
   moved.run([&](ir::Id id) {
     const ir::Node& node = graph[id];
     if (is_replaced(node)) {
+      if (is_softmax(node.op)) return spelled_out_softmax(node, moved);
       const auto operand = [&](int i) { return moved[node.operands[i]]; };
       return (results[id] = make(ir::Attention<ir::Value>::of(node, operand)))[0];
     }

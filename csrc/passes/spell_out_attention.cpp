@@ -1,4 +1,4 @@
-// Attention and its gradient in other primitives, a tile of queries at a time.
+// Softmax, attention and their gradients in other primitives. Attention goes by tiles of queries.
 #include "ir/arithmetic.h"
 #include "ir/shaping.h"
 #include "passes/passes.h"
@@ -107,7 +107,7 @@ class Tiles {
     peak = where(eq(peak, -kInfinity), 0, peak);
     const Value weights = exp(x - peak);
     Value total = sum(weights, {keys_});
-    if (a.spares_the_blind) total = where(eq(total, 0), 1, total);
+    if (a.safe_softmax) total = where(eq(total, 0), 1, total);
     const Value share = 1 / total;
     return {(times(kept(weights, box), a.value, box) * share).to(a.value.dtype()), peak, total};
   }
@@ -138,27 +138,45 @@ class Tiles {
 
 }  // namespace
 
-// The region's vectors run along the queries. Few keys do not repay turning those and the output.
-bool AttentionSupport::suits_region(int64_t queries, int64_t keys) const {
+// The flash kernel's vectors run along the queries. Few keys do not repay turning those and the
+// output.
+bool AttentionSupport::suits_flash(int64_t queries, int64_t keys) const {
   constexpr int64_t kFewestQueries = 32;
   constexpr int64_t kFewestKeys = 128;
-  return has_region && queries >= kFewestQueries && keys >= kFewestKeys &&
+  return has_flash && queries >= kFewestQueries && keys >= kFewestKeys &&
          std::max(queries, keys) <= INT32_MAX;
 }
 
-bool AttentionSupport::suits_region(const ir::Node& query, const ir::Node& value) const {
+bool AttentionSupport::suits_flash(const ir::Node& query, const ir::Node& value) const {
   // It keeps a block's features in cache.
   constexpr int64_t kMostFeatures = 512;
-  return suits_region(query.shape.end()[-2], value.shape.end()[-2]) &&
+  return suits_flash(query.shape.end()[-2], value.shape.end()[-2]) &&
          !(has_bf16_products && query.dtype == DType::BF16) && query.numel() > 0 &&
          value.numel() > 0 && std::max(query.shape.back(), value.shape.back()) <= kMostFeatures;
+}
+
+Value spelled_out_softmax(const ir::Node& node, Rebuilder& moved) {
+  const Value x = moved[node.operands[0]];
+  const Dims dim{node.attrs[0]};
+  if (node.op == ir::Op::SoftmaxGrad) {
+    const Value weights = moved[node.operands[1]];
+    return (x - sum(x * weights, dim)) * weights;
+  }
+  const Value peak = reduce(x, ir::Op::Max, dim);
+  const Value grown = exp(x - peak);
+  const Value weights = grown * (1 / sum(grown, dim));
+  return node.attrs[1] != 0 ? where(eq(peak, -kInfinity), 0, weights) : weights;
 }
 
 void spell_out_attention(ir::Graph& graph, const AttentionSupport& support) {
   replace_attention(
       graph,
       [&](const ir::Node& node) {
-        return !support.suits_region(graph[node.operands[0]], graph[node.operands[2]]);
+        if (is_softmax(node.op)) {
+          return node.rank() < 2 || node.attrs[0] != node.rank() - 1 ||
+                 !support.suits_flash(node.shape.end()[-2], node.shape.back());
+        }
+        return !support.suits_flash(graph[node.operands[0]], graph[node.operands[2]]);
       },
       [&](const ir::Attention<Value>& a) { return Tiles(a, support.tile_scores).whole(); });
 }

@@ -26,7 +26,7 @@ class LoopEmitter {
 
   void run() {
     analyze();
-    find_parking();
+    find_spill();
     narrow_vectors_ = vectors_that_fill_a_register();
     vectors_at_once_ = std::max(narrow_vectors_, is_latency_bound() ? 2 : 1);
     Scope scope = read_arguments();
@@ -97,28 +97,27 @@ class LoopEmitter {
 
   // A math function that the last two passes both need, as in a softmax, waits in the result's
   // memory. That may be an operand's too, so the last pass must read nothing else.
-  void find_parking() {
+  void find_spill() {
     if (passes_ < 2) return;
     const Pass before = plan_pass(passes_ - 2);
     const Pass last = plan_pass(passes_ - 1);
     for (int i = 0; i < length(code_); ++i) {
       const Instr& instr = code_[i];
       if (instr.kind == Instr::Scalar && is_math(instr.op) && before.runs[i] && last.runs[i])
-        parking_.value = i;
+        spill_.value = i;
     }
-    if (parking_.value < 0) return;
+    if (spill_.value < 0) return;
     for (const Instr& instr : code_) {
       const bool is_everywhere =
           instr.kind == Instr::Store && instr.op == ir::kReplace && instr.operands[1] < 0 &&
           std::popcount(axes_of_access(instr) & ~kOuterAxes) == kernel_.axes - 2;
-      if (is_everywhere && instr.dtype == code_[parking_.value].dtype)
-        parking_.access = instr.access;
+      if (is_everywhere && instr.dtype == code_[spill_.value].dtype) spill_.access = instr.access;
     }
     const Pass rest = plan_pass(passes_ - 1);
     for (int i = 0; i < length(code_); ++i) {
-      if (rest.runs[i] && code_[i].kind == Instr::Load) parking_.access = -1;
+      if (rest.runs[i] && code_[i].kind == Instr::Load) spill_.access = -1;
     }
-    if (parking_.access < 0) parking_ = {};
+    if (spill_.access < 0) spill_ = {};
   }
 
   [[nodiscard]] bool goes_lane_by_lane(const Instr& instr) const {
@@ -282,7 +281,7 @@ class LoopEmitter {
         pass.runs[i] = true;
       }
       if (instr.kind == Instr::Store && is_inner(i) && number == passes_ - 1) pass.runs[i] = true;
-      if (i == parking_.value && number == passes_ - 1) continue;
+      if (i == spill_.value && number == passes_ - 1) continue;
       for (const int operand : instr.operands) {
         if (pass.runs[i] && operand >= 0 && is_inner(operand)) pass.runs[operand] = true;
       }
@@ -380,18 +379,18 @@ class LoopEmitter {
         Value* total = combine(instr, totals[k], scope.values[instr.operands[0]]);
         totals[k] = masks_totals ? e.CreateSelect(scope.mask, total, totals[k]) : total;
         scope.values[i] = totals[k++];
-      } else if (i == parking_.value && pass.number == passes_ - 1) {
-        scope.values[i] = emit({Instr::Load, ir::kReplace, instr.dtype, parking_.access}, scope);
+      } else if (i == spill_.value && pass.number == passes_ - 1) {
+        scope.values[i] = emit({Instr::Load, ir::kReplace, instr.dtype, spill_.access}, scope);
       } else {
         scope.values[i] = emit(instr, scope);
       }
     }
-    if (parking_.value >= 0 && pass.number == passes_ - 2) {
+    if (spill_.value >= 0 && pass.number == passes_ - 2) {
       emit({Instr::Store,
             ir::kReplace,
-            code_[parking_.value].dtype,
-            parking_.access,
-            {parking_.value, -1, -1}},
+            code_[spill_.value].dtype,
+            spill_.access,
+            {spill_.value, -1, -1}},
            scope);
     }
     return totals;
@@ -523,7 +522,7 @@ class LoopEmitter {
   int vectors_at_once_ = 1;
   struct {
     int value = -1, access = -1;
-  } parking_;
+  } spill_;
   std::vector<uint64_t> axes_;  // For each instruction, the axes it varies along.
   std::vector<int> ready_;      // For each instruction, how many passes must be over.
   int passes_ = 0;

@@ -30,7 +30,7 @@ ir::Attention<Value> attention_operands(Call& c) {
     a.bias = by_group(c, reshape(mask, joined(Dims(4 - mask.rank(), 1), mask.shape()))).to(type);
   }
   a.causal = c.flag("is_causal");
-  a.spares_the_blind = true;
+  a.safe_softmax = true;
   return a;
 }
 

@@ -48,21 +48,16 @@ void add_softmax(Registry& r) {
       return build(c, x, {c.dim("dim", x.rank())});
     });
   };
-  over_dim("_softmax", "self", [](Call&, Value x, const Dims& dim) {
-    const Value weights = exp(x - reduce(x, Op::Max, dim));
-    return weights * (1 / sum(weights, dim));
-  });
-  over_dim("_safe_softmax", "self", [](Call&, Value x, const Dims& dim) {
-    const Value peak = reduce(x, Op::Max, dim);
-    const Value weights = exp(x - peak);
-    return where(eq(peak, -kInfinity), 0, weights * (1 / sum(weights, dim)));
-  });
+  over_dim("_softmax", "self",
+           [](Call&, Value x, const Dims& dim) { return softmax(x, dim[0], false); });
+  over_dim("_safe_softmax", "self",
+           [](Call&, Value x, const Dims& dim) { return softmax(x, dim[0], true); });
   over_dim("_log_softmax", "self", [](Call&, Value x, const Dims& dim) {
     const Value shifted = x - reduce(x, Op::Max, dim);
     return shifted - log(sum(exp(shifted), dim));
   });
   over_dim("_softmax_backward_data", "grad_output", [](Call& c, Value grad, const Dims& dim) {
-    return (grad - sum(grad * c["output"], dim)) * c["output"];
+    return softmax_grad(grad, at_least_1d(c["output"]), dim[0]);
   });
   over_dim("_log_softmax_backward_data", "grad_output", [](Call& c, Value grad, const Dims& dim) {
     const Value total = sum(grad, dim);
