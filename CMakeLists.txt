@@ -61,10 +61,10 @@ add_custom_target(layers ${CMAKE_COMMAND} -DROOT=${CMAKE_SOURCE_DIR}/csrc -P
 
 # The runtime of packages needs no library but those of C and C++. scripts/build_runtime.sh builds
 # the same files alone.
-sources(runtime_sources plan rt package)
+sources(runtime_sources plan executor package)
 list(APPEND runtime_sources csrc/base/memory.cpp csrc/observe/metrics.cpp)
 list(TRANSFORM runtime_sources REPLACE "^csrc" ${CMAKE_SOURCE_DIR}/csrc)
-list(FILTER runtime_sources EXCLUDE REGEX "/(rt/openmp|plan/print|plan/verify|package/api).cpp$")
+list(FILTER runtime_sources EXCLUDE REGEX "/(executor/openmp|plan/print|plan/verify|package/api).cpp$")
 add_library(lazuli_rt STATIC ${runtime_sources})
 add_dependencies(lazuli_rt layers)
 target_include_directories(lazuli_rt PUBLIC csrc csrc/package/install/include)
@@ -85,7 +85,7 @@ file(CONFIGURE OUTPUT _installed.py CONTENT "")
 install(FILES ${CMAKE_BINARY_DIR}/_installed.py DESTINATION lazuli_runtime)
 
 # The compiler adds LLVM, and PyTorch's threads.
-sources(compiler_sources base observe ir passes loops plan rt cpu packager stablehlo xla)
+sources(compiler_sources base observe ir passes loops plan executor cpu packager stablehlo xla)
 list(REMOVE_ITEM compiler_sources ${runtime_sources})
 add_library(lazuli_compiler STATIC ${compiler_sources})
 target_link_libraries(lazuli_compiler PUBLIC lazuli_rt lazuli_llvm OpenMP::OpenMP_CXX)

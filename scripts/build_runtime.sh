@@ -9,8 +9,8 @@ trap 'rm -rf "$objects"' EXIT
 cd "$(dirname "$0")/../csrc"
 compile="${CXX:-c++} -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -pthread ${CXXFLAGS:--s}"
 
-for source in base/memory.cpp observe/metrics.cpp rt/*.cpp package/*.cpp; do
-  [ "$source" = rt/openmp.cpp ] ||
+for source in base/memory.cpp observe/metrics.cpp plan/split.cpp executor/*.cpp package/*.cpp; do
+  [ "$source" = executor/openmp.cpp ] ||
     $compile -I. -Ipackage/install/include -c "$source" -o "$objects/$(echo "$source" | tr / _).o"
 done
 $compile -shared -Wl,-soname,liblazuli.so,--gc-sections,--version-script=package/exports.map \

@@ -34,7 +34,7 @@ LAZULI_FORGED_PACKAGES=30000 setarch -R "$folder/lazuli_tests" --gtest_brief=1
 export ASAN_OPTIONS=$ASAN_OPTIONS:detect_leaks=0
 run_python -m support.fuzzer --count 1000
 
-# Nor is OpenMP: rt/team.cpp shows the sanitizer how its threads start and end.
+# Nor is OpenMP: executor/openmp.cpp shows the sanitizer how its threads start and end.
 export TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 OMP_NUM_THREADS=3
 build tsan thread
 setarch -R "$folder/lazuli_tests" --gtest_brief=1 --gtest_filter='Threads.*'

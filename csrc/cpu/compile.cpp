@@ -2,15 +2,14 @@
 #include "cpu/compile.h"
 
 #include <iostream>
-#include <set>
 
 #include "base/error.h"
 #include "base/settings.h"
 #include "cpu/jit/host.h"
 #include "cpu/jit/kernel_cache.h"
 #include "cpu/jit/machine.h"
-#include "cpu/packed_weight.h"
 #include "cpu/select/select.h"
+#include "cpu/weights.h"
 #include "observe/metrics.h"
 
 namespace lazuli::cpu {
@@ -24,51 +23,58 @@ class CpuExecutable final : public ir::Executable {
         kernels_(load_kernels(selection.kernels, target)),
         externs_(graph.externs),
         is_weight_(graph.num_inputs),
-        replacement_(graph.num_inputs) {
-    described_.reserve(plan_.launches.size());
-    for (int i = 0; i < length(plan_.launches); ++i) {
+        replacement_(graph.num_inputs),
+        streamed_(std::move(selection.streamed)) {
+    described_.reserve(plan_.names.size());
+    for (int i = 0; i < length(plan_.names); ++i) {
       Selection::Note& note = selection.notes[i];
       described_.push_back(
-          {std::move(plan_.launches[i].name), std::move(note.origins), note.flops, note.bytes});
+          {std::move(plan_.names[i]), std::move(note.origins), note.flops, note.bytes});
     }
+    plan::for_each_node(plan_.body, [&](const plan::Node& /*node*/) { ++nodes_; });
     for (const plan::Weight& weight : plan_.weights) {
       is_weight_[weight.place.index] = true;
       if (weight.replaces_input && weight.source_end > Residence::kMostBytesKept)
         replacement_[weight.place.index] = &weight;
     }
-    for (const plan::Launch& launch : plan_.launches) {
-      const auto* product = std::get_if<plan::Product>(&launch.work);
-      if (product != nullptr && (product->few_rows || product->chunked) &&
-          product->b.base == plan::Place::Input && !is_weight_[product->b.index]) {
-        streamed_.insert(product->b.index);
-      }
-    }
   }
 
   [[nodiscard]] bool run(const ir::Invocation& invocation) const override {
-    std::vector<rt::Input> inputs(invocation.inputs.size());
-    for (int i = 0; i < length(inputs); ++i) inputs[i] = input_for(i, invocation.inputs[i]);
+    std::vector<char*> inputs(invocation.inputs.size());
+    std::vector<std::shared_ptr<char>> kept(plan_.weights.size());
+    for (int i = 0; i < length(inputs); ++i) inputs[i] = address_of(i, invocation.inputs[i], kept);
     for (const int input : streamed_) {
-      if (inputs[input].derived != nullptr) inputs[input].derived->note_plain_read();
+      if (Derived* derived = invocation.inputs[input].derived) derived->note_plain_read();
     }
-    rt::Arguments arguments{rt::openmp_crew(), inputs, invocation.outputs, invocation.params,
-                            invocation.threads};
+    executor::Arguments arguments{executor::openmp_crew(), inputs, invocation.outputs,
+                                  invocation.params, invocation.threads};
+    std::vector<char*> weights(kept.size());
+    for (int i = 0; i < length(kept); ++i) {
+      const plan::Weight& weight = plan_.weights[i];
+      const ir::InputBuffer& input = invocation.inputs[weight.place.index];
+      if (!kept[i] && input.derived != nullptr) {
+        kept[i] = kept_panels(weight, *input.derived, input.offset,
+                              plan_.arena_bytes + plan_.scratch_bytes * invocation.threads,
+                              kernels_.code, arguments);
+        // Its plain form goes before the next is packed.
+        if (kept[i] && may_take_over(weight.place.index) && input.is_unshared) {
+          input.residence->remote = std::make_shared<PackedWeight>(weight, kept[i]);
+          input.residence->leave_host();
+        }
+      }
+      weights[i] = kept[i].get();
+    }
+    arguments.weights = weights;
     arguments.call = [&](int number, std::span<char* const> operands,
                          std::span<char* const> results) {
       return externs_[number]->run(operands, results, invocation.params);
-    };
-    arguments.on_kept = [&](const plan::Weight& weight, const std::shared_ptr<char>& panels) {
-      const ir::InputBuffer& input = invocation.inputs[weight.place.index];
-      if (!may_take_over(weight.place.index) || !input.is_unshared) return;
-      input.residence->remote = std::make_shared<PackedWeight>(weight, panels);
-      input.residence->leave_host();
     };
     if (invocation.around_kernel) {
       arguments.around = [&](int launch, const std::function<void()>& run) {
         invocation.around_kernel(launch, run);
       };
     }
-    return rt::run(plan_, kernels_.code, arguments);
+    return executor::run(plan_, kernels_.code, arguments);
   }
 
   [[nodiscard]] bool may_take_over(int input) const override {
@@ -82,19 +88,21 @@ class CpuExecutable final : public ir::Executable {
   [[nodiscard]] std::span<const ir::Kernel> kernels() const override { return described_; }
 
   [[nodiscard]] size_t bytes() const override {
-    // A launch's lists take about half as much again as its struct.
-    return kernels_.bytes + plan_.launches.size() * sizeof(plan::Launch) * 3 / 2;
+    // A node's lists take about half as much again as its struct.
+    return kernels_.bytes + nodes_ * sizeof(plan::Node) * 3 / 2;
   }
 
  private:
-  [[nodiscard]] rt::Input input_for(int number, const ir::InputBuffer& buffer) const {
-    if (buffer.residence == nullptr || !may_take_over(number))
-      return {buffer.data, buffer.derived, buffer.offset};
+  // Null if only its packed form exists, which then goes into `kept`.
+  char* address_of(int number, const ir::InputBuffer& buffer,
+                   std::span<std::shared_ptr<char>> kept) const {
+    if (buffer.residence == nullptr || !may_take_over(number)) return buffer.data;
     const auto* held = dynamic_cast<const PackedWeight*>(buffer.residence->remote.get());
-    if (held != nullptr && !buffer.residence->on_host &&
-        held->weight.recipe == replacement_[number]->recipe)
-      return {.packed = held->panels};
-    return {buffer.reclaim(), buffer.derived};
+    if (held == nullptr || buffer.residence->on_host ||
+        held->weight.recipe != replacement_[number]->recipe)
+      return buffer.reclaim();
+    kept[replacement_[number] - plan_.weights.data()] = held->panels;
+    return nullptr;
   }
 
   plan::Plan plan_;
@@ -102,15 +110,17 @@ class CpuExecutable final : public ir::Executable {
   std::vector<std::shared_ptr<const ir::ExternCall>> externs_;
   std::vector<bool> is_weight_;
   std::vector<const plan::Weight*> replacement_;  // For each input, or null.
-  std::set<int> streamed_;  // The inputs that products read only where they lie.
+  std::set<int> streamed_;
   std::vector<ir::Kernel> described_;
+  size_t nodes_ = 0;
 };
 
 Target target_for(const CompileOptions& options) {
   Target target = host(options.vector_bits);
   target.threads = options.threads;
+  target.allows_winograd = options.winograd;
   if (assumed_cache_bytes > 0) target.l2_bytes = assumed_cache_bytes;
-  target.vector_math = rt::has_vector_math(target.vector_bytes);
+  target.vector_math = executor::has_vector_math(target.vector_bytes);
   return target;
 }
 
@@ -119,8 +129,8 @@ struct Planned {
   Selection selection;
 };
 
-Planned make_plan(const ir::Graph& graph, const Target& target, bool winograd) {
-  Planned planned{make_program(graph, target, CheapestAlgorithms(target, winograd)), {}};
+Planned make_plan(const ir::Graph& graph, const Target& target) {
+  Planned planned{make_program(graph, target), {}};
   verify(planned.program);
   planned.selection = select(graph, planned.program, target);
   verify(planned.selection.plan);
@@ -136,7 +146,7 @@ bool has_bf16_products(const CompileOptions& options) {
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options) {
   static auto& fused_inplace = metrics::counter("fused_inplace");
   const Target target = target_for(options);
-  Planned planned = make_plan(graph, target, options.winograd);
+  Planned planned = make_plan(graph, target);
   fused_inplace += planned.program.fused_in_place;
   if (settings::debug.number() >= 4) std::cerr << to_text(planned.program);
   if (settings::debug.number() >= 3) std::cerr << to_text(planned.selection.plan);
@@ -145,8 +155,10 @@ std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOpt
 
 std::string listing(const ir::Graph& graph, const CompileOptions& options, const std::string& form,
                     bool example) {
-  const Target target = example ? Target{.vector_bytes = 32, .threads = 2} : target_for(options);
-  const auto [program, selection] = make_plan(graph, target, options.winograd);
+  const Target target =
+      example ? Target{.vector_bytes = 32, .threads = 2, .allows_winograd = options.winograd}
+              : target_for(options);
+  const auto [program, selection] = make_plan(graph, target);
   if (form == "loops") return to_text(program);
   if (form == "plan") return to_text(selection.plan);
   LAZULI_ASSERT(!example && (form == "llvm" || form == "assembly"));
@@ -154,7 +166,7 @@ std::string listing(const ir::Graph& graph, const CompileOptions& options, const
   std::string text;
   for (int launch = 0, kernel = 0; launch < length(selection.notes); ++launch) {
     for (; kernel < selection.notes[launch].kernels; ++kernel) {
-      text += (assembly ? "# " : "; ") + selection.plan.launches[launch].name + "\n";
+      text += (assembly ? "# " : "; ") + selection.plan.names[launch] + "\n";
       text += compile_kernel(selection.kernels.entries()[kernel].spec, target,
                              assembly ? Form::Assembly : Form::LlvmIr);
     }

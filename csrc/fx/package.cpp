@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "ir/repeat.h"
 #include "lower/lower.h"
 #include "passes/passes.h"
 #include "runtime/compile.h"
@@ -37,7 +38,7 @@ void refuse_calls(const ir::Graph& graph, const trace::Trace& trace) {
   std::vector<std::string> lines;
   std::set<std::pair<const trace::Operator*, const Source*>> seen;
   for (const ir::Node& node : graph.nodes) {
-    if (node.op != ir::Op::Extern) continue;
+    if (node.op != ir::Op::Extern || ir::Repeat::of(graph, node) != nullptr) continue;
     const trace::Trace::Node& call = trace.nodes[node.origin];
     if (!seen.emplace(call.signature->op, call.source).second) continue;
     lines.push_back(str(call.signature->text(), call.source ? " at " + call.source->line : "",

@@ -240,7 +240,7 @@ Expr scatter(Builder& b, Expr base, Expr updates, std::span<Expr> indices, DimsR
   updates.reorder_axes(stride_order(access.strides));
   updates.coalesce();
   scatter_whole_rows(updates, b.target);
-  b.emit({.sealed = true, .nest = std::move(updates)});
+  b.emit({.ordered = true, .nest = std::move(updates)});
   return result;
 }
 

@@ -1,17 +1,34 @@
-// Attention and its gradient as regions. Their rows are the queries, and their columns the keys.
+// Flash attention and its gradient: a parallel For over heads and blocks of queries, whose tasks go
+// through blocks of keys with an online softmax, and keep the scores in scratch memory.
 //
 // Vectors run along the queries. So keys and values are left operands, which need no packing; a
-// block's weights lie as the next product wants them; and the softmax never adds across lanes.
+// block's weights lie as the next GEMM wants them; and the softmax never adds across lanes.
 #include <cmath>
 #include <utility>
 
+#include "base/text.h"
 #include "ir/attention.h"
+#include "ir/shaping.h"
 #include "loops/builder.h"
+#include "plan/split.h"
 
 namespace lazuli::loops {
 namespace {
 
-using Step = Region::Step;
+// The nests all have the same axes: the batches, the queries, the keys and the features. One that a
+// step lacks has extent 1. The last three have a GEMM's roles, which in a loop mean its rows, its
+// vectors and its reduction.
+struct Step {
+  enum When : uint8_t {
+    First,       // for a block of queries, before its keys
+    Each,        // for each block of keys
+    OnDiagonal,  // the same, but only for keys after the block's first query
+    Last,
+  };
+  When when;
+  Nest nest;
+  Small<Access, 2> factors;  // Of a GEMM, whose sums `nest` reads from kAccumulator.
+};
 
 // The axes after the batches.
 enum Own : uint8_t { kQueries, kKeys, kFeatures };
@@ -29,36 +46,35 @@ class Attender {
         value_width_(a.value.shape.back()),
         scores_(a.query.shape) {
     scores_.back() = a.key.shape[batch_dims_];
-    r.name = is_given(a.grad) ? "attention gradient" : "attention";
-    r.rows = scores_[batch_dims_ + 1];
-    r.columns = scores_.back();
-    r.triangular = a.causal;
-    r.dealing = batch_dims_;
-    choose_blocks();
+    queries_ = scores_[batch_dims_ + 1];
+    keys_ = scores_.back();
+    batches_.assign(scores_.begin(), scores_.end() - 2);
+    block_ = attention_blocks(lazuli::product(batches_), queries_, keys_, width_ + value_width_,
+                              dtype_, is_given(a.grad), b.target);
+    batches_.insert(batches_.begin() + batch_dims_, ceil_div(queries_, block_.queries));
     for (Expr* e : {&a.scale, &a.bias, &a.hidden, &a.fill, &a.keep, &a.grad_scale, &a.grad_fill})
       prepare(*e, scores_);
     for (Expr* e : {&a.bias, &a.hidden, &a.fill, &a.keep}) gather_scattered(*e);
     for (Expr* e : {&a.first, &a.end, &a.peak, &a.share, &a.along_output})
-      prepare(*e, with_last(scores_, 1));
+      prepare(*e, ir::with_size(scores_, batch_dims_ + 2, 1));
     for (Expr* e : {&a.query, &a.grad}) prepare(*e, e->shape);
-    for (Expr* e : {&a.key, &a.value}) lay_out_for_products(*e);
+    for (Expr* e : {&a.key, &a.value}) lay_out_for_gemms(*e);
     for (Expr* e : {&a.first, &a.end}) {
       if (!is_given(*e)) continue;
       b.realize(*e);
-      r.bounds.push_back(spread(*e, kQueries, kKeys).accesses[0]);
+      bounds_.accesses.push_back(spread(*e, kQueries, kKeys).accesses[0]);
     }
   }
 
   std::array<Expr, 3> forward(std::array<bool, 3> wanted) {
-    r.independent = length(r.batches);
     const Access query = block_of(kFeatures, width_);
     const Access sums = block_of(kFeatures, value_width_);
     const Access scale = row();
     const Access peak = row();
     const Access total = row();
     const Access fading = row();
-    r.zeroed_bytes = r.scratch_bytes;
-    const Access scores = block_of(kKeys, r.column_block);
+    zeroed_bytes_ = scratch_bytes_;
+    const Access scores = block_of(kKeys, block_.keys);
 
     copy_rows(a.query, query);
     Nest* n = &for_each_query(Step::First);
@@ -90,13 +106,15 @@ class Attender {
     n = &multiply({kFeatures, kQueries, kKeys}, value_width_, of_keys(a.value), scores);
     n->store(sums, n->scalar(Op::Fma, dtype_, n->load(sums), n->load(fading), n->load(product())));
 
-    std::array<Expr, 3> results{allocate(a.query.dtype(), with_last(scores_, value_width_))};
+    std::array<Expr, 3> results{
+        allocate(a.query.dtype(), ir::with_size(scores_, batch_dims_ + 2, value_width_))};
     n = &for_each_query(Step::Last);
     const int whole = a.safe_softmax ? replaced(*n, n->load(total), 0, 1) : n->load(total);
     const int share = op(*n, Op::Div, number(*n, 1), whole);
     for (const int i : {1, 2}) {
       if (!wanted[i]) continue;
-      results[i] = b.allocate(dtype_, with_last(scores_, 1), range(0, length(scores_)));
+      results[i] =
+          b.allocate(dtype_, ir::with_size(scores_, batch_dims_ + 2, 1), range(0, length(scores_)));
       n->store(of_queries(results[i]), i == 2 ? whole : replaced(*n, n->load(peak), -INFINITY, 0));
     }
     n->store(fading, share);
@@ -111,13 +129,11 @@ class Attender {
 
   // A task has all the queries of its keys, or a share of them with sums of its own.
   std::array<Expr, 3> backward(std::array<bool, 3> wanted) {
-    const int64_t tasks = lazuli::product(DimsRef(r.batches).first(batch_dims_));
-    const int64_t threads = b.target.threads;
-    // With four tasks for each thread, at most a fifth of the time goes to waiting.
-    const int64_t shares =
-        std::min(threads / std::gcd(tasks, threads), ceil_div(4 * threads, tasks));
-    r.batches[r.dealing] = std::min(r.batches[r.dealing], shares);
-    r.independent = r.dealing + 1;
+    const int64_t tasks = lazuli::product(DimsRef(batches_).first(batch_dims_));
+    // More than four tasks for each thread would only be more sums to add up.
+    const int64_t shares = std::min(plan::pieces_to_even_out(tasks, b.target.threads),
+                                    ceil_div(4 * int64_t{b.target.threads}, tasks));
+    batches_[batch_dims_] = std::min(batches_[batch_dims_], shares);
     const Access query = block_of(kFeatures, width_);
     const Access grad = block_of(kFeatures, value_width_);
     const Access query_grad = block_of(kFeatures, width_);
@@ -126,9 +142,9 @@ class Attender {
     const std::array sources{&a.scale, &a.peak, &a.share, &a.along_output};
     const std::array rows{row(), row(), row(), row()};
     const auto& [scale, peak, share, along_output] = rows;
-    r.zeroed_bytes = r.scratch_bytes;
-    const Access weights = block_of(kKeys, r.column_block);
-    const Access grads = block_of(kKeys, r.column_block);
+    zeroed_bytes_ = scratch_bytes_;
+    const Access weights = block_of(kKeys, block_.keys);
+    const Access grads = block_of(kKeys, block_.keys);
 
     copy_rows(a.query, query);
     copy_rows(a.grad, grad);
@@ -168,29 +184,6 @@ class Attender {
   }
 
  private:
-  static Dims with_last(Dims shape, int64_t size) {
-    shape.back() = size;
-    return shape;
-  }
-
-  // A block's scores stay in the first-level cache. A gradient sums over a block's queries, and
-  // long sequences read their keys from afar once for each block: both want more queries.
-  void choose_blocks() {
-    constexpr int64_t kQueriesInABlock = 32;
-    constexpr int64_t kScoreBytes = 20 << 10;
-    const int64_t panel = b.target.panel(dtype_);
-    const int64_t heads = lazuli::product(DimsRef(scores_).first(batch_dims_ + 1));
-    const int64_t key_bytes = r.columns * (width_ + value_width_) * size_of(dtype_);
-    const bool wants_more = is_given(a.grad) || key_bytes > b.target.l2_bytes / 2;
-    const int64_t most = round_up((wants_more ? 2 : 1) * kQueriesInABlock, panel);
-    const int64_t blocks = std::max(ceil_div(r.rows, most), ceil_div(b.target.threads, heads));
-    r.row_block = round_up(ceil_div(r.rows, blocks), panel);
-    r.column_block = round_up(kScoreBytes / (round_up(kQueriesInABlock, panel) * size_of(dtype_)),
-                              Target::kTileRows);
-    r.batches.assign(scores_.begin(), scores_.end() - 2);
-    r.batches.insert(r.batches.begin() + r.dealing, ceil_div(r.rows, r.row_block));
-  }
-
   // Leaves it lazy if that is cheap.
   void prepare(Expr& e, const Dims& shape) {
     constexpr size_t kLongestCode = 12;
@@ -220,14 +213,14 @@ class Attender {
   }
 
   // Rows that lie far apart fall into few sets of the cache. With several blocks a copy pays.
-  void lay_out_for_products(Expr& e) {
+  void lay_out_for_gemms(Expr& e) {
     constexpr int64_t kBlocksWorthACopy = 3;
     e.convert(dtype_);
     e.coalesce();
     const bool in_place = e.is_stored() && e.accesses[0].variable >= 0 && e.is_whole();
     const bool is_dense =
         in_place && e.dim_strides().back() == 1 && e.dim_strides()[batch_dims_] == e.shape.back();
-    const int64_t blocks = r.batches[r.dealing] * r.batches.back();
+    const int64_t blocks = batches_[batch_dims_] * batches_.back();
     if (!is_dense && (!in_place || blocks >= kBlocksWorthACopy)) b.copy(e, range(0, e.rank()));
   }
 
@@ -238,9 +231,9 @@ class Attender {
     return b.allocate(dtype, shape, order);
   }
 
-  [[nodiscard]] int axis(Own own) const { return length(r.batches) + own; }
+  [[nodiscard]] int axis(Own own) const { return length(batches_) + own; }
 
-  // Gives a whole array the region's axes. `axes` has one for each of its dimensions.
+  // Gives a whole array the steps' axes. `axes` has one for each of its dimensions.
   [[nodiscard]] Nest spread(const Expr& e, const Dims& axes) const {
     Nest nest = e;
     for (Access& access : nest.accesses) {
@@ -252,7 +245,7 @@ class Attender {
   }
 
   [[nodiscard]] Nest spread(const Expr& e, Own second_last, Own last) const {
-    const Dims group(e.rank() - batch_dims_ - 2, r.dealing + 1);
+    const Dims group(e.rank() - batch_dims_ - 2, batch_dims_ + 1);
     return spread(e, joined(range(0, batch_dims_), group, Dims{axis(second_last), axis(last)}));
   }
 
@@ -272,17 +265,18 @@ class Attender {
   [[nodiscard]] Access product() const { return strided(kAccumulator, dtype_, kQueries); }
 
   Access scratch(Own outer, int64_t count, Own inner, int64_t size) {
-    constexpr int64_t kLine = 64;
     Access access = strided(kScratch, dtype_, inner);
     access.strides[axis(outer)] = count > 1 ? size : 0;
-    access.offset = r.scratch_bytes / size_of(dtype_);
-    r.scratch_bytes += round_up(count * size * size_of(dtype_), kLine);
+    access.offset = scratch_bytes_ / size_of(dtype_);
+    scratch_bytes_ += round_up(count * size * size_of(dtype_), plan::kLine);
     return access;
   }
   Access row() { return block_of(kKeys, 1); }
-  Access block_of(Own outer, int64_t count) { return scratch(outer, count, kQueries, r.row_block); }
+  Access block_of(Own outer, int64_t count) {
+    return scratch(outer, count, kQueries, block_.queries);
+  }
   Access by_query(int64_t width) {
-    return scratch(kQueries, r.row_block, kFeatures, padded(width));
+    return scratch(kQueries, block_.queries, kFeatures, padded(width));
   }
   [[nodiscard]] int64_t padded(int64_t width) const {
     return round_up(width, b.target.lanes(dtype_));
@@ -290,11 +284,11 @@ class Attender {
 
   // `order` is the kernel's rows, columns and depth.
   Nest& add(Step::When when, std::array<Own, 3> order, int64_t features, bool has_keys = true) {
-    Nest nest{joined(r.batches, Dims{r.rows, has_keys ? r.columns : 1, features}),
+    Nest nest{joined(batches_, Dims{queries_, has_keys ? keys_ : 1, features}),
               Roles(axis(kFeatures) + 1, kBatch)};
     for (int i = 0; i < length(order); ++i)
       nest.roles[axis(order[i])] = std::array{kRow, kColumn, kDepth}[i];
-    return r.steps.emplace_back(Step{when, std::move(nest)}).nest;
+    return steps_.emplace_back(Step{when, std::move(nest)}).nest;
   }
   Nest& for_each_query(Step::When when) {
     return add(when, {kFeatures, kQueries, kKeys}, 1, false);
@@ -308,7 +302,7 @@ class Attender {
   Nest& multiply(std::array<Own, 3> order, int64_t features, const Access& left,
                  const Access& right) {
     Nest& epilogue = add(Step::Each, order, features);
-    r.steps.back().factors = {left, right};
+    steps_.back().factors = {left, right};
     return epilogue;
   }
 
@@ -361,12 +355,12 @@ class Attender {
   Expr sum_for_keys(const Access& factors, const Expr& rows, const Access& copy) {
     const int64_t width = padded(rows.shape.back());
     const Dims shape =
-        joined(to_dims(DimsRef(r.batches).first(r.dealing + 1)), Dims{r.columns, width});
+        joined(to_dims(DimsRef(batches_).first(batch_dims_ + 1)), Dims{keys_, width});
     const Expr sums = allocate(dtype_, shape);
     b.store(sums, Expr::scalar_number(dtype_, ir::to_word(0.0)));
     copy_rows(rows, copy);
     accumulate(multiply({kKeys, kFeatures, kQueries}, width, factors, copy),
-               spread(sums, joined(range(0, r.dealing + 1), Dims{axis(kKeys), axis(kFeatures)}))
+               spread(sums, joined(range(0, batch_dims_ + 1), Dims{axis(kKeys), axis(kFeatures)}))
                    .accesses[0]);
     return sums;
   }
@@ -374,27 +368,125 @@ class Attender {
   Expr added_up(Expr sums, const Dims& shape) {
     b.narrow(sums, sums.rank() - 1, 0, shape.back());
     Dims reduced = sums.shape;
-    reduced[r.dealing] = 1;
+    reduced[batch_dims_] = 1;
     sums = reduce(b, std::move(sums), Op::Add, reduced);
     b.reshape(sums, shape);
     return sums;
   }
 
-  void emit() {
-    Statement statement{.kind = Statement::Blocks, .sealed = true};
-    const auto list = [&](const auto& accesses) {
-      for (const Access& access : accesses) {
-        if (access.variable >= 0)
-          statement.nest.add(Access{.variable = access.variable, .written = access.written});
-      }
-    };
-    list(r.bounds);
-    for (const Step& step : r.steps) {
-      list(step.nest.accesses);
-      list(step.factors);
+  // `depths` has the For that goes along each of the batch axes, the queries and the keys, or -1.
+  [[nodiscard]] Statement leaf(Step step, const Small<int>& depths) const {
+    Nest& nest = step.nest;
+    nest.accesses.append(step.factors);
+    for (int i = 0; i < length(depths); ++i) {
+      if (depths[i] >= 0 && nest.extents[i] > 1) nest.follow(i, depths[i]);
     }
-    statement.region = std::make_unique<Region>(r);
-    b.emit(std::move(statement));
+    for (int i = axis(kQueries) - 1; i >= 0; --i) nest.fix_axis(i, 0);
+    Statement statement;
+    Dims order;
+    for (const Role role : {kRow, kColumn, kDepth}) {
+      const int64_t own =
+          order.emplace_back(std::ranges::find(nest.roles, role) - nest.roles.begin());
+      int64_t& extent = nest.extents[own];
+      const bool is_cut = own != kFeatures && extent > 1;
+      if (is_cut) extent = std::min(extent, own == kQueries ? block_.queries : block_.keys);
+      statement.window.push_back(is_cut
+                                     ? plan::Span::length_at(depths[axis(kQueries) + own], extent)
+                                     : plan::Span::whole(extent));
+    }
+    if (step.when == Step::OnDiagonal) {
+      const auto position = [&](Own own) { return plan::position_at(depths[axis(own)]); };
+      statement.window[0].begin = {.offset = 1,
+                                   .moves = {{position(kQueries), 1}, {position(kKeys), -1}}};
+    }
+    nest.reorder_axes(order);
+    if (step.factors.empty()) {
+      nest.roles = {kOuter, kOuter, kReduced};
+    } else {
+      statement.kind = Statement::Gemm;
+      statement.gemm = std::make_unique<Gemm>(
+          Gemm{{nest.extents, nest.roles, {nest.accesses.end() - 2, nest.accesses.end()}}});
+      statement.gemm->operands.reorder_axes(Dims{0, 2, 1});
+      nest.accesses.pop_back_n(2);
+    }
+    if (std::ranges::count(nest.code, Instr::Reduce, &Instr::kind) == 0) {
+      nest.fix_axis(2, 0);
+      if (step.factors.empty()) statement.window[2] = {};
+    }
+    statement.nest = std::move(nest);
+    return statement;
+  }
+
+  // Each batch axis is a For. A gradient's tasks are the shares of the queries, and go through the
+  // heads of a group in order, since those add to the same sums.
+  void emit() {
+    const bool is_grad = is_given(a.grad);
+    const int64_t size = block_.queries;
+    std::vector<plan::Turns> turns;
+    const auto add_for = [&](plan::Turns added) {
+      turns.push_back(std::move(added));
+      return b.depth + length(turns) - 1;
+    };
+    Small<int> depths(axis(kFeatures), -1);
+    for (int i = 0; i < length(batches_); ++i) {
+      if (i == batch_dims_ && !is_grad) {
+        depths[axis(kQueries)] = add_for({plan::Span::whole(queries_), size, size, 1, true});
+      } else if (i == batch_dims_ || batches_[i] > 1) {
+        depths[i] = add_for(
+            {.span = plan::Span::whole(batches_[i]), .parallel = !is_grad || i <= batch_dims_});
+      }
+    }
+    if (is_grad) {
+      plan::Span own = plan::Span::whole(queries_);
+      own.begin.moves = {{plan::position_at(depths[batch_dims_]), size}};
+      depths[axis(kQueries)] = add_for({std::move(own), size, size, batches_[batch_dims_]});
+    }
+    const int by_queries = depths[axis(kQueries)];
+    depths[axis(kKeys)] = b.depth + length(turns);
+
+    plan::Span seen = plan::Span::whole(keys_);
+    if (a.causal) seen.end = plan::Span::block_at(by_queries, queries_).end;
+    Statement by_keys =
+        scoped(Statement::For, {.turns = {std::move(seen), block_.keys, plan::kTileRows},
+                                .hull_of = bounds_.accesses.empty() ? -1 : by_queries});
+    for (int i = 0; i < length(depths) - 1; ++i) {
+      if (depths[i] >= 0) bounds_.follow(i, depths[i]);
+    }
+    for (Access& bound : bounds_.accesses) bound.strides = {bound.strides[axis(kQueries)]};
+    by_keys.nest = bounds_;
+    Statement tree =
+        scoped(Statement::Alloc, {.bytes = scratch_bytes_, .zeroed_bytes = zeroed_bytes_});
+    Seq last;
+    double terms = 0;
+    for (Step& step : steps_) {
+      if (!step.factors.empty())
+        terms +=
+            static_cast<double>(step.nest.points()) / static_cast<double>(batches_[batch_dims_]);
+      Seq& seq = step.when == Step::First  ? tree.body
+                 : step.when == Step::Last ? last
+                                           : by_keys.body;
+      seq.push_back(leaf(std::move(step), depths));
+    }
+    tree.body.push_back(std::move(by_keys));
+    std::ranges::move(last, std::back_inserter(tree.body));
+    for (plan::Turns& around : reversed(turns)) {
+      Statement inner = std::exchange(tree, scoped(Statement::For, {std::move(around)}));
+      tree.body.push_back(std::move(inner));
+    }
+
+    const auto queries = static_cast<double>(queries_);
+    const double side = std::min(queries, static_cast<double>(keys_));
+    if (a.causal) terms *= side * (queries - (side - 1) / 2) / queries / static_cast<double>(keys_);
+    tree.scope->name = str(is_grad ? "attention gradient" : "attention",
+                           " b=", lazuli::product(scores_) / queries_ / keys_, " m=", queries_,
+                           " n=", keys_, a.causal ? " causal" : "");
+    tree.scope->flops = 2 * terms;
+    tree.scope->cycles = terms / b.target.lanes(dtype_) / 2;
+    b.emit(std::move(tree));
+  }
+
+  static Statement scoped(Statement::Kind kind, Scope scope) {
+    return {.kind = kind, .ordered = true, .scope = std::make_unique<Scope>(std::move(scope))};
   }
 
   Builder& b;
@@ -403,7 +495,14 @@ class Attender {
   int batch_dims_;
   int64_t width_, value_width_;
   Dims scores_;  // Their shape.
-  Region r;
+  int64_t queries_, keys_;
+  // With one more axis before the heads of a group: the shares that the blocks of queries go to.
+  Dims batches_;
+  AttentionBlocks block_;
+  Nest bounds_;  // If given, the first key that each query needs, and the end.
+  std::vector<Step> steps_;
+  int64_t zeroed_bytes_ = 0,
+          scratch_bytes_ = 0;  // The former start each block of queries as zeros.
 };
 
 }  // namespace

@@ -2,21 +2,20 @@
 // outermost axis, such as one image, and then on the next. Such an array then has one band's size.
 #include <map>
 #include <set>
+#include <utility>
 
 #include "loops/stages.h"
+#include "loops/tuning.h"
 
 namespace lazuli::loops {
 namespace {
 
-// With fewer rows in a band, a product would spend a noticeable time on reading its weight again.
+// With fewer rows in a band, a GEMM would spend a noticeable time on reading its weight again.
 constexpr int64_t kFewestRows = 512;
 
-// Statements that may be run in bands, and those among them that must first run whole.
-struct Chain {
-  std::vector<int> members, before;
-  std::map<int, int> uses;  // Of each variable that a member writes.
-  int open = 0;             // How many large ones are still to be used.
-  int64_t divides = 0;      // The number of bands must divide this,
+// Of the number of bands.
+struct Limits {
+  int64_t divides = 0;
   int64_t most = INT64_MAX, wanted = 1;
 
   [[nodiscard]] int64_t count() const {
@@ -29,33 +28,41 @@ struct Chain {
   }
 };
 
+// Statements that may be run in bands, and those among them that must first run whole.
+struct Chain {
+  std::vector<int> members, before;
+  std::map<int, int> uses;  // Of each variable that a member writes.
+  int open = 0;             // How many large ones are still to be used.
+  Limits limits;
+};
+
 class Bander {
  public:
   Bander(Program& program, const Target& target)
       : program_(program),
         target_(target),
-        // So much stays in the caches near the threads, and still gives each of them enough to do.
-        band_bytes_(4 * target.l2_bytes * target.threads),
+        band_bytes_(band_bytes(target)),
         uses_(program.variables.size()),
         overwrites_(program.variables.size()) {}
 
   void run() {
     if (std::ranges::none_of(program_.variables, [&](const Variable& v) { return is_large(v); }))
       return;
-    for (const Statement& statement : program_.statements)
+    for (const Statement& statement : program_.body)
       statement.for_each_use([&](int variable, bool /*written*/) { ++uses_[variable]; });
     for (const Program::Output& output : program_.outputs)
       overwrites_[output.variable] = output.replaces >= 0;
-    for (int next = 0; next < length(program_.statements);) {
+    for (int next = 0; next < length(program_.body);) {
       Chain chain;
       int end = next;
-      while (end < length(program_.statements) && take(chain, end)) {
+      while (end < length(program_.body) && take(chain, end)) {
         ++end;
         if (chain.open == 0) break;
       }
       if (pays(chain)) cut(chain, next);
       next = std::max(end, next + 1);
     }
+    std::erase_if(program_.body, [](const Statement& s) { return s.kind == Statement::Par; });
   }
 
  private:
@@ -71,7 +78,7 @@ class Bander {
   // The axis along which a statement's result is outermost.
   static int axis_of(const Statement& statement) {
     const auto* result = std::ranges::find(statement.nest.accesses, true, &Access::written);
-    return statement.product ? 0 : static_cast<int>(stride_order(result->strides)[0]);
+    return statement.gemm ? 0 : static_cast<int>(stride_order(result->strides)[0]);
   }
 
   // Whether each step along the axis has its own equal part of every variable that moves with it,
@@ -83,13 +90,7 @@ class Bander {
       if (access.variable < 0) return true;
       const int64_t stride = access.strides[axis];
       if (stride == 0) return !access.written && !chain.uses.contains(access.variable);
-      int64_t low = access.offset;
-      int64_t high = access.offset;
-      for (int other = 0; other < nest.axes(); ++other) {
-        if (other != axis)
-          (access.strides[other] < 0 ? low : high) +=
-              (nest.extents[other] - 1) * access.strides[other];
-      }
+      const auto [low, high] = nest.bounds(access, axis);
       return !access.indirect && access.moves.empty() && !overwrites_[access.variable] &&
              low >= 0 && high < stride &&
              stride * nest.extents[axis] * size_of(access.dtype) ==
@@ -98,26 +99,25 @@ class Bander {
   }
 
   // Narrows down the chain's number of bands to what the statement allows.
-  [[nodiscard]] bool admits(Chain& limits, const Chain& chain, const Statement& statement) const {
-    if (!statement.has_code() || statement.guard.variable >= 0 || statement.nest.axes() == 0)
-      return false;
+  [[nodiscard]] bool admits(Limits& limits, const Chain& chain, const Statement& statement) const {
+    if (!statement.has_code() || statement.nest.axes() == 0) return false;
     const int axis = axis_of(statement);
     if (!stays_in_bands(statement.nest, axis, chain)) return false;
     limits.divides = std::gcd(limits.divides, statement.nest.extents[axis]);
-    if (!statement.product) return true;
-    const Nest& operands = statement.product->operands;
+    if (!statement.gemm) return true;
+    const Nest& operands = statement.gemm->operands;
     const Access& right = operands.accesses[1];
     limits.divides = std::gcd(limits.divides, operands.extents[0]);
     if (right.strides[0] == 0 &&
         2 * operands.reach(right) * size_of(right.dtype) > target_.l2_bytes)
       limits.most = std::min(limits.most, operands.extent_of(kRow) / kFewestRows);
     // A weight is packed before the first band.
-    return stays_in_bands(operands, 0, chain) && statement.product->winograd_tile == 0 &&
+    return stays_in_bands(operands, 0, chain) && statement.gemm->winograd_tile == 0 &&
            (right.strides[0] == 0 || !program_.variables[right.variable].constant);
   }
 
   bool take(Chain& chain, int position) const {
-    const Statement& statement = program_.statements[position];
+    const Statement& statement = program_.body[position];
     bool depends = false;
     int64_t largest = 0;
     statement.for_each_use([&](int variable, bool written) {
@@ -129,15 +129,13 @@ class Bander {
       chain.before.push_back(position);
       return !chain.members.empty();
     }
-    Chain limits{.divides = chain.divides,
-                 .most = chain.most,
-                 .wanted = std::max(chain.wanted, ceil_div(largest, band_bytes_))};
+    Limits limits = chain.limits;
+    limits.wanted = std::max(limits.wanted, ceil_div(largest, band_bytes_));
     // Bands that are four times too large still beat main memory.
     if (!admits(limits, chain, statement) ||
         limits.count() < std::max<int64_t>(2, limits.wanted / 4))
       return false;
-    std::tie(chain.divides, chain.most, chain.wanted) =
-        std::tuple(limits.divides, limits.most, limits.wanted);
+    chain.limits = limits;
     chain.members.push_back(position);
     statement.for_each_use([&](int variable, bool written) {
       if (!written && !chain.uses.contains(variable)) return;
@@ -153,7 +151,7 @@ class Bander {
   [[nodiscard]] bool pays(const Chain& chain) const {
     std::set<int> used;
     for (const int member : chain.members)
-      program_.statements[member].for_each_use(
+      program_.body[member].for_each_use(
           [&](int variable, bool /*written*/) { used.insert(variable); });
     int64_t balance = 0;
     for (const int number : used) {
@@ -166,31 +164,29 @@ class Bander {
 
   void narrow(Nest& nest, int axis, const Chain& chain, int64_t count) const {
     nest.extents[axis] /= count;
-    for (Access& access : nest.accesses) {
-      const bool stays =
-          access.variable >= 0 ? is_inside(chain, access.variable) : access.variable != kCounter;
-      if (!stays && access.strides[axis] != 0)
-        access.moves.emplace_back(kBand, access.strides[axis] * nest.extents[axis]);
-    }
+    nest.follow(axis, 0, nest.extents[axis],
+                [&](int variable) { return is_inside(chain, variable); });
     if (nest.extents[axis] == 1) nest.fix_axis(axis, 0);
   }
 
   void cut(const Chain& chain, int begin) {
-    const int64_t count = chain.count();
-    std::vector<Statement> ordered;
-    ordered.reserve(chain.before.size() + chain.members.size());
-    for (const int position : chain.before)
-      ordered.push_back(std::move(program_.statements[position]));
+    const int64_t count = chain.limits.count();
+    // An empty Par marks each place that is left over.
+    const auto take_out = [&](int position) {
+      return std::exchange(program_.body[position], {.kind = Statement::Par});
+    };
+    Statement loop{.kind = Statement::For,
+                   .scope = std::make_unique<Scope>(Scope{{plan::Span::whole(count)}, "bands"})};
     for (const int position : chain.members) {
-      Statement& statement = ordered.emplace_back(std::move(program_.statements[position]));
+      Statement& statement = loop.body.emplace_back(take_out(position));
       narrow(statement.nest, axis_of(statement), chain, count);
-      if (statement.product) narrow(statement.product->operands, 0, chain, count);
+      if (statement.gemm) narrow(statement.gemm->operands, 0, chain, count);
     }
-    std::ranges::move(ordered, program_.statements.begin() + begin);
+    for (const int position : chain.before) program_.body[begin++] = take_out(position);
+    program_.body[begin] = std::move(loop);
     for (const auto& [variable, uses] : chain.uses) {
       if (is_inside(chain, variable)) program_.variables[variable].bytes /= count;
     }
-    program_.bands.push_back({begin + length(chain.before), begin + length(ordered), count});
   }
 
   Program& program_;

@@ -1,9 +1,11 @@
 // Walks a graph once, keeping each value as a lazy array for as long as that saves work.
+#include <map>
 #include <set>
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "loops/convolve.h"
+#include "ir/repeat.h"
+#include "loops/builder.h"
 
 namespace lazuli::loops {
 namespace {
@@ -18,25 +20,35 @@ constexpr int kMaxRecomputed = 4;
 
 class GraphWalk {
  public:
-  GraphWalk(const ir::Graph& graph, const Target& target, const Algorithms& algorithms)
-      : graph_(graph), b(target, algorithms), convolver_(b), values_(graph.size()) {}
+  // For the step of a Repeat, `given` are its inputs.
+  GraphWalk(const ir::Graph& graph, Builder& builder, std::span<const Expr> given = {})
+      : graph_(graph),
+        b(builder),
+        given_(given),
+        first_variable_(length(b.program.variables)),
+        values_(graph.size()) {}
 
-  Program run() {
+  void run() {
     survey();
-    memory::reserve(b.program.statements,
-                    graph_.size() / 2);  // Statements are large, and dear to move.
-    memory::reserve(b.program.variables, graph_.size());
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
-      b.origin = node.origin;
+      if (given_.empty()) b.origin = node.origin;
       if (node.op == Op::Update || node.op == Op::Scatter) save_small_readers(node);
       Small<Expr, 3> operands;
       for (const Id operand : node.operands) operands.push_back(take(operand));
       finish_epilogues(node, operands);
       settle(id, plan(id, operands));
     }
-    for (const ir::Output& output : graph_.outputs) add_output(output);
-    return std::move(b.program);
+  }
+
+  void add_output(const ir::Output& output) {
+    Expr e = take(output.value);
+    const int replaces = output.replaces < 0
+                             ? -1
+                             : input_variable(output.replaces, graph_[output.value].bytes(), false);
+    const bool unchanged = is_whole_variable(e) && e.accesses[0].variable == replaces;
+    if (!unchanged) give_home(e, Variable::Output, length(b.program.outputs));
+    b.program.outputs.push_back({e.accesses[0].variable, replaces});
   }
 
  private:
@@ -45,7 +57,7 @@ class GraphWalk {
     int uses_left = 0;
     int users = 0;
     bool leaves = false;      // It is an output, or a rearranged one.
-    bool multiplied = false;  // A product reads it, and so will need it in memory.
+    bool multiplied = false;  // A GEMM reads it, and so will need it in memory.
     Dims wanted_order;        // The layout that its user wants, if any.
   };
 
@@ -141,30 +153,30 @@ class GraphWalk {
     e.convert(dtype);
   }
 
-  // The product whose results only this array needs, or -1.
-  int producing_product(const Expr& e) {
+  // The GEMM whose results only this array needs, or -1.
+  int producing_gemm(const Expr& e) {
     int latest = -1;
     for (const Access& access : e.accesses) {
       if (access.variable < 0 || access.indirect) continue;
       const Builder::Facts& facts = b.facts[access.variable];
       if (!facts.shared && facts.writers == 1 && e.reach(access) == e.points() &&
           e.points() * size_of(access.dtype) == b.program.variables[access.variable].bytes &&
-          b.program.statements[facts.maker].kind == Statement::Multiply) {
-        latest = std::max(latest, facts.maker);
+          facts.maker.second) {
+        latest = std::max(latest, facts.maker.first);
       }
     }
     return latest;
   }
 
-  // Work on a product's results is cheapest in its own epilogue. So it is finished before it would
-  // be carried into a reduction, or into the epilogue of a later product.
+  // Work on a GEMM's results is cheapest in its own epilogue. So it is finished before it would
+  // be carried into a reduction, or into the epilogue of a later GEMM.
   void finish_epilogues(const Node& node, std::span<Expr> operands) {
     const bool reduces = node.op == Op::Reduce && graph_[node.operands[0]].op != Op::Mul;
     if (!reduces && (!is_elementwise(node.op) || operands.size() < 2)) return;
     int latest = reduces ? INT32_MAX : -1;
-    for (const Expr& operand : operands) latest = std::max(latest, producing_product(operand));
+    for (const Expr& operand : operands) latest = std::max(latest, producing_gemm(operand));
     for (Expr& operand : operands) {
-      const int own = producing_product(operand);
+      const int own = producing_gemm(operand);
       if (own >= 0 && own < latest) realize_narrow(operand);
     }
   }
@@ -267,9 +279,92 @@ class GraphWalk {
     }
     if (graph_.externs[statement.call]->has_effects()) {
       if (last_effect_ >= 0) statement.after.push_back(last_effect_);
-      last_effect_ = length(b.program.statements);
+      last_effect_ = length(b.program.body);
     }
     b.emit(std::move(statement));
+    return {};
+  }
+
+  // The step reads and writes one position of each sequence and stack, as a variable of its own.
+  Expr plan_repeat(Id id, std::span<Expr> operands) {
+    const ir::Repeat& repeat = *ir::Repeat::of(graph_, graph_[id]);
+    const int stacks = length(repeat.step.outputs);
+    const int64_t count = repeat.count;
+    Small<Id> users(stacks + 1, ir::kNone);
+    for (const Id user : results_of(id)) users[graph_[user].attrs[0]] = user;
+    Nest uses;
+    // At `first`, plus `step` positions for each step of the counter.
+    const auto part = [&](const Expr& whole, int64_t first, int64_t counter, int64_t step,
+                          bool written) {
+      const int64_t size = product(DimsRef(whole.shape).subspan(1));
+      Access start = whole.accesses[0];
+      start.offset += first * size;
+      start.moves.emplace_back(counter, step * size);
+      uses.add(Access{.variable = start.variable, .written = written});
+      b.program.parts.push_back(std::move(start));
+      return length(b.program.parts) - 1;
+    };
+    const auto at_turn = [&](const Expr& whole, int64_t shift, bool written) {
+      return part(whole, (repeat.backwards ? count - 1 : 0) + shift, plan::position_at(b.depth),
+                  repeat.backwards ? -1 : 1, written);
+    };
+    const auto positions = [&](Expr whole, int64_t first, Id user) {
+      if (user == ir::kNone) return;
+      b.narrow(whole, 0, first, graph_[user].attrs[0] == stacks ? 1 : count);
+      b.reshape(whole, graph_[user].shape);
+      results_[user] = std::move(whole);
+    };
+
+    // If the states are wanted they all lie in a row, with the first. Otherwise two take turns.
+    const bool keeps_states = users[0] != ir::kNone;
+    const int64_t skipped = keeps_states && repeat.backwards ? 1 : 0;
+    const Dims shape = joined({keeps_states ? count + 1 : 2}, operands[0].shape);
+    const Expr states = b.allocate(operands[0].dtype(), shape, range(0, length(shape)));
+    Expr first_state = states;
+    b.narrow(first_state, 0, skipped * count, 1);
+    b.store(std::move(first_state), operands[0]);
+    const auto state = [&](int next) {
+      return keeps_states ? at_turn(states, next ^ skipped, next != 0)
+                          : part(states, next, plan::parity_at(b.depth), 1 - 2 * next, next != 0);
+    };
+    std::vector<Expr> inputs;
+    for (int i = 0; i < length(operands); ++i) {
+      Expr& operand = operands[i];
+      if (i > 0) b.realize_row_major(operand);
+      const Dims flat{repeat.input_bytes[i] / size_of(operand.dtype())};
+      if (i > repeat.sequences) {
+        b.reshape(inputs.emplace_back(operand), flat);
+      } else {
+        Variable& variable =
+            b.variable_of(inputs.emplace_back(b.allocate(operand.dtype(), flat, Dims{0})));
+        variable.home = Variable::Part;
+        variable.position = i == 0 ? state(0) : at_turn(operand, 0, false);
+      }
+      Builder::Facts& facts = b.facts[inputs.back().accesses[0].variable];
+      facts.shared = true;
+      facts.invariant = i > repeat.sequences && b.depth == 0;
+    }
+    Small<int> homes{state(1)};
+    for (int i = 1; i < stacks; ++i) {
+      homes.push_back(-1);
+      if (users[i] == ir::kNone) continue;
+      const Node& stack = graph_[users[i]];
+      homes[i] =
+          at_turn(results_[users[i]] = b.allocate(stack.dtype, stack.shape, range(0, stack.rank())),
+                  0, true);
+    }
+    const auto step = [&] {
+      GraphWalk walk(repeat.step, b, inputs);
+      walk.run();
+      for (int i = 0; i < stacks; ++i) {
+        Expr e = walk.take(repeat.step.outputs[i].value);
+        if (homes[i] >= 0) walk.give_home(e, Variable::Part, homes[i]);
+      }
+    };
+    if (count > 0 && states.points() > 0) b.repeat(count, "steps", step, std::move(uses));
+    for (const Expr& input : inputs) b.facts[input.accesses[0].variable].invariant = false;
+    positions(states, 1 - skipped, users[0]);
+    positions(states, keeps_states ? (1 - skipped) * count : count % 2, users[stacks]);
     return {};
   }
 
@@ -286,7 +381,9 @@ class GraphWalk {
       return nothing;
     }
     switch (node.op) {
-      case Op::Input: return row_major(input_variable(attrs[0], node.bytes(), attrs[1] == 0));
+      case Op::Input:
+        if (!given_.empty()) return given_[attrs[0]];
+        return row_major(input_variable(attrs[0], node.bytes(), attrs[1] == 0));
       case Op::Constant: return Expr::scalar_number(node.dtype, attrs[0]);
       case Op::Iota: return row_major(kCounter);
       case Op::Param: {
@@ -320,13 +417,17 @@ class GraphWalk {
       case Op::CodedDot:
         return multiply_coded(b, std::move(in[0]), std::move(in[1]),
                               static_cast<ir::Coding>(attrs[0]));
-      case Op::Conv: return convolver_.forward(node, std::move(in[0]), std::move(in[1]));
-      case Op::ConvFilterGrad:
-        in[0] = convolver_.filter_grad(node, std::move(in[0]), std::move(in[1]));
-        // The optimizer wants it as the filter lies, and that is how it leaves.
-        if (!order.empty()) b.copy(in[0], order);
-        break;
-      case Op::Extern: return plan_call(id, in);
+      case Op::Conv:
+      case Op::ConvFilterGrad: {
+        const Dims key = joined({node.operands[0]}, ir::Sliding::of(node).before);
+        Expr result = convolve(b, node, std::move(in[0]), std::move(in[1]),
+                               convolved_[{key.begin(), key.end()}]);
+        // The optimizer wants a gradient as the filter lies, and that is how it leaves.
+        if (node.op == Op::ConvFilterGrad && !order.empty()) b.copy(result, order);
+        return result;
+      }
+      case Op::Extern:
+        return ir::Repeat::of(graph_, node) != nullptr ? plan_repeat(id, in) : plan_call(id, in);
       case Op::Attention:
       case Op::AttentionGrad: return plan_attention(id, in);
       case Op::Result: return std::move(results_.extract(id).mapped());
@@ -344,25 +445,20 @@ class GraphWalk {
            e.accesses[0].moves.empty() && e.points() * size_of(e.dtype()) == b.variable_of(e).bytes;
   }
 
-  void add_output(const ir::Output& output) {
-    Expr e = take(output.value);
-    const int replaces = output.replaces < 0
-                             ? -1
-                             : input_variable(output.replaces, graph_[output.value].bytes(), false);
-    const bool unchanged = is_whole_variable(e) && e.accesses[0].variable == replaces;
-    if (!unchanged) {
-      if (!is_whole_variable(e) || b.variable_of(e).home != Variable::Nowhere) {
-        b.copy(e, range(0, e.rank()));
-      }
-      b.variable_of(e).home = Variable::Output;
-      b.variable_of(e).position = length(b.program.outputs);
-    }
-    b.program.outputs.push_back({e.accesses[0].variable, replaces});
+  // Makes it a variable of its own, in row-major order.
+  void give_home(Expr& e, Variable::Home home, int64_t position) {
+    if (!is_whole_variable(e) || b.variable_of(e).home != Variable::Nowhere ||
+        e.accesses[0].variable < first_variable_)
+      b.copy(e, range(0, e.rank()));
+    b.variable_of(e).home = home;
+    b.variable_of(e).position = position;
   }
 
   const ir::Graph& graph_;
-  Builder b;
-  Convolver convolver_;
+  Builder& b;
+  std::span<const Expr> given_;
+  int first_variable_;
+  std::map<Words, ConvInput> convolved_;  // By node and padding.
   std::vector<State> values_;
   // For each variable, the values that read it and may still have users.
   std::vector<Small<Id, 2>> lazy_readers_;
@@ -374,8 +470,14 @@ class GraphWalk {
 
 }  // namespace
 
-Program build(const ir::Graph& graph, const Target& target, const Algorithms& algorithms) {
-  return GraphWalk(graph, target, algorithms).run();
+Program build(const ir::Graph& graph, const Target& target) {
+  Builder b(target);
+  memory::reserve(b.program.body, graph.size() / 2);  // Statements are large, and dear to move.
+  memory::reserve(b.program.variables, graph.size());
+  GraphWalk walk(graph, b);
+  walk.run();
+  for (const ir::Output& output : graph.outputs) walk.add_output(output);
+  return std::move(b.program);
 }
 
 }  // namespace lazuli::loops

@@ -1,5 +1,7 @@
 #include "loops/builder.h"
 
+#include <utility>
+
 #include "base/error.h"
 
 namespace lazuli::loops {
@@ -32,24 +34,58 @@ void Builder::emit(Statement statement) {
   Nest& nest = statement.nest;
   const bool elementwise = statement.kind == Statement::Loop && !contains(nest.roles, kReduced);
   if (!elementwise || nest.origins.empty()) nest.add_origin(origin);
-  int maker = -1;
+  std::pair maker(-1, false);
   for (const Access& read : nest.accesses) {
-    if (!elementwise || statement.sealed || read.variable < 0 || read.written) continue;
+    if (!elementwise || statement.ordered || read.variable < 0 || read.written) continue;
     const bool whole =
         nest.reach(read) == nest.points() && !read.indirect &&
         nest.points() * size_of(read.dtype) == program.variables[read.variable].bytes;
     if (whole) maker = std::max(maker, facts[read.variable].maker);
   }
+  if (maker.first < 0) maker = {emitted_++, statement.kind == Statement::Gemm};
   statement.for_each_use([&](int variable, bool written) {
     if (!written) return;
     ++facts[variable].writers;
-    facts[variable].maker = maker >= 0 ? maker : length(program.statements);
+    facts[variable].maker = maker;
   });
-  statement.guard = guard;
-  program.statements.push_back(std::move(statement));
+  program.body.push_back(std::move(statement));
 }
 
-void Builder::store(Expr destination, Expr value, bool sealed) {
+Seq Builder::gather_statements(llvm::function_ref<void()> build) {
+  Seq outer = std::exchange(program.body, {});
+  build();
+  return std::exchange(program.body, std::move(outer));
+}
+
+void Builder::repeat(int64_t count, const char* name, llvm::function_ref<void()> build, Nest uses) {
+  ++depth;
+  Seq body = gather_statements(build);
+  --depth;
+  emit({.kind = Statement::For,
+        .ordered = true,
+        .nest = std::move(uses),
+        .scope = std::make_unique<Scope>(Scope{{plan::Span::whole(count)}, name}),
+        .body = std::move(body)});
+}
+
+void Builder::for_slabs(int64_t begin, int64_t end, int64_t size, const char* name,
+                        llvm::function_ref<void(Slab)> build) {
+  if (const int64_t count = (end - begin) / size; count > 1) {
+    repeat(count, name, [&] { build({begin, size, depth - 1}); });
+    begin += count * size;
+  }
+  for (; begin < end; begin += size) build({begin, std::min(size, end - begin)});
+}
+
+void Builder::narrow(Expr& e, int64_t dim, Slab slab, int64_t size, int64_t scale, int64_t shift) {
+  if (slab.depth >= 0) {
+    LAZULI_ASSERT(e.axes_of(dim).size() == 1);
+    e.follow(e.axes_before(dim), slab.depth, slab.size * scale);
+  }
+  narrow(e, dim, slab.start * scale + shift, size);
+}
+
+void Builder::store(Expr destination, Expr value, bool ordered) {
   if (destination.points() == 0) return;
   value.broadcast(destination.shape);
   if (!align(destination, value)) {
@@ -65,7 +101,7 @@ void Builder::store(Expr destination, Expr value, bool sealed) {
   }
   value.reorder_axes(stride_order(destination.accesses[0].strides));
   value.coalesce();
-  emit({.sealed = sealed, .nest = std::move(value)});
+  emit({.ordered = ordered, .nest = std::move(value)});
 }
 
 void Builder::realize(Expr& e) {

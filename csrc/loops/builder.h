@@ -4,29 +4,30 @@
 #include "ir/value.h"
 #include "loops/expr.h"
 #include "loops/stages.h"
+#include "loops/tuning.h"
 
 namespace lazuli::loops {
 
 // Turns lazy arrays into the statements of a program.
 class Builder {
  public:
-  Builder(const Target& target, const Algorithms& algorithms)
-      : target(target), algorithms(algorithms) {}
+  explicit Builder(const Target& target) : target(target) {}
 
   // What is known of a variable while the program is built.
   struct Facts {
     bool shared = false;  // Several users read it, so it will be in memory whatever is fused.
     int writers = 0;
-    int maker = -1;  // The statement that is likely to write it once statements have been fused.
+    // The statement that is likely to write it once statements have been fused, counted as they are
+    // emitted, and whether that is a GEMM.
+    std::pair<int, bool> maker{-1, false};
+    bool invariant = false;  // Every turn of the For that is being built reads it as a weight.
   };
 
   const Target& target;
-  const Algorithms& algorithms;
   Program program;
   std::vector<Facts> facts;
-  // These two apply to each statement that is added.
-  int32_t origin = -1;
-  Guard guard;
+  int32_t origin = -1;  // Of each statement that is added.
+  int depth = 0;        // The Fors around it.
 
   int new_variable(int64_t bytes);
   Variable& variable_of(const Expr& stored) {
@@ -34,13 +35,29 @@ class Builder {
   }
   [[nodiscard]] bool is_weight(const Expr& e) const {
     return e.is_stored() && e.accesses[0].variable >= 0 &&
-           program.variables[e.accesses[0].variable].constant;
+           (program.variables[e.accesses[0].variable].constant ||
+            facts[e.accesses[0].variable].invariant);
   }
   // A new variable with its dimensions in this order, outermost first.
   Expr allocate(DType dtype, const Dims& shape, DimsRef dim_order);
 
   void emit(Statement statement);
-  void store(Expr destination, Expr value, bool sealed = false);
+  // The statements that `build` emits.
+  Seq gather_statements(llvm::function_ref<void()> build);
+  // Emits a For of `count` turns. `uses` are the variables whose parts its body works on.
+  void repeat(int64_t count, const char* name, llvm::function_ref<void()> build, Nest uses = {});
+
+  // A range of a dimension, which moves on by its size with the For at `depth`, unless that is -1.
+  struct Slab {
+    int64_t start, size;
+    int depth = -1;
+  };
+  // Builds a For over the whole slabs in [begin, end), and then what is left.
+  void for_slabs(int64_t begin, int64_t end, int64_t size, const char* name,
+                 llvm::function_ref<void(Slab)> build);
+  // The part that starts `scale` times as far in as the slab does, plus `shift`.
+  void narrow(Expr& e, int64_t dim, Slab slab, int64_t size, int64_t scale = 1, int64_t shift = 0);
+  void store(Expr destination, Expr value, bool ordered = false);
 
   // Each of these computes an array into memory, unless it is there in the wanted form already.
   void realize(Expr& e);
@@ -59,6 +76,9 @@ class Builder {
   // Adds `other`, broadcast, to the code of `into`, and returns the position of its value.
   int merge(Expr& into, Expr other);
   Expr apply(Op op, DType dtype, std::span<Expr> operands);
+
+ private:
+  int emitted_ = 0;
 };
 
 // reduce.cpp. `shape` is the operand's, with 1 for each reduced dimension.
@@ -75,18 +95,27 @@ Expr scatter(Builder& b, Expr base, Expr updates, std::span<Expr> indices, DimsR
              Op combine, const Dims& dim_order);
 
 // multiply.cpp
-struct ProductHints {
+struct GemmHints {
   bool batch_inside_rows = false;  // The result's layout.
   bool left_is_windows = false;
   int winograd_tile = 0;
   std::array<int64_t, 2> taps{};
 };
 Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
-              const ProductHints& hints = {});
-// Whether vectors multiply such a product of bf16 in pairs, if its left operand lies along the sum.
-bool vectors_pair_up(const Builder& b, const Expr& right, int64_t rows, int64_t columns,
-                     int64_t depth);
+              const GemmHints& hints = {});
 Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding);
+
+// convolve.cpp. An input with its padding, and its Winograd transform, for all that convolve it.
+struct ConvInput {
+  std::optional<Expr> padded;
+  std::optional<Expr> tiled;  // The part of that which whole tiles read.
+  std::optional<Expr> transformed;
+  int tile = 0;
+  Dims positions;
+  int uneven = -1;  // The variable that flags the tiles for which the transform is not accurate.
+};
+// `other` is the filter; or for a filter's gradient, that of the result.
+Expr convolve(Builder& b, const ir::Node& node, Expr x, Expr other, ConvInput& input);
 
 // attend.cpp. Results that are not `wanted` may be left empty.
 std::array<Expr, 3> attend(Builder& b, const ir::Node& node, std::span<Expr> operands,

@@ -1,17 +1,28 @@
-// Convolutions and their filter gradients: direct, depthwise, or by Winograd with a guard.
-#include "loops/convolve.h"
-
+// Convolutions and their filter gradients, with channels innermost: as implicit GEMMs, depthwise,
+// or by Winograd with a guard.
 #include <cmath>
 #include <utility>
 
 #include "base/error.h"
+#include "ir/shaping.h"
+#include "loops/builder.h"
 #include "loops/winograd.h"
 
 namespace lazuli::loops {
 namespace {
 
-// For each thread: with fewer, a band would not pay for reading the filter again.
-constexpr int64_t kFewestTilesInABand = 96;
+// A convolution or a filter's gradient: a node's, or a strip's.
+struct Conv {
+  DType dtype;
+  Dims shape;
+  ir::Sliding sliding;
+  bool is_filter_grad;
+  ConvInput& input;
+};
+Expr forward(Builder& b, const Conv& conv, Expr x, Expr filter);
+
+// The order of dimensions in which a convolution likes to find [n, group, channel, spatial...].
+Dims channels_last(int rank) { return joined({0}, range(3, rank), Dims{1, 2}); }
 
 DimsRef spatial(const Dims& shape) { return DimsRef(shape).subspan(3); }
 
@@ -37,7 +48,7 @@ void transform_into(Builder& b, const Expr& result, Expr x, const winograd::Matr
   winograd::transform(nest, matrix, square(x), to);
   nest.reorder_axes(stride_order(to.first.strides));
   nest.coalesce();
-  b.emit({.sealed = true, .nest = std::move(nest)});
+  b.emit({.ordered = true, .nest = std::move(nest)});
 }
 
 // `order` is the result's layout.
@@ -85,7 +96,7 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
   for (const int dim : {3, 4}) b.window(read, dim, 3, 1, 1);
   read = reduce(b, std::move(read), Op::Add, {images, 1, 1, height, width, 1, 1});
   b.reshape(read, {images, height, width});
-  // Sealed, since vectors are best laid along the rows here, and across the tiles below.
+  // Not fused, since vectors are best laid along the rows here, and across the tiles below.
   const Expr stored = b.allocate(f32, read.shape, range(0, 3));
   b.store(stored, std::exchange(read, stored), true);
   // The outputs that fill up the last tiles are dropped, whatever their errors.
@@ -111,11 +122,12 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
 
 // Computes a result by `usual`, which stores it, if no flag is set; and by `otherwise` if one is.
 Expr either(Builder& b, int flags, const auto& usual, const auto& otherwise) {
-  b.guard = {flags, false};
-  Expr result = usual();
-  b.guard = {flags, true};
-  b.store(result, otherwise());
-  b.guard = {};
+  Expr result;
+  Statement choice{
+      .kind = Statement::If, .ordered = true, .nest = {.accesses = {{.variable = flags}}}};
+  choice.body = b.gather_statements([&] { result = usual(); });
+  choice.otherwise = b.gather_statements([&] { b.store(result, otherwise()); });
+  b.emit(std::move(choice));
   return result;
 }
 
@@ -125,49 +137,41 @@ bool is_depthwise(const Dims& filter_shape) {
 
 // Whether vectors should run along the input's rows, and not across its channels: where a group's
 // channels would leave them half empty, or a long signal's would first have to be transposed.
-bool runs_along_rows(const ir::Node& node, const Expr& x, const Dims& filter_shape, int64_t lanes) {
+bool runs_along_rows(const Conv& conv, const Expr& x, const Dims& filter_shape, int64_t lanes) {
   constexpr int64_t kFewestVectorsInASignal = 4;
-  if (filter_shape[0] == 1 || ir::Sliding::of(node).strides.back() != 1) return false;
+  if (filter_shape[0] == 1 || conv.sliding.strides.back() != 1) return false;
   if (is_depthwise(filter_shape)) {
     return x.rank() == 4 && !has_adjacent_channels(x) &&
            x.shape.back() >= kFewestVectorsInASignal * lanes;
   }
-  return node.op == Op::Conv && 2 * std::max(filter_shape[1], filter_shape[2]) <= lanes &&
-         4 * node.shape.back() >= 3 * lanes && product(spatial(filter_shape)) > 1;
+  return !conv.is_filter_grad && 2 * std::max(filter_shape[1], filter_shape[2]) <= lanes &&
+         4 * conv.shape.back() >= 3 * lanes && product(spatial(filter_shape)) > 1;
 }
 
 // A convolution of `windows` by loops: the taps are unrolled inside a sum over the input channels.
-Expr sum_along_rows(Builder& b, const ir::Node& node, Expr windows, Expr filter) {
+Expr sum_along_rows(Builder& b, const Conv& conv, Expr windows, Expr filter) {
   const Dims filter_shape = filter.shape;
-  const Dims ones(node.rank() - 3, 1);
-  filter.convert(node.dtype);
+  const Dims ones(length(conv.shape) - 3, 1);
+  filter.convert(conv.dtype);
   b.realize(filter);
   b.reshape(filter, joined({filter_shape[0], filter_shape[1], filter_shape[2]}, ones,
                            spatial(filter_shape)));
   Dims shape = windows.shape;
   shape.insert(shape.begin() + 2, 1);
   b.reshape(windows, shape);
-  shape = node.shape;
+  shape = conv.shape;
   shape.insert(shape.begin() + 3, filter_shape[2]);
-  Expr y = reduce(b, compute(b, Op::Mul, node.dtype, std::move(windows), std::move(filter)),
+  Expr y = reduce(b, compute(b, Op::Mul, conv.dtype, std::move(windows), std::move(filter)),
                   Op::Add, joined(shape, ones));
   shape[3] = 1;
   y = reduce(b, std::move(y), Op::Add, joined(shape, ones));
-  b.reshape(y, node.shape);
+  b.reshape(y, conv.shape);
   return y;
 }
 
-}  // namespace
-
-Convolver::Prepared& Convolver::prepared(const ir::Node& node) {
-  const Dims key = joined({node.operands[0]}, ir::Sliding::of(node).before);
-  return prepared_[Words(key.begin(), key.end())];
-}
-
-Expr Convolver::padded(const ir::Node& node, Expr x, const Dims& needed, bool by_rows,
-                       DType dtype) {
-  const Dims before = joined({0, 0, 0}, ir::Sliding::of(node).before);
-  std::optional<Expr>& known = prepared(node).padded;
+Expr padded(Builder& b, const Conv& conv, Expr x, const Dims& needed, bool by_rows, DType dtype) {
+  const Dims before = joined({0, 0, 0}, conv.sliding.before);
+  std::optional<Expr>& known = conv.input.padded;
   const auto covers = [&](const Dims& shape) {
     return std::ranges::equal(spatial(shape), needed, std::greater_equal());
   };
@@ -191,17 +195,17 @@ Expr Convolver::padded(const ir::Node& node, Expr x, const Dims& needed, bool by
 }
 
 // As [n, group, channel, positions..., kernel...].
-Expr Convolver::windows(const ir::Node& node, Expr x, DimsRef positions, const Dims& filter_shape,
-                        DType dtype) {
-  const ir::Sliding sliding = ir::Sliding::of(node);
+Expr windows(Builder& b, const Conv& conv, Expr x, DimsRef positions, const Dims& filter_shape,
+             DType dtype) {
+  const ir::Sliding& sliding = conv.sliding;
   const DimsRef kernel = spatial(filter_shape);
-  const bool by_rows = runs_along_rows(node, x, filter_shape, b.target.lanes());
+  const bool by_rows = runs_along_rows(conv, x, filter_shape, b.target.lanes());
   Dims needed;
   for (int i = 0; i < length(kernel); ++i) {
     needed.push_back((positions[i] - 1) * sliding.strides[i] +
                      (kernel[i] - 1) * sliding.dilations[i] + 1);
   }
-  x = padded(node, std::move(x), needed, by_rows, dtype);
+  x = padded(b, conv, std::move(x), needed, by_rows, dtype);
   for (int i = 0; i < length(kernel); ++i) {
     b.window(x, 3 + i, kernel[i], sliding.strides[i], sliding.dilations[i]);
     b.narrow(x, 3 + i, 0, positions[i]);
@@ -209,48 +213,47 @@ Expr Convolver::windows(const ir::Node& node, Expr x, DimsRef positions, const D
   return x;
 }
 
-Convolver::Prepared& Convolver::tiled_input(const ir::Node& node, Expr x, DimsRef positions,
-                                            int tile) {
+void tile_input(Builder& b, const Conv& conv, Expr x, DimsRef positions, int tile) {
   const Dims needed{round_up(positions[0], tile) + 2, round_up(positions[1], tile) + 2};
-  Prepared& known = prepared(node);
-  if (known.tile == tile && to_dims(positions) == known.positions) return known;
-  x = padded(node, std::move(x), needed, false, node.dtype);
+  ConvInput& known = conv.input;
+  if (known.tile == tile && to_dims(positions) == known.positions) return;
+  x = padded(b, conv, std::move(x), needed, false, conv.dtype);
   for (int i = 0; i < 2; ++i) b.narrow(x, 3 + i, 0, needed[i]);
   known.tile = tile;
   known.positions = to_dims(positions);
   known.uneven = flag_uneven_tiles(b, x, positions, tile);
   known.tiled = std::move(x);
   known.transformed.reset();
-  return known;
 }
 
-Expr Convolver::transformed(Prepared& input) {
+Expr transformed(Builder& b, ConvInput& input) {
   if (!input.transformed)
     input.transformed =
         transform_tiles(b, *input.tiled, winograd::input_matrix(input.tile), input.tile);
   return *input.transformed;
 }
 
-WinogradChoice Convolver::choose(const ir::Node& node, const Expr& x, const Dims& filter_shape,
-                                 DimsRef positions, bool constant_filter) {
-  const ir::Sliding sliding = ir::Sliding::of(node);
+WinogradChoice choose(Builder& b, const Conv& conv, const Expr& x, const Dims& filter_shape,
+                      DimsRef positions, bool constant_filter) {
+  const ir::Sliding& sliding = conv.sliding;
   if (x.dtype() != DType::F32 || filter_shape[0] != 1 ||
       to_dims(spatial(filter_shape)) != Dims{3, 3} || sliding.strides != Dims{1, 1} ||
       sliding.dilations != Dims{1, 1}) {
     return {};
   }
-  return b.algorithms.winograd({x.shape[0], positions[0], positions[1], filter_shape[2],
-                                filter_shape[1], constant_filter, node.op == Op::ConvFilterGrad});
+  return choose_winograd({x.shape[0], positions[0], positions[1], filter_shape[2], filter_shape[1],
+                          constant_filter, conv.is_filter_grad},
+                         b.target);
 }
 
 // The result is of whole tiles.
-Expr Convolver::winograd_forward(const ir::Node& node, Expr filter, WinogradChoice choice) {
+Expr winograd_forward(Builder& b, const Conv& conv, Expr filter, WinogradChoice choice) {
   const int tile = choice.tile;
   const int64_t side = tile + 2;
   const int64_t filters = filter.shape[1];
   const int64_t channels = filter.shape[2];
-  ProductHints hints{.batch_inside_rows = true};
-  if (choice.product_transforms) {
+  GemmHints hints{.batch_inside_rows = true};
+  if (choice.gemm_transforms) {
     b.realize_whole(filter);
     const Dims strides = filter.dim_strides();
     hints.winograd_tile = tile;
@@ -265,8 +268,7 @@ Expr Convolver::winograd_forward(const ir::Node& node, Expr filter, WinogradChoi
     filter.permute(Dims{3, 4, 0, 2, 1});
     b.reshape(filter, {side * side, channels, filters});
   }
-  Prepared& input = prepared(node);
-  const Dims counts{node.shape[0], ceil_div(node.shape[3], tile), ceil_div(node.shape[4], tile)};
+  const Dims counts{conv.shape[0], ceil_div(conv.shape[3], tile), ceil_div(conv.shape[4], tile)};
   Expr y =
       b.allocate(DType::F32, joined(counts, Dims{filters, tile, tile}), Dims{0, 1, 4, 2, 5, 3});
   const auto finish = [&](Expr tiles, const Expr& part) {
@@ -275,53 +277,53 @@ Expr Convolver::winograd_forward(const ir::Node& node, Expr filter, WinogradChoi
     b.reshape(sums, {part.shape[0], part.shape[1], part.shape[2], filters, side, side});
     transform_into(b, part, std::move(sums), winograd::output_matrix(tile));
   };
-  // Large images go by in bands, whose transforms stay in cache and reuse one another's memory.
-  const int64_t tile_bytes = side * side * (channels + filters) * size_of(DType::F32);
-  const int64_t band =
-      std::max(kFewestTilesInABand, 4 * b.target.l2_bytes / tile_bytes) * b.target.threads;
-  // A filter's gradient would use a whole transform again.
-  if (product(counts) <= (choice.product_transforms ? 2 : 32) * band) {
-    finish(transformed(input), y);
+  const int64_t band = winograd_band(choice, product(counts), channels, filters, b.target);
+  if (band == product(counts)) {
+    finish(transformed(b, conv.input), y);
   } else {
     const int64_t images = std::max<int64_t>(band / (counts[1] * counts[2]), 1);
     const int64_t rows = ceil_div(counts[1], ceil_div(counts[1] * counts[2], band));
-    for (int64_t image = 0; image < counts[0]; image += images) {
-      for (int64_t row = 0; row < counts[1]; row += rows) {
-        Expr x = *input.tiled;
+    Expr whole = *conv.input.tiled;
+    b.realize_whole(whole);
+    b.for_slabs(0, counts[0], images, "bands", [&](Builder::Slab some_images) {
+      b.for_slabs(0, counts[1], rows, "bands", [&](Builder::Slab some_rows) {
+        Expr x = whole;
         Expr part = y;
-        for (Expr* e : {&x, &part}) b.narrow(*e, 0, image, std::min(images, counts[0] - image));
-        b.narrow(part, 1, row, std::min(rows, counts[1] - row));
-        b.narrow(x, 3, row * tile, part.shape[1] * tile + 2);
+        for (Expr* e : {&x, &part}) b.narrow(*e, 0, some_images, some_images.size);
+        b.narrow(part, 1, some_rows, some_rows.size);
+        b.narrow(x, 3, some_rows, some_rows.size * tile + 2, tile);
         finish(transform_tiles(b, std::move(x), winograd::input_matrix(tile), tile), part);
-      }
-    }
+      });
+    });
   }
   y.permute(Dims{0, 3, 1, 4, 2, 5});
   b.reshape(y, {counts[0], 1, filters, counts[1] * tile, counts[2] * tile});
   return y;
 }
 
-Expr Convolver::direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRef positions) {
-  const int rank = node.rank();
+Expr direct_forward(Builder& b, const Conv& conv, Expr x, Expr filter, DimsRef positions) {
+  const int rank = length(conv.shape);
   const int dims = rank - 3;
   const Dims filter_shape = filter.shape;
-  const bool by_rows = runs_along_rows(node, x, filter_shape, b.target.lanes());
+  const bool by_rows = runs_along_rows(conv, x, filter_shape, b.target.lanes());
   const bool in_pairs =
-      x.dtype() == DType::BF16 && filter.dtype() == DType::BF16 &&
-      vectors_pair_up(b, filter, x.shape[0] * product(positions), filter_shape[1], filter_shape[2]);
-  x = windows(node, std::move(x), positions, filter_shape, in_pairs ? DType::BF16 : node.dtype);
+      x.dtype() == DType::BF16 && filter.dtype() == DType::BF16 && !b.target.has_matrices &&
+      filter_shape[2] % 2 == 0 &&
+      pays_to_pair({1, x.shape[0] * product(positions), filter_shape[2], filter_shape[1]}, false,
+                   true, b.is_weight(filter), b.target);
+  x = windows(b, conv, std::move(x), positions, filter_shape, in_pairs ? DType::BF16 : conv.dtype);
   if (is_depthwise(filter_shape)) {
     // Vectors run across the groups, for which the filter is laid out anew.
-    filter.convert(node.dtype);
+    filter.convert(conv.dtype);
     b.copy(filter, joined(range(2, rank), Dims{0, 1}));
     b.reshape(filter,
               joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
-    Expr y = reduce(b, compute(b, Op::Mul, node.dtype, std::move(x), std::move(filter)), Op::Add,
-                    joined(node.shape, Dims(dims, 1)));
-    b.reshape(y, node.shape);
+    Expr y = reduce(b, compute(b, Op::Mul, conv.dtype, std::move(x), std::move(filter)), Op::Add,
+                    joined(conv.shape, Dims(dims, 1)));
+    b.reshape(y, conv.shape);
     return y;
   }
-  if (by_rows) return sum_along_rows(b, node, std::move(x), std::move(filter));
+  if (by_rows) return sum_along_rows(b, conv, std::move(x), std::move(filter));
   x.permute(joined({1, 0}, range(3, rank + dims), Dims{2}));
   // Output channels that lie in pieces would make a batch of narrow products.
   filter.coalesce();
@@ -334,49 +336,57 @@ Expr Convolver::direct_forward(const ir::Node& node, Expr x, Expr filter, DimsRe
 }
 
 // Each strip of rows is a convolution of its own, so no padded copy of all of the input is made.
-Expr Convolver::forward_in_strips(const ir::Node& node, const Expr& x, const Expr& filter,
-                                  int64_t strips) {
-  Expr y = b.allocate(node.dtype, node.shape, channels_last(5));
-  const int64_t before = ir::Sliding::of(node).before[0];
-  const int64_t height = round_up(ceil_div(node.shape[3], strips), 4);
-  for (int64_t row = 0; row < node.shape[3]; row += height) {
-    ir::Node strip = node;
-    strip.operands[0] = --last_strip_;
-    strip.shape[3] = std::min(height, node.shape[3] - row);
-    const int64_t first = std::max<int64_t>(row - before, 0);
-    strip.attrs.end()[-2] = first - (row - before);
+Expr forward_in_strips(Builder& b, const Conv& conv, Expr x, const Expr& filter, int64_t strips) {
+  Expr y = b.allocate(conv.dtype, conv.shape, channels_last(5));
+  const int64_t rows = conv.shape[3];
+  const int64_t before = conv.sliding.before[0];
+  const int64_t height = round_up(ceil_div(rows, strips), 4);
+  x.coalesce();
+  if (x.axes_of(3).size() > 1) b.realize_whole(x);
+  const auto do_strip = [&](Builder::Slab slab) {
+    ConvInput input;
+    Conv strip{conv.dtype, ir::with_size(conv.shape, 3, slab.size), conv.sliding, false, input};
+    const int64_t padding = strip.sliding.before[0] = std::max<int64_t>(before - slab.start, 0);
+    const int64_t first = slab.start - before + padding;
     Expr source = x;
-    b.narrow(source, 3, first, std::min(row + strip.shape[3] + 2 - before, x.shape[3]) - first);
+    b.narrow(source, 3, slab, std::min(slab.size + 2 - padding, x.shape[3] - first), 1,
+             first - slab.start);
     Expr place = y;
-    b.narrow(place, 3, row, strip.shape[3]);
-    b.store(std::move(place), forward(strip, std::move(source), filter));
-  }
+    b.narrow(place, 3, slab, slab.size);
+    b.store(std::move(place), forward(b, strip, std::move(source), filter));
+  };
+  // Those between the first and the last read no padding above or below, and so are alike.
+  const int64_t end_of_alike = std::clamp(x.shape[3] - 2 + before, height, rows) / height * height;
+  do_strip({0, height});
+  b.for_slabs(height, end_of_alike, height, "strips", do_strip);
+  for (int64_t row = end_of_alike; row < rows; row += height)
+    do_strip({row, std::min(height, rows - row)});
   return y;
 }
 
-Expr Convolver::forward(const ir::Node& node, Expr x, Expr filter) {
-  const DimsRef positions = spatial(node.shape);
+Expr forward(Builder& b, const Conv& conv, Expr x, Expr filter) {
+  const DimsRef positions = spatial(conv.shape);
   const bool constant = b.is_weight(filter) && filter.is_whole();
-  const WinogradChoice choice = choose(node, x, filter.shape, positions, constant);
+  const WinogradChoice choice = choose(b, conv, x, filter.shape, positions, constant);
   const int tile = choice.tile;
-  if (tile == 0) return direct_forward(node, std::move(x), std::move(filter), positions);
+  if (tile == 0) return direct_forward(b, conv, std::move(x), std::move(filter), positions);
   // Strips cost a copy of the result, so they are for inputs that are a burden on memory.
   constexpr int64_t kStripBytes = 16 << 20;
   constexpr int64_t kFewestRowsInAStrip = 32;
   const int64_t strips =
       std::min(x.points() * size_of(DType::F32) / kStripBytes, positions[0] / kFewestRowsInAStrip);
-  if (constant && strips >= 4 && ir::Sliding::of(node).before[0] <= 1 && positions[0] <= x.shape[3])
-    return forward_in_strips(node, x, filter, strips);
-  const Prepared& input = tiled_input(node, x, positions, tile);
+  if (constant && strips >= 4 && conv.sliding.before[0] <= 1 && positions[0] <= x.shape[3])
+    return forward_in_strips(b, conv, std::move(x), filter, strips);
+  tile_input(b, conv, x, positions, tile);
   const Dims whole_tiles{round_up(positions[0], tile), round_up(positions[1], tile)};
   Expr y = either(
-      b, input.uneven, [&] { return winograd_forward(node, filter, choice); },
-      [&] { return direct_forward(node, x, filter, whole_tiles); });
-  b.slice(y, ir::Box::whole(node.shape));
+      b, conv.input.uneven, [&] { return winograd_forward(b, conv, filter, choice); },
+      [&] { return direct_forward(b, conv, x, filter, whole_tiles); });
+  b.slice(y, ir::Box::whole(conv.shape));
   return y;
 }
 
-Expr Convolver::winograd_filter_grad(Expr tiles, Expr grad, int tile) {
+Expr winograd_filter_grad(Builder& b, Expr tiles, Expr grad, int tile) {
   const int64_t side = tile + 2;
   const Dims shape{1, grad.shape[2], tiles.shape[4], side, side};
   const Dims whole{grad.shape[0], 1, grad.shape[2], round_up(grad.shape[3], tile),
@@ -394,20 +404,20 @@ Expr Convolver::winograd_filter_grad(Expr tiles, Expr grad, int tile) {
                    {0, 2, 3, 4, 1});
 }
 
-Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
-  const int rank = node.rank();
+Expr direct_filter_grad(Builder& b, const Conv& conv, Expr x, Expr grad) {
+  const int rank = length(conv.shape);
   const int dims = rank - 3;
   const Dims grad_shape = grad.shape;
-  x = windows(node, std::move(x), spatial(grad_shape), node.shape, node.dtype);
-  if (is_depthwise(node.shape)) {
-    grad.convert(node.dtype);
+  x = windows(b, conv, std::move(x), spatial(grad_shape), conv.shape, conv.dtype);
+  if (is_depthwise(conv.shape)) {
+    grad.convert(conv.dtype);
     b.reshape(grad, joined(grad_shape, Dims(dims, 1)));
-    Expr terms = compute(b, Op::Mul, node.dtype, std::move(x), std::move(grad));
+    Expr terms = compute(b, Op::Mul, conv.dtype, std::move(x), std::move(grad));
     terms.windowed = false;
     Expr sums =
         reduce(b, std::move(terms), Op::Add,
-               joined({1, node.shape[0], node.shape[1]}, Dims(dims, 1), spatial(node.shape)));
-    b.reshape(sums, node.shape);
+               joined({1, conv.shape[0], conv.shape[1]}, Dims(dims, 1), spatial(conv.shape)));
+    b.reshape(sums, conv.shape);
     return sums;
   }
   // With the channels innermost among the rows, a tile's rows share their cache lines.
@@ -418,14 +428,20 @@ Expr Convolver::direct_filter_grad(const ir::Node& node, Expr x, Expr grad) {
   return sums;
 }
 
-Expr Convolver::filter_grad(const ir::Node& node, Expr x, Expr grad) {
-  const Dims positions = to_dims(spatial(grad.shape));
-  const int tile = choose(node, x, node.shape, positions, false).tile;
-  if (tile == 0) return direct_filter_grad(node, std::move(x), std::move(grad));
-  Prepared& input = tiled_input(node, x, positions, tile);
+}  // namespace
+
+Expr convolve(Builder& b, const ir::Node& node, Expr x, Expr other, ConvInput& input) {
+  const Conv conv{node.dtype, node.shape, ir::Sliding::of(node), node.op == Op::ConvFilterGrad,
+                  input};
+  if (!conv.is_filter_grad) return forward(b, conv, std::move(x), std::move(other));
+  const Dims positions = to_dims(spatial(other.shape));
+  const int tile = choose(b, conv, x, conv.shape, positions, false).tile;
+  if (tile == 0) return direct_filter_grad(b, conv, std::move(x), std::move(other));
+  tile_input(b, conv, x, positions, tile);
   return either(
-      b, input.uneven, [&] { return winograd_filter_grad(transformed(input), grad, tile); },
-      [&] { return direct_filter_grad(node, x, grad); });
+      b, conv.input.uneven,
+      [&] { return winograd_filter_grad(b, transformed(b, conv.input), other, tile); },
+      [&] { return direct_filter_grad(b, conv, x, other); });
 }
 
 }  // namespace lazuli::loops

@@ -1,4 +1,4 @@
-// Turns a matmul, or the windows of a convolution, into a product statement.
+// Turns a matmul, or the windows of a convolution, into a GEMM statement.
 #include "base/error.h"
 #include "loops/builder.h"
 
@@ -15,7 +15,7 @@ int64_t own_extent(const Nest& nest, int end, const Access& moving, const Access
 }
 
 // Gives the axes roles by what moves along them, whatever dimension they came from: a batch that
-// shares its right operand is just more rows. Returns the order that a product wants them in.
+// shares its right operand is just more rows. Returns the order that a GEMM wants them in.
 Dims classify(Nest& nest, int free_axes, bool first_is_batch) {
   const Dims& a = nest.accesses[0].strides;
   const Dims& b = nest.accesses[1].strides;
@@ -47,41 +47,25 @@ bool lies_in_pairs(const Expr& e, int dim) {
          std::ranges::count_if(access.strides, [](int64_t stride) { return stride % 2 != 0; }) <= 1;
 }
 
-// Copying an element from main memory takes as long as vectors save on this many products.
-constexpr int64_t kUsesWorthACopy = 64;
-constexpr int64_t kMatrixPairs = 2 * int64_t{Target::kMatrixSide};
-
-// A weight that is copied is also packed at each run, and no longer once.
-int64_t rows_worth_a_copy(const Builder& b, const Expr& right) {
-  return (b.is_weight(right) ? 2 : 1) * kUsesWorthACopy;
-}
-
-bool is_thin(int64_t rows, int64_t columns, int64_t depth) {
-  return std::min(rows, columns) < kMatrixPairs || depth < kMatrixPairs / 2;
-}
-
-// Vectors multiply pairs twice as fast as floats, and matrix registers several times. So unless the
-// product is thin, it pays to copy an operand that lies across the sum, and to pad an awkward
-// depth.
+// Where it pays, copies an operand that lies across the sum, and pads an awkward depth.
 void lay_along_the_sum(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims) {
   // The copy of a convolution's windows is many times larger than its input.
   constexpr int64_t kMostCopied = 32 << 20;
-  const bool in_matrices = b.target.has_matrices;
+  constexpr int64_t kMatrixPairs = 2 * int64_t{Target::kMatrixSide};
   const int n_begin = batch_dims + summed_dims;
   const int64_t depth = left.shape.back();
   const int64_t rows =
       product(DimsRef(left.shape).first(left.rank() - summed_dims).subspan(batch_dims));
   const int64_t columns = product(DimsRef(right.shape).subspan(n_begin));
-  if (is_thin(rows, columns, depth)) return;
-  const int64_t padded = round_up(depth, in_matrices && depth % 8 != 0 ? kMatrixPairs : 2);
+  const int64_t padded =
+      round_up(depth, b.target.has_matrices && depth % 8 != 0 ? kMatrixPairs : 2);
   const bool keeps_left = padded == depth && lies_in_pairs(left, left.rank() - 1);
   const bool keeps_right = padded == depth && lies_in_pairs(right, n_begin - 1) &&
                            !contains(right.accesses[0].strides, 0);
   if (!keeps_left && left.points() > std::max(kMostCopied, b.variable_of(left).bytes)) return;
-  if (!in_matrices && ((!keeps_left && columns < kUsesWorthACopy) ||
-                       (!keeps_right && rows < rows_worth_a_copy(b, right)))) {
+  if (!pays_to_pair({1, rows, depth, columns}, !keeps_left, !keeps_right, b.is_weight(right),
+                    b.target))
     return;
-  }
   const auto lay_out = [&](Expr& e, int dim, const Dims& order) {
     if (padded == depth) return b.copy(e, order);
     Dims shape = e.shape;
@@ -158,9 +142,8 @@ bool is_cheaper_unstored(const Expr& e) {
   });
 }
 
-// Such a matrix is read where it lies if it meets a single vector: storing it first would move at
-// least three times the bytes.
-Expr multiply_unstored(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims) {
+// Gives both operands the dimensions [batch..., m..., n..., k...], and returns all but the k.
+Dims interleave(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims) {
   const int n_begin = batch_dims + summed_dims;
   const Dims depth(left.shape.end() - summed_dims, left.shape.end());
   const Dims rows(left.shape.begin(), left.shape.end() - summed_dims);
@@ -171,24 +154,14 @@ Expr multiply_unstored(Builder& b, Expr left, Expr right, int batch_dims, int su
   right_shape.insert(right_shape.begin() + batch_dims, length(rows) - batch_dims, 1);
   b.reshape(left, joined(rows, Dims(columns.size(), 1), depth));
   b.reshape(right, right_shape);
-  return multiply_and_sum(b, {std::move(left), std::move(right)}, joined(rows, columns),
-                          summed_dims);
+  return joined(rows, columns);
 }
 
-// Spreads both operands, which are in memory, over [batch..., m..., n..., k...].
+// Spreads both operands, which are in memory, over those dimensions.
 void spread(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims) {
   const int m_end = left.rank() - summed_dims;
-  const int n_begin = batch_dims + summed_dims;
-  const Dims depth(left.shape.begin() + m_end, left.shape.end());
-  const Dims columns(right.shape.begin() + n_begin, right.shape.end());
-  const Dims rows(left.shape.begin(), left.shape.begin() + m_end);
-  right.permute(
-      joined(range(0, batch_dims), range(n_begin, right.rank()), range(batch_dims, n_begin)));
-  Dims right_shape = right.shape;
-  right_shape.insert(right_shape.begin() + batch_dims, m_end - batch_dims, 1);
-  b.reshape(left, joined(rows, Dims(columns.size(), 1), depth));
-  b.reshape(right, right_shape);
-  left.broadcast(joined(rows, columns, depth));
+  const Dims free = interleave(b, left, right, batch_dims, summed_dims);
+  left.broadcast(joined(free, DimsRef(left.shape).last(summed_dims)));
   right.broadcast(left.shape);
   if (align(left, right)) return;
   // Factors that do not nest are rare; a flat copy of the right operand lines up with any.
@@ -201,13 +174,13 @@ void spread(Builder& b, Expr& left, Expr& right, int batch_dims, int summed_dims
 }
 
 // `order` is that of classify().
-ProductSize size_of_product(const Builder& b, const Nest& nest, const Dims& order) {
+GemmSize size_of_gemm(const Builder& b, const Nest& nest, const Dims& order) {
   Nest ordered{nest.extents, nest.roles, nest.accesses};
   ordered.reorder_axes(order);
   ordered.coalesce();
   const Access& a = ordered.accesses[0];
-  ProductSize size{nest.extent_of(kBatch), nest.extent_of(kRow), nest.extent_of(kDepth),
-                   nest.extent_of(kColumn), a.dtype};
+  GemmSize size{nest.extent_of(kBatch), nest.extent_of(kRow), nest.extent_of(kDepth),
+                nest.extent_of(kColumn), a.dtype};
   for (int axis = 0; axis < ordered.axes(); ++axis) {
     if (ordered.roles[axis] == kBatch && a.strides[axis] == 0)
       size.batches_sharing_a *= ordered.extents[axis];
@@ -221,7 +194,7 @@ ProductSize size_of_product(const Builder& b, const Nest& nest, const Dims& orde
   return size;
 }
 
-// Makes the product read a dense copy of its left operand, with the depth innermost.
+// Makes the GEMM read a dense copy of its left operand, with the depth innermost.
 void copy_left(Builder& b, Nest& operands, const Dims& order) {
   Access& a = operands.accesses[0];
   Dims distinct = operands.extents;
@@ -238,9 +211,10 @@ void copy_left(Builder& b, Nest& operands, const Dims& order) {
   a.strides = copy.dim_strides();
 }
 
-// Emits the product, which stores its sums at `to`. That has a stride for each free axis.
-void emit_product(Builder& b, Product product, const Dims& order, const Access& to) {
-  Nest& nest = product.operands;
+// Emits the GEMM, which stores its sums at `to`. That has a stride for each free axis.
+void emit_gemm(Builder& b, Gemm gemm, const Dims& order, const Access& to) {
+  Nest& nest = gemm.operands;
+  gemm.is_invariant = b.facts[nest.accesses[1].variable].invariant;
   const int free_axes = length(to.strides);
   Dims free_order;
   std::ranges::copy_if(order, std::back_inserter(free_order),
@@ -264,15 +238,15 @@ void emit_product(Builder& b, Product product, const Dims& order, const Access& 
   epilogue.coalesce();
   nest.reorder_axes(order);
   nest.coalesce();
-  b.emit({.kind = Statement::Multiply,
+  b.emit({.kind = Statement::Gemm,
           .nest = std::move(epilogue),
-          .product = std::make_unique<Product>(std::move(product))});
+          .gemm = std::make_unique<Gemm>(std::move(gemm))});
 }
 
-// Cuts the longest summed axis into `parts`, each of which has its own sums, and adds those up.
-// `result` has the free axes, and `layout` is their order in memory.
-Expr multiply_in_parts(Builder& b, const Product& whole, int64_t parts, Expr result,
-                       const Dims& layout) {
+// Split-K: cuts the longest summed axis into `parts`, each of which has its own sums, and adds
+// those up. `result` has the free axes, and `layout` is their order in memory.
+Expr multiply_split_k(Builder& b, const Gemm& whole, int64_t parts, Expr result,
+                      const Dims& layout) {
   const int free_axes = result.axes();
   const Dims& extents = whole.operands.extents;
   const int cut = static_cast<int>(std::max_element(extents.begin() + free_axes, extents.end()) -
@@ -286,7 +260,7 @@ Expr multiply_in_parts(Builder& b, const Product& whole, int64_t parts, Expr res
               .strides = joined({result.points()}, dense_strides(result.extents, layout))};
   const auto emit_parts = [&](int64_t first, int64_t count, int64_t depth) {
     if (count == 0 || depth == 0) return;
-    Product some = whole;
+    Gemm some = whole;
     Nest& nest = some.operands;
     nest.extents[cut] = depth;
     nest.insert_axis(0, count, kBatch);
@@ -297,7 +271,7 @@ Expr multiply_in_parts(Builder& b, const Product& whole, int64_t parts, Expr res
     Access to = sums;
     to.offset = first * result.points();
     const Dims order = classify(nest, free_axes + 1, true);
-    emit_product(b, std::move(some), order, to);
+    emit_gemm(b, std::move(some), order, to);
   };
   emit_parts(0, extents[cut] / size, size);
   emit_parts(extents[cut] / size, 1, extents[cut] % size);
@@ -310,14 +284,8 @@ Expr multiply_in_parts(Builder& b, const Product& whole, int64_t parts, Expr res
 
 }  // namespace
 
-bool vectors_pair_up(const Builder& b, const Expr& right, int64_t rows, int64_t columns,
-                     int64_t depth) {
-  return b.target.multiplies_pairs && !b.target.has_matrices && depth % 2 == 0 &&
-         rows >= rows_worth_a_copy(b, right) && !is_thin(rows, columns, depth);
-}
-
 Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
-              const ProductHints& hints) {
+              const GemmHints& hints) {
   const DType dtype = widened(left.dtype());
   const bool has_columns = product(DimsRef(right.shape).subspan(batch_dims + summed_dims)) > 1;
   const bool has_rows =
@@ -325,7 +293,9 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   if (hints.winograd_tile == 0) undo_widening(right);
   if (hints.winograd_tile == 0 && has_rows != has_columns &&
       is_cheaper_unstored(has_rows ? left : right)) {
-    return multiply_unstored(b, std::move(left), std::move(right), batch_dims, summed_dims);
+    // It meets a single vector, so storing it first would move at least three times the bytes.
+    const Dims shape = interleave(b, left, right, batch_dims, summed_dims);
+    return multiply_and_sum(b, {std::move(left), std::move(right)}, shape, summed_dims);
   }
   b.realize(right);
   if (right.dtype() == DType::BF16 && b.target.multiplies_pairs) b.realize(left);
@@ -360,7 +330,7 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   }
 
   const int free_axes = count_free();
-  Product work{left, hints.winograd_tile, hints.taps, paired};
+  Gemm work{left, hints.winograd_tile, hints.taps, paired};
   Nest& nest = work.operands;
   nest.code.clear();
   nest.accesses.push_back(right.accesses[0]);
@@ -382,16 +352,16 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   result.shape = shape;
   result.extents.assign(left.extents.begin(), left.extents.begin() + free_axes);
   result.roles.assign(left.roles.begin(), left.roles.begin() + free_axes);
-  if (hints.winograd_tile == 0 && b.algorithms.copies_left(size_of_product(b, nest, order)))
+  if (hints.winograd_tile == 0 && copies_left(size_of_gemm(b, nest, order), b.target))
     copy_left(b, nest, order);
-  const int64_t parts = b.algorithms.depth_parts(size_of_product(b, nest, order));
+  const int64_t parts = split_k(size_of_gemm(b, nest, order), b.target);
   if (parts > 1 && hints.winograd_tile == 0) {
-    return multiply_in_parts(b, work, parts, std::move(result), layout);
+    return multiply_split_k(b, work, parts, std::move(result), layout);
   }
   result.load({.variable = b.new_variable(result.points() * size_of(dtype)),
                .dtype = dtype,
                .strides = dense_strides(result.extents, layout)});
-  emit_product(b, std::move(work), order, result.accesses[0]);
+  emit_gemm(b, std::move(work), order, result.accesses[0]);
   result.coalesce();
   return result;
 }
@@ -401,10 +371,10 @@ Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding) {
   b.realize_row_major(right);
   const int64_t groups = right.shape[1];
   const int64_t words = right.shape[2];
-  Product work{.operands = {{left.shape[0], right.shape[0], groups, words},
-                            {kRow, kColumn, kDepth, kDepth},
-                            {left.accesses[0], right.accesses[0]}},
-               .coding = coding};
+  Gemm work{.operands = {{left.shape[0], right.shape[0], groups, words},
+                         {kRow, kColumn, kDepth, kDepth},
+                         {left.accesses[0], right.accesses[0]}},
+            .coding = coding};
   work.operands.accesses[0].strides = {groups * left.shape[2], 0,
                                        has_groups(coding) ? left.shape[2] : words,
                                        has_groups(coding) ? 0 : 1};
@@ -413,7 +383,7 @@ Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding) {
                            {left.shape[0], right.shape[0]}, range(0, 2));
   Access to = result.accesses[0];
   to.strides = {right.shape[0], 1};
-  emit_product(b, std::move(work), {0, 2, 3, 1}, to);
+  emit_gemm(b, std::move(work), {0, 2, 3, 1}, to);
   return result;
 }
 

@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include "plan/plan.h"
+
 namespace lazuli::loops {
 namespace {
 
@@ -28,6 +30,15 @@ int64_t Nest::reach(const Access& access) const {
   return count;
 }
 
+std::pair<int64_t, int64_t> Nest::bounds(const Access& access, int held) const {
+  std::pair result(access.offset, access.offset);
+  for (int axis = 0; axis < axes(); ++axis) {
+    const int64_t stride = axis == held ? 0 : access.strides[axis];
+    (stride < 0 ? result.first : result.second) += (extents[axis] - 1) * stride;
+  }
+  return result;
+}
+
 int64_t Nest::extent_of(Role role) const {
   int64_t count = 1;
   for (int axis = 0; axis < axes(); ++axis) count *= roles[axis] == role ? extents[axis] : 1;
@@ -49,6 +60,15 @@ void Nest::insert_axis(int position, int64_t extent, Role role) {
 void Nest::fix_axis(int axis, int64_t index) {
   for (Access& access : accesses) access.offset += index * access.strides[axis];
   erase_axis(*this, axis);
+}
+
+void Nest::follow(int axis, int depth, int64_t scale, llvm::function_ref<bool(int)> stay) {
+  for (Access& access : accesses) {
+    const bool stays =
+        access.variable >= 0 ? stay && stay(access.variable) : access.variable != kCounter;
+    if (!stays && access.strides[axis] != 0)
+      access.moves.emplace_back(plan::position_at(depth), access.strides[axis] * scale);
+  }
 }
 
 void Nest::split_axis(int axis, int64_t inner_extent) {

@@ -1,6 +1,8 @@
 // A loop nest: axes, the memory that moves along them, and a body.
 #pragma once
 
+#include <llvm/ADT/STLFunctionalExtras.h>
+
 #include "base/dims.h"
 #include "loops/instr.h"
 
@@ -9,12 +11,9 @@ namespace lazuli::loops {
 // Values of Access::variable that are not variables of the program.
 constexpr int kCounter = -1;      // No memory: the position itself is the value.
 constexpr int kParams = -2;       // The scalars given at each run.
-constexpr int kAccumulator = -3;  // A product's block of sums, as its epilogue sees it.
-constexpr int kPanel = -4;        // Where a product's right operand is packed.
-constexpr int kScratch = -5;      // What the steps of a region pass on, for one block.
-
-// The parameter of a move that is the number of the band being run.
-constexpr int kBand = -1;
+constexpr int kAccumulator = -3;  // A GEMM's block of sums, as its epilogue sees it.
+constexpr int kPanel = -4;        // Where a GEMM's right operand is packed.
+constexpr int kScratch = -5;      // The memory of the Alloc around.
 
 // What an axis is for. Only neighbours with equal roles are ever merged.
 struct Role {
@@ -22,7 +21,7 @@ struct Role {
     Factor,   // of dimension `dim` of a lazy array
     Outer,    // its points are independent
     Reduced,  // its points run in order, on one thread
-    // Of a product, in the order of its loops. An epilogue has only rows and columns.
+    // Of a GEMM, in the order of its loops. An epilogue has only rows and columns.
     Batch,
     Row,
     Depth,
@@ -51,7 +50,7 @@ struct Access {
   bool indirect = false;  // Its instruction adds a computed offset.
   int64_t offset = 0;
   Dims strides;
-  Small<std::pair<int64_t, int64_t>, 1> moves;  // Each adds a parameter times a stride.
+  Small<std::pair<int64_t, int64_t>, 1> moves;  // A param or counter, and its stride.
 
   bool operator==(const Access&) const = default;
   [[nodiscard]] bool is_memory() const { return variable != kCounter && variable != kParams; }
@@ -84,6 +83,8 @@ struct Nest {
   [[nodiscard]] int64_t points() const { return product(extents); }
   // The number of points at which an access is somewhere else.
   [[nodiscard]] int64_t reach(const Access& access) const;
+  // The least and the greatest offset of an access, with one axis held at 0.
+  [[nodiscard]] std::pair<int64_t, int64_t> bounds(const Access& access, int held = -1) const;
   [[nodiscard]] int64_t extent_of(Role role) const;
   [[nodiscard]] Roles roles_of(DimsRef axes) const;
 
@@ -91,6 +92,9 @@ struct Nest {
   void insert_axis(int position, int64_t extent, Role role);
   // Holds the axis at `index` for good.
   void fix_axis(int axis, int64_t index);
+  // Lets the For at this depth go along an axis, `scale` steps for each of its own. Memory that
+  // holds only one block stays where it is: scratch, and the variables that `stay`.
+  void follow(int axis, int depth, int64_t scale = 1, llvm::function_ref<bool(int)> stay = {});
   void split_axis(int axis, int64_t inner_extent);
   void reverse_axis(int axis);
   void reorder_axes(DimsRef order);

@@ -28,8 +28,8 @@ std::string variable_text(int variable) {
 std::string access_text(const Access& access) {
   std::string text = variable_text(access.variable) + "[";
   if (access.offset != 0) text += str(access.offset, " + ");
-  for (const auto& [param, stride] : access.moves)
-    text += str(stride, param == kBand ? " band" : str(" p", param), " + ");
+  for (const auto& [counter, stride] : access.moves)
+    text += plan::moves_text({.moves = {{counter, stride}}}) + " + ";
   return text + join(access.strides) + "]";
 }
 
@@ -54,51 +54,57 @@ std::string instr_text(const Nest& nest, int i) {
   }
 }
 
-std::string steps_text(const Region& region) {
-  std::string text;
-  for (const Region::Step& step : region.steps) {
-    text += str("  ", std::array{"first", "each", "on the diagonal", "last"}[step.when], ":");
-    append_extents(step.nest, text);
-    text += "\n";
-    if (!step.factors.empty())
-      text += str("    sums = ", access_text(step.factors[0]), " * ", access_text(step.factors[1]),
-                  "\n");
-    for (int i = 0; i < length(step.nest.code); ++i)
-      text += "    " + instr_text(step.nest, i) + "\n";
+void print(const Program& program, std::vector<bool>& shown, std::string& text, const Seq& body,
+           const std::string& indent, int depth) {
+  const auto line = [&](const auto&... parts) { text += str(indent, parts..., "\n"); };
+  for (const Statement& statement : body) {
+    statement.for_each_use(
+        [&](int number, bool /*written*/) {
+          if (shown[number]) return;
+          shown[number] = true;
+          const Variable& variable = program.variables[number];
+          const char* home =
+              std::array{"nowhere ", "arena+", "input ", "output "}[variable.home % Variable::Part];
+          line("v", number, ": ", variable.bytes, " bytes, ",
+               variable.home == Variable::Part
+                   ? "at " + access_text(program.parts[variable.position])
+                   : str(home, variable.position));
+        },
+        statement.is_launch());
+    const auto& accesses = statement.nest.accesses;
+    switch (statement.kind) {
+      case Statement::For:
+        line(to_text(statement.scope->turns, depth), statement.scope->name.empty() ? "" : ": ",
+             statement.scope->name);
+        break;
+      case Statement::If: line("if none of v", accesses[0].variable); break;
+      case Statement::Alloc: line("alloc ", statement.scope->bytes, " bytes"); break;
+      default: line(describe(statement));
+    }
+    if (statement.gemm) {
+      const auto& operands = statement.gemm->operands.accesses;
+      line("    sums = ", access_text(operands[0]), " * ", access_text(operands[1]));
+    }
+    for (int i = 0; statement.has_code() && i < length(statement.nest.code); ++i)
+      line("    ", instr_text(statement.nest, i));
+    for (int i = 0;
+         statement.kind < Statement::Par && !statement.has_code() && i < length(accesses); ++i)
+      line("    ", accesses[i].written ? "writes " : "reads ", variable_text(accesses[i].variable));
+    print(program, shown, text, statement.body, indent + "  ",
+          depth + (statement.kind == Statement::For ? 1 : 0));
+    if (!statement.otherwise.empty()) line("else");
+    print(program, shown, text, statement.otherwise, indent + "  ", depth);
   }
-  return text;
-}
-
-std::string body_text(const Statement& statement) {
-  if (statement.region) return steps_text(*statement.region);
-  std::string text;
-  if (statement.product) {
-    const auto& operands = statement.product->operands.accesses;
-    text += str("    sums = ", access_text(operands[0]), " * ", access_text(operands[1]), "\n");
-  }
-  for (int i = 0; statement.has_code() && i < length(statement.nest.code); ++i) {
-    text += "    " + instr_text(statement.nest, i) + "\n";
-  }
-  for (const Access& access : statement.nest.accesses) {
-    if (statement.has_code()) break;
-    text +=
-        str("    ", access.written ? "writes " : "reads ", variable_text(access.variable), "\n");
-  }
-  return text;
 }
 
 }  // namespace
 
 std::string describe(const Statement& statement) {
-  if (const Region* region = statement.region.get()) {
-    Dims batches = region->batches;
-    batches[region->dealing] = 1;
-    return str(region->name, " b=", product(batches), " m=", region->rows, " n=", region->columns,
-               region->triangular ? " causal" : "");
-  }
-  std::string text = std::array{"loop", "product", "copy", "call", "check"}[statement.kind];
-  append_extents(statement.product ? statement.product->operands : statement.nest, text);
-  if (statement.product && statement.product->winograd_tile != 0) text += " winograd";
+  if (statement.kind == Statement::For) return statement.scope->name;
+  std::string text = std::array{"loop", "gemm", "copy", "call", "check",
+                                "par",  "for",  "if",   "alloc"}[statement.kind];
+  append_extents(statement.gemm ? statement.gemm->operands : statement.nest, text);
+  if (statement.gemm && statement.gemm->winograd_tile != 0) text += " winograd";
   Small<std::pair<bool, Op>, 16> named;
   for (const Instr& instr : statement.nest.code) {
     const std::pair use{instr.kind >= Instr::Reduce, instr.op};
@@ -113,26 +119,7 @@ std::string describe(const Statement& statement) {
 std::string to_text(const Program& program) {
   std::string text;
   std::vector<bool> shown(program.variables.size());
-  auto bands = program.bands.begin();
-  for (const Statement& statement : program.statements) {
-    if (bands != program.bands.end() && bands->begin == &statement - program.statements.data()) {
-      text +=
-          str("the next ", bands->end - bands->begin, " statements, in ", bands->count, " bands\n");
-      ++bands;
-    }
-    statement.for_each_use([&](int number, bool /*written*/) {
-      if (shown[number]) return;
-      shown[number] = true;
-      const Variable& variable = program.variables[number];
-      const char* home = std::array{"nowhere ", "arena+", "input ", "output "}[variable.home];
-      text += str("v", number, ": ", variable.bytes, " bytes, ", home, variable.position, "\n");
-    });
-    text += describe(statement);
-    if (const Guard& guard = statement.guard; guard.variable >= 0) {
-      text += str(guard.if_any ? ", if any of v" : ", if none of v", guard.variable);
-    }
-    text += "\n" + body_text(statement);
-  }
+  print(program, shown, text, program.body, "", 0);
   return text;
 }
 

@@ -1,6 +1,5 @@
 // Reductions and scans. A long reduction is cut into blocks, whose results are reduced in turn.
 #include "loops/builder.h"
-#include "loops/vectorize.h"
 
 namespace lazuli::loops {
 namespace {
@@ -189,7 +188,7 @@ Expr scan(Builder& b, Expr x, Op combine, int64_t dim) {
   x.store(to, x.add(Instr{Instr::Scan, combine, x.dtype(), -1, {x.value(), -1, -1}}));
   for (Role& role : x.roles) role = role.dim == dim ? kReduced : kOuter;
   x.reorder_axes(order);
-  b.emit({.sealed = true, .nest = std::move(x)});
+  b.emit({.ordered = true, .nest = std::move(x)});
   return result;
 }
 

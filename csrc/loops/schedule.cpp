@@ -82,8 +82,8 @@ std::map<int, std::set<int>> overwriters_of(const Program& program) {
     successor_of[output.variable] = output.replaces;
     overwriters[output.replaces];
   }
-  for (int i = 0; i < length(program.statements); ++i) {
-    const Statement& statement = program.statements[i];
+  for (int i = 0; i < length(program.body); ++i) {
+    const Statement& statement = program.body[i];
     statement.for_each_use([&](int variable, bool written) {
       if (written && successor_of[variable] >= 0) overwriters[successor_of[variable]].insert(i);
     });
@@ -99,11 +99,11 @@ std::map<int, std::set<int>> overwriters_of(const Program& program) {
 void add_wishes(const Program& program, Order& order) {
   const int cannot_fail = order.add_milestone();
   std::vector<Small<int>> readers(program.variables.size());
-  for (int i = 0; i < length(program.statements); ++i) {
-    program.statements[i].for_each_use([&](int variable, bool written) {
+  for (int i = 0; i < length(program.body); ++i) {
+    program.body[i].for_each_use([&](int variable, bool written) {
       if (!written) readers[variable].push_back(i);
     });
-    if (program.statements[i].may_fail()) order.need(cannot_fail, i);
+    if (program.body[i].may_fail()) order.need(cannot_fail, i);
   }
   for (const auto& [variable, overwriters] : overwriters_of(program)) {
     const int unwanted = order.add_milestone();
@@ -118,10 +118,10 @@ void add_wishes(const Program& program, Order& order) {
 // No input is overwritten before the last check. So what the checks need goes first, even if it has
 // to write a copy: an index is far smaller than what it indexes.
 void hurry_checks(const Program& program, Order& order) {
-  std::vector<bool> reached(program.statements.size());
+  std::vector<bool> reached(program.body.size());
   std::vector<int> waiting;
-  for (int i = 0; i < length(program.statements); ++i) {
-    if (program.statements[i].may_fail()) waiting.push_back(i);
+  for (int i = 0; i < length(program.body); ++i) {
+    if (program.body[i].may_fail()) waiting.push_back(i);
   }
   while (!waiting.empty()) {
     const int i = waiting.back();
@@ -129,21 +129,22 @@ void hurry_checks(const Program& program, Order& order) {
     if (reached[i]) continue;
     reached[i] = true;
     order.hurry(i);
-    for (const int earlier : program.statements[i].after) waiting.push_back(earlier);
+    for (const int earlier : program.body[i].after) waiting.push_back(earlier);
   }
 }
 
-}  // namespace
-
-void schedule(Program& program) {
-  std::vector<Statement>& statements = program.statements;
+// Only the outermost statements overwrite inputs, and so have wishes.
+void schedule(const Program& program, Seq& statements) {
   Order order(length(statements));
-  hurry_checks(program, order);
+  if (&statements == &program.body) {
+    hurry_checks(program, order);
+    add_wishes(program, order);
+  }
   for (int i = 0; i < length(statements); ++i) {
     for (const int earlier : statements[i].after) order.need(i, earlier);
     statements[i].after.clear();
+    statements[i].for_each_body([&](Seq& inner) { schedule(program, inner); });
   }
-  add_wishes(program, order);
   std::vector<int> positions = order.positions();
   for (int i = 0; i < length(statements); ++i) {
     while (positions[i] != i) {
@@ -155,5 +156,9 @@ void schedule(Program& program) {
     return statement.kind == Statement::Loop && statement.nest.code.empty();
   });
 }
+
+}  // namespace
+
+void schedule(Program& program) { schedule(program, program.body); }
 
 }  // namespace lazuli::loops

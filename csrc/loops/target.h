@@ -3,6 +3,7 @@
 #include <string>
 
 #include "ir/dtype.h"
+#include "plan/calls.h"
 
 namespace lazuli::loops {
 
@@ -16,19 +17,19 @@ struct Target {
   int registers = 16;
   bool cheap_masks = false;       // Masked loads and stores cost what plain ones do.
   bool multiplies_pairs = false;  // One instruction adds two bf16 products to each lane.
-  bool has_matrices = false;  // Registers of kMatrixSide rows, for products of bf16 and of bytes.
-  bool vector_math = false;   // The process that runs the kernels has SLEEF's functions.
+  bool has_matrices = false;      // Registers of kMatrixSide rows, for GEMMs of bf16 and of bytes.
+  bool vector_math = false;       // The process that runs the kernels has SLEEF's functions.
   int64_t l2_bytes = 512 << 10;
   int threads = 1;
-  bool has_packed_weights = false;  // They exist anyway, so even a product of one row reads them.
+  bool allows_winograd = true;
+  bool has_packed_weights = false;  // They exist anyway, so even a GEMM of one row reads them.
 
   [[nodiscard]] int lanes(ir::DType type = ir::DType::F32) const {
     return vector_bytes / size_of(type);
   }
 
-  // The register tile of a product is kTileRows rows by one panel: it fills the registers, less
+  // The register tile of a GEMM is plan::kTileRows rows by one panel: it fills the registers, less
   // those that hold a row of the right operand and one element of the left.
-  static constexpr int kTileRows = 6;
   static constexpr int kMatrixSide = 16;
   [[nodiscard]] int panel_vectors() const { return registers >= 32 ? 4 : 2; }
   [[nodiscard]] int panel(ir::DType type) const { return panel_vectors() * lanes(type); }

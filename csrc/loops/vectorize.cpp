@@ -1,5 +1,5 @@
 // Estimates what a nest costs with vectors along each axis, and picks the cheapest.
-#include "loops/vectorize.h"
+#include "loops/tuning.h"
 
 namespace lazuli::loops {
 namespace {

@@ -12,7 +12,7 @@ class Verifier {
  public:
   explicit Verifier(const Program& program) : program_(program), intact_(program.variables.size()) {
     std::vector<bool> written(program.variables.size());
-    for (const Statement& statement : program.statements) {
+    for (const Statement& statement : program.body) {
       statement.for_each_use([&](int variable, bool writes) {
         LAZULI_ASSERT(variable < length(written));
         if (writes) written[variable] = true;
@@ -27,49 +27,43 @@ class Verifier {
     }
   }
 
-  void run() {
-    auto bands = program_.bands.begin();
-    for (int i = 0; i < length(program_.statements); ++i) {
-      visit(program_.statements[i]);
-      if (bands == program_.bands.end() || bands->end != i + 1) continue;
-      // The second band must find what the first did.
-      for (int again = bands->begin; again <= i; ++again) visit(program_.statements[again]);
-      ++bands;
+  void run(const Seq& body) {
+    for (const Statement& statement : body) {
+      statement_ = &statement;
+      code(statement, 0);
+      visit(statement);
+      if (statement.is_launch()) continue;
+      run(statement.body);
+      // The second turn must find what the first did.
+      run(statement.kind == Statement::For ? statement.body : statement.otherwise);
     }
   }
 
  private:
   void visit(const Statement& statement) {
-    statement_ = &statement;
-    if (statement.has_code()) code(statement.nest);
-    if (statement.product) product(statement.product->operands);
-    if (statement.region) region(*statement.region);
     require(!statement.may_fail() || !input_overwritten_, "nothing fails after an overwrite");
-    statement.for_each_use([&](int variable, bool written) {
+    Small<int, 8> results;
+    Small<int, 16> operands;
+    const auto note = [&](int variable, bool written) {
       const Variable& v = program_.variables[variable];
       require(v.home != Variable::Nowhere, "variables have homes");
       require(v.home != Variable::Arena || v.position + v.bytes <= program_.arena_bytes,
               "variables lie in the arena");
-      require(written || v.bytes == 0 || intact_[variable] || writes(statement, variable),
-              "what is read has been written, and not overwritten");
-    });
-    statement.for_each_use([&](int variable, bool written) {
-      if (!written) return;
+      if (v.home == Variable::Part) return;
+      if (written) results.push_back(variable);
+      if (!written && v.bytes > 0 && !intact_[variable]) operands.push_back(variable);
+    };
+    statement.for_each_use(note, statement.is_launch());
+    for (const int variable : operands)
+      require(contains(results, variable), "what is read has been written, and not overwritten");
+    for (const int variable : results) {
       input_overwritten_ |= program_.variables[variable].home == Variable::Input;
-      occupy(variable);
-    });
+      if (!intact_[variable]) occupy(variable);
+    }
   }
 
   void require(bool holds, const char* rule) const {
-    if (holds) return;
-    internal_error("statement ", statement_ - program_.statements.data(), ", ",
-                   describe(*statement_), ", breaks the rule: ", rule);
-  }
-
-  static bool writes(const Statement& statement, int variable) {
-    return std::ranges::any_of(statement.nest.accesses, [&](const Access& access) {
-      return access.written && access.variable == variable;
-    });
+    if (!holds) internal_error("the statement ", describe(*statement_), " breaks the rule: ", rule);
   }
 
   // Whatever shared memory with the variable is gone.
@@ -90,25 +84,39 @@ class Verifier {
     intact_[variable] = true;
   }
 
-  void bounds(const Nest& nest) const {
+  void bounds(const Nest& nest, int64_t scratch_bytes) const {
     require(nest.roles.size() == nest.extents.size(), "each axis has a role");
     for (const int64_t extent : nest.extents) require(extent > 0, "no loop is empty");
     for (const Access& access : nest.accesses) {
       require(length(access.strides) == nest.axes(), "a stride for each axis");
-      if (access.variable < 0 || !access.moves.empty()) continue;
-      int64_t low = access.offset;
-      int64_t high = access.offset;
-      for (int axis = 0; axis < nest.axes(); ++axis) {
-        (access.strides[axis] < 0 ? low : high) += (nest.extents[axis] - 1) * access.strides[axis];
-      }
-      const int64_t bytes = program_.variables[access.variable].bytes;
+      if ((access.variable < 0 && access.variable != kScratch) || !access.moves.empty()) continue;
+      const auto [low, high] = nest.bounds(access);
+      const int64_t bytes =
+          access.variable < 0 ? scratch_bytes : program_.variables[access.variable].bytes;
       require(low >= 0 && (high + 1) * size_of(access.dtype) <= bytes, "accesses stay inside");
     }
   }
 
-  void code(const Nest& nest) const {
-    bounds(nest);
-    const bool is_epilogue = statement_->kind == Statement::Multiply;
+  // With that of the tasks inside it.
+  void code(const Statement& statement, int64_t scratch_bytes, bool in_task = false) const {
+    if (statement.kind == Statement::Alloc) scratch_bytes += statement.scope->bytes;
+    for (const Statement& inner : statement.body) {
+      if (in_task || statement.is_launch()) code(inner, scratch_bytes, true);
+    }
+    if (!statement.has_code()) return;
+    const Nest& nest = statement.nest;
+    bounds(nest, scratch_bytes);
+    const bool is_epilogue = statement.kind == Statement::Gemm;
+    if (is_epilogue) {
+      const Nest& operands = statement.gemm->operands;
+      bounds(operands, scratch_bytes);
+      require(operands.accesses.size() == 2, "a GEMM has two operands");
+      require(std::ranges::is_sorted(operands.roles, {}, &Role::kind) &&
+                  std::ranges::count(operands.roles, kColumn) == 1,
+              "batches, rows, depth, then one axis of columns");
+      require(operands.points() == nest.points() * operands.extent_of(kDepth),
+              "the epilogue covers the sums");
+    }
     for (const Role role : nest.roles) {
       require(is_epilogue ? role == kRow || role == kColumn : role == kOuter || role == kReduced,
               "roles suit the kind");
@@ -127,33 +135,6 @@ class Verifier {
     }
   }
 
-  void product(const Nest& operands) const {
-    bounds(operands);
-    require(operands.accesses.size() == 2, "a product has two operands");
-    require(std::ranges::is_sorted(operands.roles, {}, &Role::kind) &&
-                std::ranges::count(operands.roles, kColumn) == 1,
-            "batches, rows, depth, then one axis of columns");
-    require(operands.points() == statement_->nest.points() * operands.extent_of(kDepth),
-            "the epilogue covers the sums");
-  }
-
-  void region(const Region& region) const {
-    const int rows = length(region.batches);
-    for (const Region::Step& step : region.steps) {
-      Nest nest = step.nest;
-      nest.accesses.append(step.factors);
-      require(nest.axes() == rows + 3, "a region's steps have its axes");
-      bounds(nest);
-      nest.extents[rows] = std::min(nest.extents[rows], region.row_block);
-      nest.extents[rows + 1] = std::min(nest.extents[rows + 1], region.column_block);
-      for (const Access& access : nest.accesses) {
-        const int64_t end = access.offset + span_of(nest.extents, access.strides);
-        require(access.variable != kScratch || end * size_of(access.dtype) <= region.scratch_bytes,
-                "a block stays in its scratch memory");
-      }
-    }
-  }
-
   const Program& program_;
   const Statement* statement_ = nullptr;
   std::vector<bool> intact_;
@@ -163,6 +144,6 @@ class Verifier {
 
 }  // namespace
 
-void verify(const Program& program) { Verifier(program).run(); }
+void verify(const Program& program) { Verifier(program).run(program.body); }
 
 }  // namespace lazuli::loops

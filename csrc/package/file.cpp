@@ -2,8 +2,9 @@
 
 #include <cstring>
 
+#include "base/serialize.h"
 #include "package/failure.h"
-#include "plan/serialize.h"
+#include "package/format_1.h"
 
 namespace lazuli::package {
 namespace {
@@ -60,21 +61,21 @@ UsedBlobs::UsedBlobs(const Code& code) {
     }
     packed.insert(schedule.weights.begin(), schedule.weights.end());
   }
-  packed.erase(-1);
 }
 
 File::File(std::string path, Access access)
     : path_(std::move(path)), contents_(std::make_unique<Contents>(path_, access)) {
-  const Blob blob = read_header();
-  index_ = read<Index>(blob);
-  check_index(blob);
+  const Header header = read_header();
+  format_ = header.format;
+  index_ = read(header.index, deserialize<Index>);
+  check_index(header.index);
 }
 
 void File::require(bool holds, const char* fault) const {
   if (!holds) throw Failure(LAZULI_BAD_FILE, path_, " is damaged: ", fault);
 }
 
-Blob File::read_header() const {
+Header File::read_header() const {
   Header header;
   const int64_t present = std::min<int64_t>(bytes(), sizeof(header));
   contents_->fetch(0, present);
@@ -89,7 +90,7 @@ Blob File::read_header() const {
                   " and calling convention ", header.convention, ", and this runtime has ", kFormat,
                   " and ", plan::kCallingConvention);
   }
-  require(header.checksum == header.computed_checksum() && header.format == kFormat &&
+  require(header.checksum == header.computed_checksum() && header.format >= 1 &&
               header.convention == plan::kCallingConvention &&
               lies_before(header.index, kMostBytes),
           "its header does not match its checksum");
@@ -99,20 +100,20 @@ Blob File::read_header() const {
                   " bytes");
   }
   require(bytes() == expected, "bytes follow its end");
-  return header.index;
+  return header;
 }
 
 template <class T>
-T File::read(const Blob& blob) const {
+T File::read(const Blob& blob, T (*parse)(std::string_view)) const {
   uint64_t checksum = 0;
   for (int64_t i = 0; i * kChunkBytes < blob.bytes; ++i)
     checksum += Chunk(blob, i).fetch(*contents_);
   require(checksum == blob.checksum, "its tables or its code do not match their checksum");
   try {
-    return plan::deserialize<T>({contents_->data() + blob.offset, static_cast<size_t>(blob.bytes)});
-  } catch (const plan::FromLaterRelease& error) {
+    return parse({contents_->data() + blob.offset, static_cast<size_t>(blob.bytes)});
+  } catch (const FromLaterRelease& error) {
     throw Failure(LAZULI_UNSUPPORTED, "cannot read ", path_, ": ", error.what());
-  } catch (const plan::Malformed& error) {
+  } catch (const Malformed& error) {
     throw Failure(LAZULI_BAD_FILE, path_, " is damaged: ", error.what());
   }
 }
@@ -137,7 +138,7 @@ void File::check_index(const Blob& own) const {
 }
 
 Code File::code(const Variant& variant) const {
-  Code code = read<Code>(index_.blobs[variant.code]);
+  Code code = read(index_.blobs[variant.code], format_ == 1 ? read_format_1 : deserialize<Code>);
   for (const plan::Image& image : code.images) require(is_sound(image), "a kernel is incomplete");
   std::set<int32_t> planned;
   for (const Schedule& schedule : code.schedules) {
@@ -153,15 +154,14 @@ void File::check_schedule(const Schedule& schedule, const Code& code) const {
   const plan::Plan& plan = schedule.plan;
   require(is_within(schedule.signature, index_.signatures) && schedule.threads > 0 &&
               length(schedule.inputs) == plan.inputs && length(schedule.outputs) == plan.outputs &&
-              length(schedule.kernels) == plan.kernels &&
-              schedule.weights.size() == plan.weights.size(),
+              length(schedule.kernels) == plan.kernels,
           "a plan does not fit its tables");
-  for (const int64_t bytes : {plan.arena_bytes, plan.scratch_bytes, plan.spare_bytes})
+  for (const int64_t bytes : {plan.arena_bytes, plan.spare_bytes})
     require(bytes >= 0 && bytes < kMostBytes, "a plan has no possible size");
   for (const int32_t kernel : schedule.kernels)
     require(is_within(kernel, code.images), "a kernel is missing");
   for (const int32_t blob : schedule.weights)
-    require(blob == -1 || is_within(blob, index_.blobs), "a weight is missing");
+    require(is_within(blob, index_.blobs), "a weight is missing");
   const Signature& signature = index_.signatures[schedule.signature];
   const std::array counts{1, length(signature.inputs), length(signature.outputs),
                           length(index_.states), length(index_.blobs)};
@@ -171,7 +171,7 @@ void File::check_schedule(const Schedule& schedule, const Code& code) const {
   }
 }
 
-void File::check_data(const Code& code, rt::Crew& crew, int threads) const {
+void File::check_data(const Code& code, executor::Crew& crew, int threads) const {
   const UsedBlobs used(code);
   std::set<int32_t> blobs = used.plain;
   blobs.insert(used.packed.begin(), used.packed.end());
@@ -188,16 +188,18 @@ void File::check_data(const Code& code, rt::Crew& crew, int threads) const {
   }
   contents_->require_room(needed);
   std::vector<std::atomic<uint64_t>> sums(index_.blobs.size());
-  rt::Team::gather(crew, std::min<int64_t>(threads, bytes() / kChunkBytes), [&](rt::Team& team) {
-    team.run(threads, length(chunks), [&](int64_t i, int /*thread*/) {
-      const auto& [blob, chunk] = chunks[i];
-      sums[blob] += chunk.fetch(*contents_);
-      // Runs read little of an embedding table, and need not keep the rest resident.
-      const bool is_table = !used.packed.contains(blob) && index_.blobs[blob].bytes > kChunkBytes;
-      if (is_table || contents_->access == Access::Sample)
-        contents_->forget(chunk.offset, chunk.bytes);
-    });
-  });
+  executor::Team::gather(
+      crew, std::min<int64_t>(threads, bytes() / kChunkBytes), [&](executor::Team& team) {
+        team.run(threads, length(chunks), [&](int64_t i, int /*thread*/) {
+          const auto& [blob, chunk] = chunks[i];
+          sums[blob] += chunk.fetch(*contents_);
+          // Runs read little of an embedding table, and need not keep the rest resident.
+          const bool is_table =
+              !used.packed.contains(blob) && index_.blobs[blob].bytes > kChunkBytes;
+          if (is_table || contents_->access == Access::Sample)
+            contents_->forget(chunk.offset, chunk.bytes);
+        });
+      });
   for (const int32_t blob : blobs)
     require(sums[blob] == index_.blobs[blob].checksum, "a weight does not match its checksum");
 }

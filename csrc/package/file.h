@@ -4,9 +4,9 @@
 #include <memory>
 #include <set>
 
+#include "executor/team.h"
 #include "package/contents.h"
 #include "package/format.h"
-#include "rt/team.h"
 
 namespace lazuli::package {
 
@@ -17,6 +17,7 @@ class File {
 
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] int64_t bytes() const { return contents_->bytes(); }
+  [[nodiscard]] uint32_t format() const { return format_; }
   [[nodiscard]] const Index& index() const { return index_; }
   // Of a blob that check_data has read.
   [[nodiscard]] const char* data(int32_t blob) const {
@@ -25,21 +26,22 @@ class File {
 
   [[nodiscard]] Code code(const Variant& variant) const;
   // Reads the weights and the state that the code uses, and compares them with their checksums.
-  void check_data(const Code& code, rt::Crew& crew, int threads) const;
+  void check_data(const Code& code, executor::Crew& crew, int threads) const;
   // Nothing more can be read afterwards.
   void close() const { contents_->seal(); }
 
   void require(bool holds, const char* fault) const;
 
  private:
-  [[nodiscard]] Blob read_header() const;
+  [[nodiscard]] Header read_header() const;
   void check_index(const Blob& own) const;
   void check_schedule(const Schedule& schedule, const Code& code) const;
   template <class T>
-  [[nodiscard]] T read(const Blob& blob) const;
+  [[nodiscard]] T read(const Blob& blob, T (*parse)(std::string_view)) const;
 
   std::string path_;
   std::unique_ptr<Contents> contents_;
+  uint32_t format_ = kFormat;
   Index index_;
 };
 

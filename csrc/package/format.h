@@ -1,19 +1,22 @@
 // A package on disk: a header, then blobs with no gaps between them. The last is the index.
-// As in plan/plan.h, a new member goes last in `fields`; any other change needs a new format.
+// A new member goes last in `fields`; any other change needs a new format. schema.h has the plans.
 #pragma once
 
 #include <array>
 #include <bit>
 
-#include "plan/plan.h"
+#include "package/schema.h"
 
 namespace lazuli::package {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint32_t kFormat = 1;
+constexpr uint32_t kFormat = 2;
 // As in PNG, the first and last bytes show a transfer that took the file for text.
 constexpr std::array<char, 8> kMagic{'\x89', 'L', 'A', 'Z', 'U', 'L', 'I', '\n'};
+
+// More than any machine has cores: a team's tables live on the caller's stack.
+constexpr int32_t kMostThreads = 1024;
 
 // A stretch of the file. It starts a cache line, and zeros fill its last one.
 struct Blob {
@@ -84,13 +87,13 @@ struct Binding {
   auto fields() { return std::tie(kind, index); }
 };
 
-// How one signature runs on some number of threads.
+// How one signature runs on up to so many threads.
 struct Schedule {
-  int32_t signature = 0, threads = 1;
+  int32_t signature = 0, threads = kMostThreads;
   plan::Plan plan;
   std::vector<int32_t> kernels;  // In Code::images.
   std::vector<Binding> inputs, outputs;
-  std::vector<int32_t> weights;  // Blobs; -1 for one that each run packs.
+  std::vector<int32_t> weights;  // The blobs that Place::Packed counts.
 
   auto fields() { return std::tie(signature, threads, plan, kernels, inputs, outputs, weights); }
 };

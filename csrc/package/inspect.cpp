@@ -15,7 +15,7 @@ std::string size_text(double bytes) {
                      : str(std::fixed, std::setprecision(1), bytes / 1e6, " MB");
 }
 
-std::string variant_text(const File& file, const Variant& variant, rt::Crew& crew) {
+std::string variant_text(const File& file, const Variant& variant, executor::Crew& crew) {
   const Code code = file.code(variant);
   file.check_data(code, crew, std::min(file.index().threads, usable_cores()));
   const auto total = [&](const std::set<int32_t>& blobs) {
@@ -24,19 +24,16 @@ std::string variant_text(const File& file, const Variant& variant, rt::Crew& cre
     return size_text(bytes);
   };
   const UsedBlobs used(code);
-  std::set<int32_t> threads;
   int64_t arena = 0;
   for (const Schedule& schedule : code.schedules) {
-    threads.insert(schedule.threads);
     arena = std::max(arena, schedule.plan.arena_bytes + schedule.plan.spare_bytes);
   }
   const std::string lacking = lacking_for(variant);
   return str("  ", on_one_line(variant.name), ": ",
              lacking.empty() ? "runs here" : "needs " + on_one_line(lacking),
              "\n    features: ", on_one_line(join(variant.features, " ")), "\n    ",
-             code.images.size(), " kernels, and plans for ", join(threads, ", "),
-             " threads: ", total({variant.code}), "\n    weights: ", total(used.packed),
-             " packed, ", total(used.plain), " plain",
+             code.images.size(), " kernels, and their plans: ", total({variant.code}),
+             "\n    weights: ", total(used.packed), " packed, ", total(used.plain), " plain",
              "\n    working memory: ", size_text(static_cast<double>(arena)), "\n");
 }
 
@@ -44,7 +41,7 @@ std::string variant_text(const File& file, const Variant& variant, rt::Crew& cre
 
 std::string inspect(const std::string& path) {
   const File file(path, Access::Sample);
-  std::string text = str(path, ": a Lazuli package of format ", kFormat, ", ",
+  std::string text = str(path, ": a Lazuli package of format ", file.format(), ", ",
                          size_text(static_cast<double>(file.bytes())), "\nsignatures\n");
   for (const Signature& signature : file.index().signatures) {
     text += str("  inputs ", text_of(signature.inputs), "\n    outputs ",

@@ -6,6 +6,7 @@
 
 #include "package/failure.h"
 #include "package/processor.h"
+#include "plan/split.h"
 
 namespace lazuli::package {
 namespace {
@@ -44,19 +45,17 @@ Model::Listing::Listing(const Signature& signature, ListedStrides& strides) {
           names.data(), names.data() + inputs,     written.data(), signature.structure.c_str()};
 }
 
-Model::Model(const std::string& path, Access access, rt::Crew& crew)
+Model::Model(const std::string& path, Access access, executor::Crew& crew)
     : file(path, access), variant(best_variant(file)), code_(file.code(variant)) {
   file.check_data(code_, crew, default_threads());
   file.close();
-  std::vector<rt::Code> kernels(code_.images.size());
-  std::ranges::transform(code_.images, kernels.begin(), rt::load);
+  std::vector<executor::Code> kernels(code_.images.size());
+  std::ranges::transform(code_.images, kernels.begin(), executor::load);
   for (const Schedule& schedule : code_.schedules) {
     Loaded& loaded = loaded_.emplace_back(Loaded{schedule});
     for (const int32_t kernel : schedule.kernels) loaded.kernels.push_back(kernels[kernel]);
-    for (const int32_t blob : schedule.weights) {
-      char* panels = blob < 0 ? nullptr : const_cast<char*>(file.data(blob));
-      loaded.weights.emplace_back(std::shared_ptr<char>(), panels);  // The file owns them.
-    }
+    for (const int32_t blob : schedule.weights)
+      loaded.weights.push_back(const_cast<char*>(file.data(blob)));
   }
   for (const Signature& signature : file.index().signatures)
     listings_.emplace_back(signature, strides_);
@@ -92,8 +91,6 @@ Instance::Instance(const std::string& path, Access access)
 Instance::Instance(const std::shared_ptr<const Model>& shared) : model_(shared) { reset(); }
 
 void Instance::set_threads(int threads) {
-  // More than any machine has cores: a team's tables live on the caller's stack.
-  constexpr int kMostThreads = 1024;
   if (threads < 1 || threads > kMostThreads)
     throw Failure(LAZULI_BAD_ARGUMENT, "threads must be from 1 to ", kMostThreads, ", not ",
                   threads);
@@ -135,21 +132,25 @@ void Instance::run(std::span<const DLTensor> inputs, std::span<const DLTensor> o
   };
   const std::scoped_lock lock(mutex_);
   plan_inputs_.resize(schedule.inputs.size());
-  for (int i = 0; i < length(plan_inputs_); ++i) plan_inputs_[i].data = address(schedule.inputs[i]);
+  std::ranges::transform(schedule.inputs, plan_inputs_.begin(), address);
   std::vector<char*> plan_outputs(schedule.outputs.size());
   std::ranges::transform(schedule.outputs, plan_outputs.begin(), address);
 
-  rt::Arguments arguments{crew_,
-                          plan_inputs_,
-                          plan_outputs,
-                          signature.params,
-                          std::min(threads, schedule.threads),
-                          loaded.weights};
+  Split& split = splits_[&schedule];
+  if (split.threads == 0) split.plan = schedule.plan;
+  if (split.threads != threads) plan::split(split.plan, split.threads = threads);
+
+  executor::Arguments arguments{crew_,
+                                plan_inputs_,
+                                plan_outputs,
+                                signature.params,
+                                std::min(threads, split.plan.threads),
+                                loaded.weights};
   int failed = 0;
   arguments.on_failure = [&](int launch) { failed = launch; };
-  if (!rt::run(schedule.plan, loaded.kernels, arguments)) {
+  if (!executor::run(split.plan, loaded.kernels, arguments)) {
     throw Failure(LAZULI_BAD_INDEX, "an index or another operand is out of range in ",
-                  schedule.plan.launches[failed].name);
+                  split.plan.names.at(failed));
   }
   for (const Dense& tensor : given) tensor.copy_out();
 }

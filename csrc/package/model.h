@@ -4,11 +4,12 @@
 #include <lazuli.h>
 
 #include <deque>
+#include <map>
 
+#include "executor/run.h"
 #include "package/file.h"
 #include "package/tensors.h"
 #include "package/threads.h"
-#include "rt/run.h"
 
 namespace lazuli::package {
 
@@ -18,17 +19,17 @@ class Model {
   // A schedule with what it takes from the file.
   struct Loaded {
     const Schedule& schedule;
-    std::vector<rt::Code> kernels;
-    std::vector<std::shared_ptr<char>> weights;
+    std::vector<executor::Code> kernels;
+    std::vector<char*> weights;
   };
 
   // Takes the first variant that this machine can run. The crew helps to check its weights.
-  Model(const std::string& path, Access access, rt::Crew& crew);
+  Model(const std::string& path, Access access, executor::Crew& crew);
 
   [[nodiscard]] int default_threads() const;
   // Throws a Failure that lists the signatures.
   [[nodiscard]] int signature_for(std::span<const DLTensor> inputs) const;
-  // The plan for the fewest threads that keeps all of these busy, or else for the most.
+  // The first that keeps all of these threads busy, or else the last.
   [[nodiscard]] const Loaded& schedule_for(int signature, int threads) const;
   [[nodiscard]] const lazuli_signature& listed(int signature) const {
     return listings_[signature].view;
@@ -68,12 +69,19 @@ class Instance {
   void run(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs);
 
  private:
+  // A schedule's plan, split for the threads that last ran it.
+  struct Split {
+    plan::Plan plan;
+    int threads = 0;
+  };
+
   Threads crew_;
   const std::shared_ptr<const Model> model_;
   std::atomic<int> threads_ = model_->default_threads();
   std::mutex mutex_;
   std::vector<std::shared_ptr<char>> states_;
-  std::vector<rt::Input> plan_inputs_;
+  std::vector<char*> plan_inputs_;
+  std::map<const Schedule*, Split> splits_;
 };
 
 // inspect.cpp

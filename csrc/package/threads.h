@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "rt/team.h"
+#include "executor/team.h"
 
 namespace lazuli::package {
 
 // Threads of an instance's own. They start when they are first needed, and end with it.
-class Threads final : public rt::Crew {
+class Threads final : public executor::Crew {
  public:
   Threads();
   ~Threads() override;

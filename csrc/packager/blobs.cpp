@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "plan/serialize.h"
+#include "base/serialize.h"
 
 namespace lazuli::packager {
 namespace {
@@ -44,7 +44,7 @@ int32_t Blobs::add(std::string_view bytes) {
 
 void Blobs::finish(package::Index index) {
   index.blobs = blobs_;
-  const std::string bytes = plan::serialize(index);
+  const std::string bytes = serialize(index);
   package::Header header{
       .index = {written_ + std::ssize(pending_), std::ssize(bytes), checksum_of(bytes)}};
   header.checksum = header.computed_checksum();

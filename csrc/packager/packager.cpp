@@ -1,12 +1,12 @@
 #include "packager/packager.h"
 
 #include "base/error.h"
+#include "base/serialize.h"
 #include "cpu/jit/machine.h"
+#include "executor/run.h"
 #include "packager/blobs.h"
 #include "packager/plans.h"
 #include "packager/targets.h"
-#include "plan/serialize.h"
-#include "rt/run.h"
 
 namespace lazuli::packager {
 namespace {
@@ -47,26 +47,27 @@ class WeightPacker {
 
   std::string operator()(const Planned& planned, const plan::Weight& weight, const Words& params,
                          std::string_view source) {
-    std::vector<rt::Code> kernels(planned.kernels.size());
+    std::vector<executor::Code> kernels(planned.kernels.size());
     const auto need = [&](int32_t kernel) {
       const int32_t number = planned.kernels[kernel];
       if (!code_[number])
-        code_[number] = rt::load(image_of(plans_.kernels.entries()[number].spec, imitation_));
+        code_[number] = executor::load(image_of(plans_.kernels.entries()[number].spec, imitation_));
       kernels[kernel] = code_[number];
     };
-    need(weight.packing.loop.kernel);
-    for (const plan::Loop::Staged& staged : weight.packing.loop.staged) need(staged.kernel);
-    std::vector<rt::Input> inputs(weight.place.index + 1);
-    inputs.back().data = const_cast<char*>(source.data());
+    need(weight.packing.nest.kernel);
+    for (const plan::Nest::Staged& staged : weight.packing.nest.staged) need(staged.kernel);
+    std::vector<char*> inputs(weight.place.index + 1);
+    inputs.back() = const_cast<char*>(source.data());
     std::string panels(weight.packing.bytes(), 0);
-    rt::pack(planned.plan, weight, kernels, {rt::openmp_crew(), inputs, {}, params}, panels.data());
+    executor::pack(weight.packing, kernels, {executor::openmp_crew(), inputs, {}, params},
+                   panels.data());
     return panels;
   }
 
  private:
   const Plans& plans_;
   const loops::Target imitation_;
-  std::vector<rt::Code> code_;
+  std::vector<executor::Code> code_;
 };
 
 class Packager {
@@ -100,14 +101,14 @@ class Packager {
   void add_target(const std::string& name) {
     std::vector<std::pair<package::Variant, Plans>> distinct;
     for (Candidate& candidate : candidates_for(name, options_)) {
-      Plans plans(examples_, candidate.target, options_.winograd);
+      Plans plans(examples_, candidate.target);
       if (!distinct.empty() && plans.has_same_kernels(distinct.back().second)) continue;
       if (name == "host") distinct.clear();
       distinct.emplace_back(std::move(candidate.variant), std::move(plans));
     }
     for (auto& [variant, plans] : distinct) {
       if (std::ranges::count(index_.variants, variant.name, &package::Variant::name) > 0) continue;
-      variant.code = blobs_.add(plan::serialize(code_for(plans)));
+      variant.code = blobs_.add(serialize(code_for(plans)));
       index_.variants.push_back(std::move(variant));
     }
   }
@@ -115,11 +116,12 @@ class Packager {
   package::Code code_for(const Plans& plans) {
     const auto kernels = plans.kernels.entries();
     package::Code code{std::vector<plan::Image>(kernels.size())};
-    rt::Team::gather(rt::openmp_crew(), options_.compile_threads, [&](rt::Team& team) {
-      team.run(team.size(), length(kernels), [&](int64_t i, int /*thread*/) {
-        code.images[i] = image_of(kernels[i].spec, plans.target);
-      });
-    });
+    executor::Team::gather(executor::openmp_crew(), options_.compile_threads,
+                           [&](executor::Team& team) {
+                             team.run(team.size(), length(kernels), [&](int64_t i, int /*thread*/) {
+                               code.images[i] = image_of(kernels[i].spec, plans.target);
+                             });
+                           });
     WeightPacker packer(plans, options_);
     packed_.clear();
     for (const Planned& planned : plans.all)
@@ -129,18 +131,18 @@ class Packager {
 
   package::Schedule schedule_for(const Planned& planned, WeightPacker& packer) {
     const Example& example = examples_[planned.example];
-    package::Schedule schedule{planned.example, planned.threads, planned.plan, planned.kernels};
+    package::Schedule schedule{
+        .signature = planned.example, .plan = planned.plan, .kernels = planned.kernels};
+    assume_packed(schedule.plan.body);
     std::vector<int> held_at(planned.plan.inputs, -1);
     for (int i = 0; i < length(held_); ++i) {
       if (example.held_numbers[i] >= 0) held_at[example.held_numbers[i]] = i;
     }
-    std::vector<bool> is_packed;
     for (const plan::Weight& weight : planned.plan.weights) {
       schedule.weights.push_back(packed_blob(planned, weight, held_at[weight.place.index], packer));
-      is_packed.push_back(schedule.weights.back() >= 0);
     }
     schedule.inputs.resize(planned.plan.inputs);
-    for (const int input : inputs_read(planned.plan, is_packed)) {
+    for (const int input : inputs_read(schedule.plan)) {
       if (held_at[input] >= 0) schedule.inputs[input] = plain_binding(held_at[input]);
     }
     for (int i = 0; i < length(example.inputs); ++i)
@@ -162,7 +164,6 @@ class Packager {
     return binding;
   }
 
-  // The plans for more threads add no packed form to the file: they get -1 instead.
   int32_t packed_blob(const Planned& planned, const plan::Weight& weight, int held,
                       WeightPacker& packer) {
     LAZULI_ASSERT(held >= 0 && !held_[held].is_state);
@@ -171,7 +172,6 @@ class Packager {
     key.insert(key.end(), {held, weight.place.offset});
     for (const auto [param, bytes] : weight.place.moves) key.back() += params[param] * bytes;
     if (const auto found = packed_.find(key); found != packed_.end()) return found->second;
-    if (planned.threads != options_.threads) return -1;
     return packed_[key] = blobs_.add(packer(planned, weight, params, held_[held].bytes));
   }
 

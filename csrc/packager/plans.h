@@ -9,23 +9,25 @@
 namespace lazuli::packager {
 
 struct Planned {
-  int example, threads;
+  int example;
   plan::Plan plan;
   std::vector<int32_t> kernels;  // In Plans::kernels.
 };
 
 struct Plans {
-  Plans(std::span<const Example> examples, const loops::Target& target, bool winograd);
+  Plans(std::span<const Example> examples, const loops::Target& target);
 
   // Whether the two would come to the same code, but for how LLVM spells it.
   [[nodiscard]] bool has_same_kernels(const Plans& other) const;
 
   loops::Target target;
   cpu::KernelTable kernels;
-  std::vector<Planned> all;  // Those for the target's own number of threads come first.
+  std::vector<Planned> all;  // One for each example.
 };
 
-// The inputs that a run reads, if it is given the packed form of these weights.
-std::set<int> inputs_read(const plan::Plan& plan, const std::vector<bool>& is_packed);
+// Leaves out what would run only if a weight had not been packed.
+void assume_packed(plan::Seq& nodes);
+
+std::set<int> inputs_read(plan::Plan& plan);
 
 }  // namespace lazuli::packager

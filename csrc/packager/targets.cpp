@@ -80,6 +80,7 @@ std::vector<Candidate> candidates_for(const std::string& name, const Options& op
   for (int extensions = 0; extensions <= length(level.extensions); ++extensions) {
     Candidate candidate = candidate_for(level, extensions);
     candidate.target.threads = options.threads;
+    candidate.target.allows_winograd = options.winograd;
     if (is_host) {
       if (!lacking_for(candidate.variant).empty()) break;
       candidate.target.cpu = host.cpu;

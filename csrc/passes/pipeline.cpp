@@ -1,4 +1,5 @@
 // The order of the passes.
+#include "ir/repeat.h"
 #include "passes/passes.h"
 
 namespace lazuli::passes {
@@ -10,6 +11,13 @@ void optimize(ir::Graph& graph, const AttentionSupport& support,
     if (after) after(name);
   };
   ir::verify(graph);
+  for (std::shared_ptr<const ir::ExternCall>& call : graph.externs) {
+    const auto* repeat = dynamic_cast<const ir::Repeat*>(call.get());
+    if (repeat == nullptr) continue;
+    const auto optimized = std::make_shared<ir::Repeat>(*repeat);
+    optimize(optimized->step, support);
+    call = optimized;
+  }
   run("spell_out_attention", spell_out_attention, support);
   run("fold_constants", fold_constants);
   run("simplify", simplify);

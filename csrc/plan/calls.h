@@ -17,7 +17,7 @@ using LoopFunction = void (*)(const int64_t* addresses, const int64_t* numbers, 
 using TransposeFunction = void (*)(const char* from, int64_t from_stride, char* to,
                                    int64_t to_stride, int64_t rows, int64_t columns);
 
-// A run of the summed dimension over which both operands of a product move evenly. In bytes.
+// A run of the summed dimension over which both operands of a GEMM move evenly. In bytes.
 struct Segment {
   int64_t a, b, length;
 
@@ -25,12 +25,15 @@ struct Segment {
 };
 
 constexpr int64_t kLine = 64;
+// The side of the squares in which a nest transposes, and the scratch memory for each.
+constexpr int64_t kSquare = 64;
+constexpr int64_t kSquareBytes = kSquare * kSquare * 8;
 // The most rows in a tile of vector registers.
 constexpr int64_t kTileRows = 6;
-// The most rows of a product whose sums are kept while the chunks of a panel go by.
+// The most rows of a GEMM whose sums are kept while the chunks of a panel go by.
 constexpr int64_t kMaxBlockRows = 96 * kTileRows;
 
-// Every field is 8 bytes: generated code finds them by offset.
+// What a micro-kernel takes. Every field is 8 bytes: generated code finds them by offset.
 struct TileArguments {
   const char* a;
   const int64_t* row_offsets;

@@ -1,4 +1,4 @@
-// Plans as text: for each launch its name, then the decisions that were made for it.
+// Plans as trees of text: for each launch its name, then the decisions that were made for it.
 #include "base/text.h"
 #include "plan/plan.h"
 
@@ -10,69 +10,51 @@ std::string counted(int64_t count, const char* noun) {
 }
 
 std::string text_of(const Place& place) {
-  std::string text = std::array{"", "arena", "in", "out", "params"}[place.base];
-  if (place.base == Place::Input || place.base == Place::Output) text += str(place.index);
-  if (place.offset != 0 || text.empty()) text += str(text.empty() ? "" : "+", place.offset);
-  for (const Place::Move& move : place.moves)
-    text +=
-        str("+", move.bytes, move.param == Place::Move::kBand ? "*band" : str("*p", move.param));
-  return text;
+  std::string text =
+      std::array{"", "arena", "in", "out", "params", "scratch", "spare", "weight", ""}[place.base];
+  if (contains(std::array{Place::Input, Place::Output, Place::Packed}, place.base))
+    text += str(place.index);
+  if (place.base == Place::Packed || (place.offset == 0 && place.moves.empty())) return text;
+  return text + "+" + moves_text(place);
 }
 
 // Each array is named once, by its first place; counters and offsets are left out.
 std::string text_of(const std::vector<Place>& places) {
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMostShown = 6;
   std::vector<std::string> names;
   for (const Place& place : places) {
-    if (place.base == Place::Number || contains(names, text_of(place))) continue;
+    if (place.base == Place::Number || place.base == Place::Own || contains(names, text_of(place)))
+      continue;
     names.push_back(names.size() == kMostShown ? "..." : text_of(place));
     if (names.size() > kMostShown) break;
   }
   return join(names, " ");
 }
 
-std::string text_of(const Loop& loop) {
-  return str("kernel ", loop.kernel, " on ", text_of(loop.places),
-             loop.staged.empty() ? "" : str(", ", loop.staged.size(), " transposed"));
+std::string text_of(const Nest& nest) {
+  return str("kernel ", nest.kernel, " on ", text_of(nest.places),
+             nest.staged.empty() ? "" : str(", ", nest.staged.size(), " transposed"));
 }
 
-std::string text_of(const Sweep& sweep) {
-  return str(sweep.rows.parts, "x", sweep.columns.parts, " tasks; ", text_of(sweep.loop));
+std::string text_of(const Gemm& gemm) {
+  const auto* in_registers = std::get_if<Gemm::InRegisters>(&gemm.epilogue);
+  const bool repacks = gemm.repack && gemm.repack->first_column == 0;
+  const size_t chunks = (repacks ? gemm.repack->depth : gemm.depth).chunks.size();
+  return str(text_of(gemm.a), " * ", text_of(gemm.b), repacks ? " packed by each task" : "",
+             gemm.kernels.along_depth ? " read along the sum" : "",
+             chunks > 1 ? str(", in ", chunks, " chunks") : "",
+             gemm.kernels.matrix_words > 0 ? ", in matrices" : "", "; ",
+             in_registers != nullptr ? "finished in registers, on " + text_of(in_registers->places)
+                                     : "then " + text_of(std::get<Nest>(gemm.epilogue)));
 }
 
-std::string text_of(const Blocks& blocks) {
-  return "finished in registers, on " + text_of(blocks.places);
-}
+std::string text_of(const Loop& loop) { return text_of(loop.nest); }
+std::string text_of(const Par& /*par*/) { return "par"; }
+std::string text_of(const Alloc& alloc) { return str("alloc ", alloc.bytes, " bytes"); }
+std::string text_of(const Check& check) { return "fails if " + text_of(check.failed); }
 
-std::string text_of(const Product& product) {
-  const bool kept = product.weight >= 0;
-  const Product::Tasks& tasks =
-      kept || product.packs_first() ? product.tasks_if_packed : product.tasks;
-  const Depth& depth = !kept && product.in_place ? *product.in_place : product.packed;
-  const char* form = kept                    ? "packed once"
-                     : product.packs_first() ? "packed first"
-                     : product.chunked       ? "transformed in chunks"
-                     : product.few_rows      ? "read along the sum"
-                     : product.in_place      ? "read in place"
-                                             : "packed at each run";
-  return str(counted(tasks.parts, "part"), " x ",
-             counted(product.batches.count * tasks.groups.parts, "group"), " x ",
-             counted(tasks.blocks, "block"), ", ", counted(length(depth.chunks), "chunk"), "; ",
-             text_of(product.a), " * ", text_of(product.b), " ", form,
-             product.matrix_words > 0 ? ", in matrices" : "", "; ",
-             product.blocks ? text_of(*product.blocks) : "then " + text_of(product.epilogue));
-}
-
-std::string text_of(const Region& region) {
-  std::vector<Place> places;
-  for (const auto* steps : {&region.first, &region.each, &region.last}) {
-    for (const Region::Step& step : *steps)
-      places.insert(places.end(), step.places().begin(), step.places().end());
-  }
-  return str(counted(region.tasks(), "task"), "; ", counted(region.rows.parts, "block"),
-             " of rows, columns by ", region.column_block,
-             region.bounds.empty() ? "" : " within bounds", "; ",
-             counted(length(region.each), "step"), " on ", text_of(places));
+std::string text_of(const Pack& pack) {
+  return str("pack by ", text_of(pack.packing.nest), " to ", text_of(pack.to));
 }
 
 std::string text_of(const Copy& copy) {
@@ -83,30 +65,62 @@ std::string text_of(const Call& call) {
   return str("from ", text_of(call.operands), " to ", text_of(call.results));
 }
 
-std::string text_of(const Check& check) { return "fails if " + text_of(check.failed); }
+std::string text_of(const If& choice) {
+  return (choice.flags.base == Place::Packed ? "if packed " : "if none of ") +
+         text_of(choice.flags);
+}
+
+std::string text_of(const Plan& plan, const Seq& nodes, const std::string& outer, int depth) {
+  std::string text;
+  for (const Node& node : nodes) {
+    const std::string indent = node.launch < 0 ? outer : outer + "  ";
+    if (node.launch >= 0)
+      text += str(outer, plan.names[node.launch], ": ", counted(node.threads, "thread"), ", ",
+                  counted(node.tasks, "task"), "\n");
+    const auto add = [&]<class Work>(const Work& work) {
+      constexpr bool kIsFor = std::is_same_v<Work, For>;
+      if constexpr (std::is_same_v<Work, Seq>) {
+        text += text_of(plan, work, indent, depth);
+      } else if constexpr (kIsFor) {
+        text += indent + to_text(work.turns, depth) + (work.hull ? ", within bounds\n" : "\n");
+      } else {
+        text += indent + text_of(work) + "\n";
+      }
+      if constexpr (requires { work.body; })
+        text += text_of(plan, work.body, indent + "  ", depth + kIsFor);
+      if constexpr (requires { work.otherwise; })
+        text += indent + "else\n" + text_of(plan, work.otherwise, indent + "  ", depth);
+    };
+    std::visit(add, node.work);
+  }
+  return text;
+}
 
 }  // namespace
 
-std::string to_text(const Plan& plan) {
-  std::string text = str(counted(plan.kernels, "kernel"), ", arena ", plan.arena_bytes,
-                         " bytes, scratch ", plan.scratch_bytes, " bytes a thread\n");
-  auto bands = plan.bands.begin();
-  for (const Launch& launch : plan.launches) {
-    if (bands != plan.bands.end() && bands->begin == &launch - plan.launches.data()) {
-      text +=
-          str("the next ", bands->end - bands->begin, " launches, in ", bands->count, " bands\n");
-      ++bands;
-    }
-    text += launch.name;
-    if (launch.guard) {
-      text += str(launch.guard->if_any ? ", if any of " : ", if none of ",
-                  text_of(launch.guard->flags));
-    }
-    if (launch.merged > 0) text += str(", together with the next ", launch.merged);
-    text += str("\n  ", counted(launch.threads, "thread"), ", ",
-                std::visit([](const auto& work) { return text_of(work); }, launch.work), "\n");
+std::string moves_text(const Place& place) {
+  std::vector<std::string> terms;
+  if (place.offset != 0 || place.moves.empty()) terms.push_back(str(place.offset));
+  for (const auto [counter, bytes] : place.moves) {
+    const std::string name = counter >= 0
+                                 ? str("p", counter)
+                                 : str(std::array{"i", "n", "parity"}[~counter % kCountersOfAFor],
+                                       ~counter / kCountersOfAFor);
+    terms.push_back(bytes == 1 ? name : str(bytes, "*", name));
   }
-  return text;
+  return join(terms, "+");
+}
+
+std::string to_text(const Turns& turns, int depth) {
+  return str(turns.parallel ? "parallel for i" : "for i", depth, " in ",
+             moves_text(turns.span.begin), "..", moves_text(turns.span.end),
+             turns.block > 1 ? str(" by ", turns.block) : "",
+             turns.stride > 1 ? str(", one block in ", turns.stride) : "");
+}
+
+std::string to_text(const Plan& plan) {
+  return str(counted(plan.kernels, "kernel"), ", arena ", plan.arena_bytes, " bytes, scratch ",
+             plan.scratch_bytes, " bytes a thread\n", text_of(plan, plan.body, "", 0));
 }
 
 }  // namespace lazuli::plan

@@ -1,104 +1,126 @@
-// The rules of a plan: what the runtime takes for granted.
+// The rules of a plan: what the executor takes for granted.
 #include "base/error.h"
 #include "plan/plan.h"
 
 namespace lazuli::plan {
 namespace {
 
-class Verifier {
- public:
-  Verifier(const Plan& plan, const std::string& name) : plan_(plan), name_(name) {}
+// One for each node, which knows what is around it.
+struct Verifier {
+  const Plan& plan;
+  int32_t launch = -1;  // That it is, or is inside.
+  bool in_task = false;
+  int depth = 0;
 
-  void operator()(const Sweep& sweep) const {
-    check(sweep.loop);
-    check(sweep.rows, sweep.loop.rows());
-    check(sweep.columns, sweep.loop.columns());
-    require(sweep.loop.scratch_bytes() <= plan_.scratch_bytes, "scratch memory suffices");
+  void operator()(const Seq& nodes) const {
+    for (const Node& node : nodes) {
+      const auto* loop = std::get_if<For>(&node.work);
+      bool is_work = true;
+      for_each_body(node, [&](const Seq&) { is_work = loop != nullptr && loop->turns.parallel; });
+      require((node.launch >= 0) == (is_work && !in_task) && node.launch < length(plan.names),
+              "launches have names");
+      require(node.threads >= 1 && node.tasks >= 1, "it has a thread and a task");
+      std::visit(Verifier{plan, std::max(launch, node.launch), in_task, depth}, node.work);
+    }
   }
 
-  void operator()(const Product& product) const {
-    check(product.a);
-    check(product.b);
-    product.blocks ? check_blocks(product) : check_tiles(product);
-    require(product.weight < length(plan_.weights), "weights exist");
-    require(product.few_rows ? product.in_place.has_value() : product.packing || product.chunked,
-            "the right operand can be read");
-    if (product.packs_first()) {
-      const int64_t spare =
-          product.weight >= 0 ? plan_.weights[product.weight].spare_bytes : plan_.spare_bytes;
-      require(product.packing->bytes() <= spare, "spare memory suffices");
+  void operator()(const Par& par) const {
+    require(par.body.size() <= kMaxPar, "few nodes share a barrier");
+    (*this)(par.body);
+  }
+
+  void operator()(const For& loop) const {
+    const auto& [span, block, unit, stride, parallel] = loop.turns;
+    check(span);
+    require(unit > 0 && block % unit == 0 && block > 0 && stride > 0, "blocks are whole units");
+    if (parallel) {
+      check(Cut{span.size, loop.parts, unit}, span.end.offset);
+      require(span.begin == Place() && span.end.moves.empty() && !loop.hull && stride == 1 &&
+                  loop.parts * block >= span.size,
+              "tasks are known beforehand");
     }
-    if (product.chunked) {
-      const Product::Chunked& chunked = *product.chunked;
-      (*this)(chunked.packing);
-      check(chunked.transform);
-      const int64_t rows =
-          ceil_div(ceil_div(product.rows.count, kTileRows), chunked.blocks) * kTileRows;
-      require(rows <= kMaxBlockRows &&
-                  product.batches.count * rows * product.sums_row_bytes <= chunked.panel_at &&
-                  chunked.points_at + product.batches.count * chunked.point_bytes <=
-                      plan_.scratch_bytes,
-              "the sums and the transform fit");
+    if (loop.hull) {
+      for (const Place* place : {&loop.hull->begins, &loop.hull->ends, &loop.hull->count})
+        check(*place);
     }
-    require(product.tile_rows == kTileRows || (product.tile_rows > 0 && product.matrix_words > 0),
+    Verifier{plan, launch, in_task || parallel, depth + 1}(loop.body);
+  }
+
+  void operator()(const If& choice) const {
+    check(choice.flags, choice.bytes);
+    (*this)(choice.body);
+    (*this)(choice.otherwise);
+  }
+
+  void operator()(const Alloc& alloc) const {
+    require(in_task && alloc.zeroed_bytes <= alloc.bytes, "scratch memory is a task's");
+    (*this)(alloc.body);
+  }
+
+  void operator()(const Loop& loop) const {
+    check(loop.nest);
+    check(loop.rows, loop.nest.rows());
+    check(loop.columns, loop.nest.columns());
+    check(loop.window, loop.rows.size, loop.columns.size);
+  }
+
+  void operator()(const Gemm& gemm) const {
+    const Gemm::MicroKernels& kernels = gemm.kernels;
+    check(gemm.a);
+    check(gemm.b);
+    check(gemm.depth);
+    check(gemm.window, gemm.rows.count, gemm.columns);
+    require(kernels.tile_rows == kTileRows || (kernels.tile_rows > 0 && kernels.matrix_words > 0),
             "only matrices have another height");
-    require(product.rows_at_once >= 0 && product.panels_at_once > 0, "calls go forwards");
-    const bool is_wide = product.panels_at_once > 1;
-    require(!(is_wide || product.blocks) ||
-                (!product.few_rows && !product.chunked && product.packed.chunks.size() == 1 &&
-                 (!product.in_place || product.in_place->chunks.size() == 1)),
+    require(kernels.rows_at_once >= 0 && kernels.panels_at_once > 0, "calls go forwards");
+    for (const int64_t width : {std::min(gemm.columns, gemm.panel_columns),
+                                (gemm.columns - 1) % gemm.panel_columns + 1}) {
+      const int64_t vectors = kernels.along_depth ? 1 : ceil_div(width, kernels.lanes);
+      require(vectors <= length(kernels.by_vectors), "a kernel for each width");
+      check_kernel(kernels.by_vectors[vectors - 1]);
+    }
+    if (gemm.repack) {
+      check(gemm.repack->packing);
+      check(gemm.repack->depth);
+    }
+    const auto* fused = std::get_if<Gemm::InRegisters>(&gemm.epilogue);
+    require((fused == nullptr && kernels.panels_at_once == 1) ||
+                (!kernels.along_depth && !gemm.partial && gemm.depth.chunks.size() == 1 &&
+                 (!gemm.repack || gemm.repack->depth.chunks.size() == 1)),
             "only whole sums stay in registers, or go by several panels");
-    if (product.in_place) check(*product.in_place);
-    if (product.packing) {
-      (*this)(*product.packing);
-      check(product.packed);
+    const int64_t all_rows = gemm.batches.count * gemm.rows.count;
+    if (fused == nullptr) {
+      const Nest& epilogue = std::get<Nest>(gemm.epilogue);
+      check(epilogue);
+      require(epilogue.rows() == all_rows && epilogue.columns() == gemm.columns,
+              "the epilogue covers the sums");
+    } else {
+      require(in_task || gemm.columns % kernels.lanes == 0,
+              "only scratch memory has room for whole vectors");
+      require(fused->places.size() <= kMaxRowTables + 1 && fused->rows.size() <= kMaxRowTables &&
+                  fused->column_steps.size() == fused->places.size(),
+              "an epilogue in registers has few places");
+      for (const Place& place : fused->places) check(place);
+      for (const Axes& rows : fused->rows) require(rows.count == all_rows, "tables cover the rows");
     }
-    const int64_t tiles = ceil_div(product.rows.count, product.tile_rows);
-    for (const Product::Tasks& tasks : {product.tasks, product.tasks_if_packed}) {
-      const int64_t blocks = tasks.parts * tasks.blocks;
-      check(tasks.groups, product.panels.parts);
-      require(blocks >= 1 && blocks <= tiles, "no block is empty");
-      const int64_t rows =
-          std::min(product.rows.count, ceil_div(tiles, blocks) * product.tile_rows);
-      const int64_t kept = is_wide ? std::min(rows, product.rows_at_once + 2) : rows;
-      require(rows <= kMaxBlockRows &&
-                  (product.blocks || kept * product.sums_row_bytes <= product.panel_at),
-              "a block's sums fit");
-    }
-    const bool packs_panels = product.packing && !product.packing->transforms;
-    require(product.panel_at + (packs_panels
-                                    ? ceil_div(product.panels.parts, product.tasks.groups.parts) *
-                                          product.packing->panel_bytes
-                                    : 0) <=
-                    product.staging_at &&
-                product.staging_at + product.epilogue.scratch_bytes() <= plan_.scratch_bytes,
-            "scratch memory suffices");
+    require(gemm.window.empty() ? !gemm.partial : gemm.depth.segments.size() == 1 && !gemm.repack,
+            "a window has one segment");
+    if (!gemm.window.empty()) return;
+    const int64_t tiles = ceil_div(gemm.rows.count, kernels.tile_rows);
+    const int64_t blocks = gemm.tasks.parts * gemm.tasks.blocks;
+    check(gemm.tasks.groups, gemm.columns);
+    require(blocks >= 1 && blocks <= tiles, "no block is empty");
+    require(std::min(gemm.rows.count, ceil_div(tiles, blocks) * kernels.tile_rows) <= kMaxBlockRows,
+            "a block's sums fit");
   }
 
-  void operator()(const Region& region) const {
-    const int axes = length(region.batches);
-    require(region.dealing >= 0 && region.dealing < region.independent &&
-                region.independent <= axes && product(region.batches) > 0 &&
-                region.batches[region.dealing] <= region.rows.parts,
-            "each task has rows");
-    check(region.rows, region.rows.size);
-    require(region.columns > 0 && region.column_block > 0 && region.column_block % kTileRows == 0,
-            "blocks of columns are whole tiles");
-    require(region.bounds.empty() ||
-                (region.bounds.size() == 2 && length(region.bound_moves) == 2 * (axes + 2)),
-            "bounds are a first column and an end");
-    for (const Place& place : region.bounds) check(place);
-    require(region.zeroed_bytes <= region.staging_at && region.staging_at <= plan_.scratch_bytes,
-            "scratch memory suffices");
-    for (const auto* steps : {&region.first, &region.each, &region.last}) {
-      for (const Region::Step& step : *steps) check(step, region);
-    }
-  }
-
-  void operator()(const Packing& packing) const {
-    check(packing.loop);
-    check(packing.panel, packing.loop);
-    check(packing.panels, packing.loop.columns());
+  void operator()(const Pack& pack) const {
+    check(pack.packing);
+    check(pack.to);
+    const bool is_weight = pack.to.base == Place::Packed;
+    require(pack.to.offset + pack.packing.bytes() <=
+                (is_weight ? plan.weights[pack.to.index].spare_bytes : plan.spare_bytes),
+            "spare memory suffices");
   }
 
   void operator()(const Copy& copy) const {
@@ -108,111 +130,74 @@ class Verifier {
   }
 
   void operator()(const Call& call) const {
+    require(!in_task, "no task fails");
     for (const Place& place : call.operands) check(place);
     for (const Place& place : call.results) check(place);
   }
 
-  void operator()(const Check& failure) const { check(failure.failed, 1); }
+  void operator()(const Check& failure) const {
+    require(!in_task, "no task fails");
+    check(failure.failed, 1);
+  }
 
   void require(bool holds, const char* rule) const {
-    if (!holds) internal_error("the launch ", name_, " breaks the rule: ", rule);
+    if (!holds)
+      internal_error(launch < 0 ? "a plan" : plan.names[launch], " breaks the rule: ", rule);
   }
 
   void check(const Place& place, int64_t bytes = 0) const {
-    const int32_t count = place.base == Place::Input    ? plan_.inputs
-                          : place.base == Place::Output ? plan_.outputs
+    const int32_t count = place.base == Place::Input    ? plan.inputs
+                          : place.base == Place::Output ? plan.outputs
+                          : place.base == Place::Packed ? length(plan.weights)
                                                         : 1;
-    require(place.index >= 0 && place.index < count, "inputs and outputs exist");
+    require(place.index >= 0 && place.index < count, "inputs, outputs and weights exist");
     require(place.base != Place::Arena || !place.moves.empty() ||
-                (place.offset >= 0 && place.offset + bytes <= plan_.arena_bytes),
+                (place.offset >= 0 && place.offset + bytes <= plan.arena_bytes),
             "places lie in the arena");
+    for (const Place::Move& move : place.moves)
+      require(move.counter > position_at(depth), "counters are of the Fors around");
   }
 
- private:
+  void check(const Span& span) const {
+    check(span.begin);
+    check(span.end);
+  }
+
+  void check(const Window& window, int64_t rows, int64_t columns) const {
+    require(window.empty() || (in_task && window.size() == 3 && window[0].size <= rows &&
+                               window[1].size <= columns),
+            "a window lies inside its leaf");
+    for (const Span& span : window) check(span);
+  }
+
   void check_kernel(int32_t kernel) const {
-    require(kernel >= 0 && kernel < plan_.kernels, "kernels exist");
+    require(kernel >= 0 && kernel < plan.kernels, "kernels exist");
   }
 
-  void check_tiles(const Product& product) const {
-    check(product.epilogue);
-    check(product.sums, product.epilogue);
-    check(product.panels, product.epilogue.columns());
-    require(product.epilogue.rows() == product.batches.count * product.rows.count,
-            "the epilogue covers the rows");
-    require(length(product.tiles) * product.lanes >= product.panels.unit || product.few_rows,
-            "a kernel for each width");
-    for (const int32_t kernel : product.tiles) check_kernel(kernel);
+  void check(const Packing& packing) const {
+    check(packing.nest);
+    check(packing.panels, packing.nest.columns());
   }
 
-  void check_blocks(const Product& product) const {
-    const Blocks& blocks = *product.blocks;
-    const int64_t columns = product.panels.size;
-    require(columns % product.lanes == 0, "registers hold whole vectors");
-    check(blocks, std::min(columns, product.panels.unit) / product.lanes);
-    check(blocks, (columns - 1) % product.panels.unit / product.lanes + 1);
-    for (const Axes& rows : blocks.rows)
-      require(rows.count == product.batches.count * product.rows.count, "tables cover the rows");
-  }
-
-  void check(const Blocks& blocks, int64_t vectors) const {
-    require(vectors <= length(blocks.kernels), "a kernel for each width");
-    check_kernel(blocks.kernels[vectors - 1]);
-    require(blocks.places.size() <= kMaxRowTables + 1 && blocks.rows.size() <= kMaxRowTables &&
-                blocks.column_steps.size() == blocks.places.size(),
-            "an epilogue in registers has few places");
-    for (const Place& place : blocks.places) check(place);
-  }
-
-  void check(const Region::Step& step, const Region& region) const {
-    const int count = length(step.places());
-    require(step.sides.size() == 3 && length(step.moves) == count * (length(region.batches) + 2),
-            "a move for each axis and place");
-    for (const int32_t at : step.in_scratch) require(at >= 0 && at < count, "places exist");
-    if (const auto* loop = std::get_if<Loop>(&step.work)) {
-      check(*loop);
-      require(region.staging_at + loop->scratch_bytes() <= plan_.scratch_bytes,
-              "scratch memory suffices");
-      require(step.sides[2].kind == Region::Side::Fixed ||
-                  (!loop->numbers.empty() && loop->numbers.size() <= Region::kMaxNumbers),
-              "a reduction has few numbers");
-      return;
-    }
-    const auto& multiply = std::get<Region::Multiply>(step.work);
-    require(count >= 2 && multiply.lanes > 0 && length(multiply.a_rows) == step.sides[0].size &&
-                multiply.row_table.size() == multiply.a_rows.size(),
-            "tables cover the rows");
-    for (const int32_t kernel : multiply.blocks.kernels) {
-      if (kernel >= 0) check_kernel(kernel);
-    }
-    for (const Place& place : step.places()) check(place);
-  }
-
-  void check(const Loop& loop) const {
-    const int count = length(loop.places);
-    check_kernel(loop.kernel);
-    require(loop.extents.size() >= 2 && product(loop.extents) > 0 && loop.rows_per_call > 0,
-            "a loop has rows and columns");
-    require(count <= kMaxPlaces && loop.strides.size() == count * loop.extents.size(),
+  void check(const Nest& nest) const {
+    const int count = length(nest.places);
+    check_kernel(nest.kernel);
+    require(nest.extents.size() >= 2 && product(nest.extents) > 0 && nest.rows_per_call > 0,
+            "a nest has rows and columns");
+    require(count <= kMaxPlaces && nest.strides.size() == count * nest.extents.size(),
             "a stride for each axis and place");
     for (int i = 0; i < count; ++i) {
       int64_t last = 0;
-      for (int axis = 0; axis < length(loop.extents); ++axis) {
-        last += (loop.extents[axis] - 1) * std::max<int64_t>(loop.strides[axis * count + i], 0);
+      for (int axis = 0; axis < length(nest.extents); ++axis) {
+        last += (nest.extents[axis] - 1) * std::max<int64_t>(nest.strides[axis * count + i], 0);
       }
-      check(loop.places[i], last + 1);
+      check(nest.places[i], last + 1);
     }
-    for (const Loop::Staged& staged : loop.staged) {
+    for (const Nest::Staged& staged : nest.staged) {
       check_kernel(staged.kernel);
       require(staged.place >= 0 && staged.place < count, "places exist");
     }
-    for (const int32_t place : loop.streamed) require(place >= 0 && place < count, "places exist");
-  }
-
-  void check(const std::vector<int32_t>& offsets, const Loop& loop) const {
-    for (const int32_t at : offsets) {
-      require(at >= 0 && at < length(loop.places) && loop.places[at].base == Place::Number,
-              "the launch supplies only offsets");
-    }
+    for (const int32_t place : nest.streamed) require(place >= 0 && place < count, "places exist");
   }
 
   void check(const Cut& cut, int64_t size) const {
@@ -221,56 +206,28 @@ class Verifier {
             "parts cover the whole, and none is empty");
   }
 
-  void check(const Depth& depth) const {
+  void check(const Depth& sum) const {
     int64_t next = 0;
-    for (const Depth::Chunk& chunk : depth.chunks) {
-      require(chunk.end > next && chunk.end <= length(depth.segments), "no chunk is empty");
+    for (const Depth::Chunk& chunk : sum.chunks) {
+      require(chunk.end > next && chunk.end <= length(sum.segments), "no chunk is empty");
       int64_t steps = 0;
-      for (; next < chunk.end; ++next) steps += depth.segments[next].length;
+      for (; next < chunk.end; ++next) steps += sum.segments[next].length;
       require(steps == chunk.length, "a chunk is as long as its segments");
     }
-    require(next > 0 && next == length(depth.segments), "chunks cover the sum");
+    require(next > 0 && next == length(sum.segments), "chunks cover the sum");
   }
-
-  const Plan& plan_;
-  const std::string& name_;
 };
 
 }  // namespace
 
 void verify(const Plan& plan) {
-  const std::string packs = "that packs a weight";
+  const Verifier verifier{plan};
   for (const Weight& weight : plan.weights) {
-    const Verifier verifier(plan, packs);
     verifier.require(weight.place.base == Place::Input, "weights are inputs");
     verifier.check(weight.place);
-    verifier(weight.packing);
+    verifier.check(weight.packing);
   }
-  const std::string repeats = "that starts some bands";
-  for (int32_t next = 0; const Bands& bands : plan.bands) {
-    const Verifier verifier(plan, repeats);
-    verifier.require(next <= bands.begin && bands.begin < bands.end &&
-                         bands.end <= length(plan.launches) && bands.count > 0,
-                     "bands follow one another");
-    for (next = bands.begin; next < bands.end; ++next)
-      verifier.require(!std::holds_alternative<Call>(plan.launches[next].work),
-                       "no call runs in bands");
-  }
-  for (const Launch& launch : plan.launches) {
-    const Verifier verifier(plan, launch.name);
-    verifier.require(launch.threads >= 1, "it has a thread");
-    verifier.require(launch.merged >= 0 && launch.merged < kMaxMerged &&
-                         launch.merged <= &plan.launches.back() - &launch,
-                     "merged launches exist");
-    for (const Launch& each : std::span(&launch, launch.merged > 0 ? launch.merged + 1 : 0)) {
-      const auto* product = std::get_if<Product>(&each.work);
-      verifier.require(
-          product != nullptr && !each.guard && !product->chunked && !product->packs_first(),
-          "only plain products are merged");
-    }
-    if (launch.guard) verifier.check(launch.guard->flags, launch.guard->bytes);
-    std::visit(verifier, launch.work);
-  }
+  verifier(plan.body);
 }
 
 }  // namespace lazuli::plan

@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "ir/interpreter.h"
-#include "lower/repeat.h"
 #include "observe/metrics.h"
 #include "passes/passes.h"
 #include "runtime/ledger.h"
@@ -38,14 +37,7 @@ std::vector<int> donated_slots(const trace::Trace& trace) {
   return slots;
 }
 
-std::unique_ptr<ir::Executable> make_repeated_step(ir::Graph step) {
-  passes::optimize(step);
-  return settings::backend.number() == settings::kCpu ? cpu::compile(step, cpu_options())
-                                                      : ir::make_interpreter(std::move(step));
-}
-
 std::unique_ptr<ir::Executable> make_executable(const trace::Trace& trace, ir::Graph graph) {
-  lower::compile_repeats(graph, make_repeated_step);
   switch (settings::backend.number()) {
     case settings::kInterpreter: return ir::make_interpreter(std::move(graph));
     case settings::kXla:

@@ -57,8 +57,8 @@ bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::M
     const int64_t start = metrics::now_ns();
     run();
     if (watched == nullptr) return;
-    // A kernel may run again, on another band.
-    if (kernel == length(watched->kernel_ns)) watched->kernel_ns.push_back(0);
+    // A kernel may run again and again in a For, or never in an If.
+    watched->kernel_ns.resize(std::max(length(watched->kernel_ns), kernel + 1));
     watched->kernel_ns[kernel] += metrics::now_ns() - start;
   };
   if (watched != nullptr) watched->kernel_ns.reserve(compiled.executable->kernels().size());

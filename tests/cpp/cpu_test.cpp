@@ -17,6 +17,7 @@
 #include "ir/arithmetic.h"
 #include "ir/attention.h"
 #include "ir/interpreter.h"
+#include "ir/repeat.h"
 #include "ir/shaping.h"
 #include "passes/passes.h"
 
@@ -58,14 +59,16 @@ std::vector<float> run(const Executable& executable, const Graph& graph, int thr
 }
 
 std::vector<float> run_for(const loops::Target& target, const Graph& graph) {
-  const loops::Program program = make_program(graph, target, cpu::CheapestAlgorithms(target, true));
+  const loops::Program program = make_program(graph, target);
   const cpu::Selection selection = cpu::select(graph, program, target);
   std::vector<float> x = small_integers();
   std::vector<float> y(graph[graph.outputs[0].value].numel());
-  const std::array inputs{rt::Input{reinterpret_cast<char*>(x.data())}};
+  const std::array inputs{reinterpret_cast<char*>(x.data())};
   const std::array outputs{reinterpret_cast<char*>(y.data())};
-  EXPECT_TRUE(rt::run(selection.plan, load_kernels(selection.kernels, target).code,
-                      {rt::openmp_crew(), inputs, outputs}));
+  const std::vector<char*> unpacked(selection.plan.weights.size());
+  EXPECT_TRUE(
+      executor::run(selection.plan, load_kernels(selection.kernels, target).code,
+                    {executor::openmp_crew(), inputs, outputs, {}, target.threads, unpacked}));
   return y;
 }
 
@@ -226,7 +229,7 @@ Value attention_of(Value x, bool causal) {
   return concat(results, 0);
 }
 
-TEST(Cpu, AttentionsRegionsMatchWhatIsSpelledOut) {
+TEST(Cpu, FlashAttentionMatchesWhatIsSpelledOut) {
   settings::cache_dir.set("");
   for (const bool causal : {false, true}) {
     const auto build = [&](Value x) { return attention_of(x, causal); };
@@ -239,6 +242,23 @@ TEST(Cpu, AttentionsRegionsMatchWhatIsSpelledOut) {
       const std::vector<float> got = run_for(target, graph);
       for (int i = 0; i < length(got); ++i)
         ASSERT_NEAR(got[i], expected[i], 2e-5 * (1 + std::abs(expected[i]))) << i;
+    }
+  }
+}
+
+TEST(Cpu, RepeatedStepsMatchTheInterpreter) {
+  for (const int64_t count : {1, 4, 5}) {
+    for (int variant = 0; variant < 4; ++variant) {
+      expect_interpreters_result(graph_of([&](Value x) {
+        const StepOperands operands{spread_out(x, {7, 20}, 1),
+                                    {spread_out(x, {count, 7, 20}, 2)},
+                                    {spread_out(x, {20, 20}, 3)}};
+        const auto [stacks, last] = repeat(operands, variant % 2 == 1, [](const StepOperands& at) {
+          const Value sums = dot(at.state, transposed(at.constants[0]), 0, 1);
+          return Values{clamp(sums + at.sequences[0], -9, 9), sums, at.state};
+        });
+        return variant < 2 ? stacks[0] + last : stacks[1] - stacks[2] + last;
+      }));
     }
   }
 }
@@ -267,6 +287,36 @@ TEST(Threads, PlansForManyThreadsGiveTheSameResults) {
     for (const int threads : {1, 3, planned}) EXPECT_EQ(run(*executable, graph, threads), expected);
   }
   expect_interpreters_result(graph_of(deep_sum));
+}
+
+TEST(Threads, DoEachTaskOnce) {
+  for (const int threads : {2, 7, 64}) {
+    executor::Team::gather(executor::openmp_crew(), threads, [&](executor::Team& team) {
+      for (int launch = 0; launch < 100; ++launch) {
+        std::vector<int> done(launch % 50 == 0 ? 100'003 : launch);
+        team.run(1 + launch * 5 % threads, length(done),
+                 [&](int64_t i, int /*thread*/) { ++done[i]; });
+        EXPECT_EQ(std::ranges::count(done, 1), length(done));
+      }
+    });
+  }
+}
+
+TEST(Threads, IndependentLaunchesGiveTheSameResultsUnderOneBarrier) {
+  const Graph graph = graph_of([](Value x) {
+    Values results;
+    for (const int64_t rows : {1, 2, 30, 200, 5}) {
+      const Value y = dot(spread_out(x, {rows, 300}, rows), spread_out(x, {300, 500}, 1), 0, 1);
+      results.push_back(reduce(y, Op::Max, {0}));
+    }
+    return concat(results, 0);
+  });
+  ASSERT_NE(cpu::listing(graph, {0, true, 2}, "plan").find("par\n"), std::string::npos);
+  const std::vector<float> expected = run(*make_interpreter(graph), graph);
+  for (const int planned : {2, 7, 64}) {
+    const auto executable = cpu::compile(graph, {0, true, planned});
+    for (const int threads : {1, 3, planned}) EXPECT_EQ(run(*executable, graph, threads), expected);
+  }
 }
 
 TEST(Threads, ShareKernelsTheDiskCacheAndThePool) {

@@ -11,14 +11,15 @@
 #include <random>
 #include <thread>
 
+#include "base/serialize.h"
 #include "package/file.h"
 #include "package/quota.h"
-#include "plan/serialize.h"
 
 namespace lazuli::package {
 namespace {
 
 const std::string kKept = TESTS "/packages/format_1/model.lazuli";
+const std::string kKeptNow = TESTS "/packages/format_2/model.lazuli";
 
 using Model = std::unique_ptr<lazuli_model, decltype(&lazuli_close)>;
 
@@ -201,20 +202,38 @@ struct New {
 };
 
 TEST(Serialization, LetsAStructGainFields) {
-  const New read =
-      plan::deserialize<std::vector<New>>(plan::serialize(std::vector{Old{1}, Old{-5}}))[1];
+  const New read = deserialize<std::vector<New>>(serialize(std::vector{Old{1}, Old{-5}}))[1];
   EXPECT_EQ(read.count, -5);
   EXPECT_EQ(read.name, "default");
-  EXPECT_THROW(plan::deserialize<Old>(plan::serialize(New())), plan::FromLaterRelease);
+  EXPECT_THROW(deserialize<Old>(serialize(New())), FromLaterRelease);
   const Words extremes{INT64_MIN, -1, 0, 63, 64, INT64_MAX};
-  EXPECT_EQ(plan::deserialize<Words>(plan::serialize(extremes)), extremes);
-  EXPECT_THROW(plan::deserialize<std::vector<int32_t>>(plan::serialize(extremes)), plan::Malformed);
+  EXPECT_EQ(deserialize<Words>(serialize(extremes)), extremes);
+  EXPECT_THROW(deserialize<std::vector<int32_t>>(serialize(extremes)), Malformed);
+}
+
+// Two forms of a struct that is stored by tags. The later has other names, and another order.
+struct Earlier {
+  int32_t count = 0;
+};
+struct Later {
+  std::string name = "default";
+  int64_t total = 0;
+};
+void describe(auto& visitor, Earlier& x) { visitor.member(1, x.count); }
+void describe(auto& visitor, Later& x) { visitor.member(1, x.total), visitor.member(2, x.name); }
+
+TEST(Serialization, LetsAStructWithTagsChange) {
+  const Later read =
+      deserialize<std::vector<Later>>(serialize(std::vector{Earlier{1}, Earlier{-5}}))[1];
+  EXPECT_EQ(read.total, -5);
+  EXPECT_EQ(read.name, "default");
+  EXPECT_THROW(deserialize<Earlier>(serialize(Later())), FromLaterRelease);
 }
 
 // Changes the index or the code, and then makes every checksum right again.
 class Forger {
  public:
-  explicit Forger(int seed) : random_(seed) {}
+  explicit Forger(int seed) : file_(seed % 2 == 0 ? kKept : kKeptNow, Access::Map), random_(seed) {}
 
   std::string operator()() {
     Index index = file_.index();
@@ -223,9 +242,12 @@ class Forger {
     if (in_code) {
       const Variant& variant = index.variants[below(length(index.variants))];
       Blob& blob = index.blobs[variant.code];
-      blob = append(bytes, spoiled(file_.code(variant)));
+      const bool is_old = file_.format() < kFormat;
+      blob = append(bytes, is_old ? garbled(bytes.substr(blob.offset, blob.bytes))
+                                  : spoiled(file_.code(variant)));
     }
-    Header header{.index = append(bytes, in_code ? plan::serialize(index) : spoiled(index))};
+    Header header{.format = file_.format(),
+                  .index = append(bytes, in_code ? serialize(index) : spoiled(index))};
     if (below(20) == 0) (below(2) == 0 ? header.index.offset : header.index.bytes) = number();
     header.checksum = header.computed_checksum();
     return bytes.replace(0, sizeof(header), reinterpret_cast<const char*>(&header), sizeof(header));
@@ -252,9 +274,12 @@ class Forger {
   std::string spoiled(T value) {
     if (below(3) > 0) {
       spoil(value);
-      return plan::serialize(value);
+      return serialize(value);
     }
-    std::string bytes = plan::serialize(value);
+    return garbled(serialize(value));
+  }
+
+  std::string garbled(std::string bytes) {
     for (int64_t changes = 1 + below(3); changes > 0; --changes)
       bytes.replace(below(std::ssize(bytes)), below(3), below(3), static_cast<char>(below(256)));
     return bytes;
@@ -276,7 +301,7 @@ class Forger {
     }
   }
 
-  const File file_{kKept, Access::Map};
+  const File file_;
   std::mt19937_64 random_;
 };
 

@@ -4,7 +4,9 @@
 #include "base/error.h"
 #include "cpu/select/select.h"
 #include "ir/arithmetic.h"
+#include "ir/repeat.h"
 #include "passes/passes.h"
+#include "plan/split.h"
 
 namespace lazuli::ir {
 namespace {
@@ -20,20 +22,29 @@ class Planning : public testing::Test {
     copy.outputs = {{result.id(), replaces}};
     passes::optimize(copy);
     const loops::Target target{.vector_bytes = 32, .threads = threads};
-    program = make_program(copy, target, cpu::CheapestAlgorithms(target, true));
+    program = make_program(copy, target);
     verify(program);
     last = cpu::select(copy, program, target).plan;
     verify(last);
     return last;
   }
 
-  int launches(Value result) { return length(planned(result).launches); }
+  int launches(Value result) { return length(planned(result).names); }
 
-  const plan::Product& first_product(Value result, int threads = 2) {
-    for (const plan::Launch& launch : planned(result, threads).launches) {
-      if (const auto* found = std::get_if<plan::Product>(&launch.work)) return *found;
-    }
-    throw std::logic_error("no product");
+  // The nodes of that kind in the last plan, parents first.
+  template <class Work>
+  std::vector<const plan::Node*> all() const {
+    std::vector<const plan::Node*> found;
+    plan::for_each_node(last.body, [&](const plan::Node& node) {
+      if (std::holds_alternative<Work>(node.work)) found.push_back(&node);
+    });
+    return found;
+  }
+
+  template <class Work>
+  const Work& first(Value result, int threads = 2) {
+    planned(result, threads);
+    return std::get<Work>(all<Work>().at(0)->work);
   }
 
   static Value matmul(Value a, Value b) { return dot(a, b, 0, 1); }
@@ -82,28 +93,29 @@ TEST_F(Planning, ChangingDataIsNeverKept) {
 }
 
 TEST_F(Planning, ANarrowOperandIsReadWhereItLies) {
-  EXPECT_TRUE(first_product(matmul(data({64, 96}), weight({96, 32}))).in_place);
+  EXPECT_FALSE(first<plan::Gemm>(matmul(data({64, 96}), weight({96, 32}))).repack);
   EXPECT_TRUE(last.weights.empty());
 }
 
 TEST_F(Planning, OneRowReadsAWeightAlongTheSum) {
-  EXPECT_TRUE(first_product(linear(data({1, 512}), weight({512, 512}))).few_rows);
+  EXPECT_TRUE(first<plan::Gemm>(linear(data({1, 512}), weight({512, 512}))).kernels.along_depth);
   EXPECT_TRUE(last.weights.empty());
 }
 
 TEST_F(Planning, AWideWeightGradientReadsACopyOfItsLeftOperand) {
   EXPECT_EQ(
-      first_product(matmul(permute(data({788, 3072}), {1, 0}), data({788, 768}))).packed.a_step, 4);
+      first<plan::Gemm>(matmul(permute(data({788, 3072}), {1, 0}), data({788, 768}))).depth.a_step,
+      4);
 }
 
 TEST_F(Planning, ANarrowWeightGradientIsCutToFitTheCache) {
-  EXPECT_GT(
-      first_product(matmul(permute(data({12544, 144}), {1, 0}), data({12544, 64}))).batches.count,
-      16);
+  EXPECT_GT(first<plan::Gemm>(matmul(permute(data({12544, 144}), {1, 0}), data({12544, 64})))
+                .batches.count,
+            16);
 }
 
 TEST_F(Planning, ASmallOperandOfManyRowsIsOneGroup) {
-  EXPECT_EQ(first_product(linear(data({12544, 256}), data({64, 256}))).tasks.groups.parts, 1);
+  EXPECT_EQ(first<plan::Gemm>(linear(data({12544, 256}), data({64, 256}))).tasks.groups.parts, 1);
 }
 
 TEST_F(Planning, OnlyAWholeWeightThatNothingElseReadsReplacesItsInput) {
@@ -118,7 +130,8 @@ TEST_F(Planning, OnlyAWholeWeightThatNothingElseReadsReplacesItsInput) {
 TEST_F(Planning, OnlyAFewLargeWinogradFiltersAreKept) {
   Value y = data({1, 1, 512, 24, 24});
   for (int i = 0; i < 12; ++i) y = convolve(y, weight({1, 512, 512, 3, 3}));
-  EXPECT_TRUE(first_product(y).chunked);
+  planned(y);
+  EXPECT_EQ(all<plan::Alloc>().size(), 12);
   EXPECT_EQ(last.weights.size(), 2);
   EXPECT_EQ(last.spare_bytes + last.weights[0].spare_bytes, 0);
 }
@@ -141,7 +154,7 @@ TEST_F(Planning, AnUpdateIsWrittenInPlace) {
   const Value table = data({1000, 64});
   Box row = Box::whole({1, 64});
   row.starts[0] = 5;
-  EXPECT_EQ(planned(update(table, data({1, 64}), row), 2, 0).launches.size(), 1);
+  EXPECT_EQ(planned(update(table, data({1, 64}), row), 2, 0).names.size(), 1);
   EXPECT_EQ(last.arena_bytes, 0);
 }
 
@@ -156,51 +169,73 @@ TEST_F(Planning, MemoryIsReused) {
 }
 
 TEST_F(Planning, ALaunchHasTheThreadsThatItsWorkPaysFor) {
-  const auto threads = [&](int64_t size) {
-    return planned(data({size}) + 1, 64).launches[0].threads;
-  };
+  const auto threads = [&](int64_t size) { return planned(data({size}) + 1, 64).body[0].threads; };
   EXPECT_EQ(threads(1000), 1);
   EXPECT_GT(threads(100'000), 4);
   EXPECT_LT(threads(100'000), 16);
   EXPECT_EQ(threads(10'000'000), 64);
 }
 
-TEST_F(Planning, ProductsOfFewRowsMergeUnlessOneNeedsTheOther) {
-  const auto before_a_product = [&](int64_t rows) {
-    const Value x = data({rows, 512});
-    const Value first = linear(x, weight({512, 512}));
-    return planned(linear(first, linear(x, weight({512, 512})))).launches[0].merged;
-  };
-  EXPECT_EQ(before_a_product(2), 1);
-  EXPECT_EQ(before_a_product(100), 0);
+TEST_F(Planning, LaunchesShareABarrierUnlessOneNeedsTheOther) {
   const Value x = data({2, 512});
-  const Value gate = exp(linear(x, weight({512, 512})));
-  EXPECT_EQ(planned(gate * linear(x, weight({512, 512}))).launches[0].merged, 0);
+  const Value both = linear(linear(x, weight({512, 512})), linear(x, weight({512, 512})));
+  EXPECT_EQ(first<plan::Par>(both).body.size(), 2);
+  planned(exp(linear(x, weight({512, 512}))) * linear(x, weight({512, 512})));
+  EXPECT_TRUE(all<plan::Par>().empty());
+}
+
+TEST_F(Planning, ARepeatedStepIsAForWhoseWeightIsPackedBeforeIt) {
+  const StepOperands operands{data({32, 96}), {data({1000, 32, 96})}, {data({96, 96})}};
+  const Repeated repeated = repeat(operands, false, [](const StepOperands& at) {
+    return Values{tanh(linear(at.state, at.constants[0]) + at.sequences[0])};
+  });
+  const plan::For& loop = first<plan::For>(repeated.last_state);
+  EXPECT_EQ(loop.turns.span.size, 1000);
+  ASSERT_EQ(loop.body.size(), 1);
+  EXPECT_EQ(std::get<plan::Gemm>(loop.body[0].work).b.base, plan::Place::Spare);
+  EXPECT_TRUE(all<plan::Call>().empty());
+  EXPECT_LT(last.arena_bytes, 3 * operands.state.node().bytes());
+}
+
+TEST_F(Planning, APlanDoesNotGrowWithAnImagesStripsAndBands) {
+  const auto for_height = [&](int64_t height) {
+    return launches(convolve(data({1, 1, 64, height, 1024}), weight({1, 64, 64, 3, 3})));
+  };
+  EXPECT_EQ(for_height(512), for_height(4096));
+}
+
+TEST_F(Planning, ASplitCanBeMadeAgainForOtherThreads) {
+  const Value y =
+      exp(linear(data({128, 768}), weight({3072, 768}))) - reduce(data({128, 9000}), Op::Max, {1});
+  const std::string wanted = to_text(planned(y, 16));
+  planned(y, 1);
+  plan::split(last, 16);
+  EXPECT_EQ(to_text(last), wanted);
 }
 
 TEST_F(Planning, ADeepSumIsSplitOnlyWhenTilesAreTooFew) {
   const Value y = matmul(data({24, 1 << 16}), data({1 << 16, 32}));
-  EXPECT_EQ(first_product(y, 2).batches.count, 1);
-  EXPECT_EQ(first_product(y, 64).batches.count, 8);
+  EXPECT_EQ(first<plan::Gemm>(y, 2).batches.count, 1);
+  EXPECT_EQ(first<plan::Gemm>(y, 64).batches.count, 8);
 }
 
 // The work of the busiest thread, over the mean of all `threads`, if no thread helped another.
-double imbalance(const plan::Launch& launch, int threads) {
+double imbalance(const plan::Node& launch, int threads) {
   std::vector<int64_t> tasks;
-  const auto size = [](plan::Cut::Range range) { return range.end - range.begin; };
-  if (const auto* sweep = std::get_if<plan::Sweep>(&launch.work)) {
-    for (int64_t i = 0; i < sweep->rows.parts * sweep->columns.parts; ++i) {
-      tasks.push_back(size(sweep->rows.part(i / sweep->columns.parts)) *
-                      size(sweep->columns.part(i % sweep->columns.parts)));
+  if (const auto* loop = std::get_if<plan::Loop>(&launch.work)) {
+    for (int64_t i = 0; i < loop->rows.parts * loop->columns.parts; ++i) {
+      tasks.push_back(loop->rows.part(i / loop->columns.parts).size() *
+                      loop->columns.part(i % loop->columns.parts).size());
     }
   } else {
-    const auto& work = std::get<plan::Product>(launch.work);
-    const auto [parts, groups, blocks] = work.weight >= 0 ? work.tasks_if_packed : work.tasks;
-    const plan::Cut rows{work.rows.count, parts * blocks, work.tile_rows};
+    const auto& work = std::get<plan::Gemm>(launch.work);
+    const auto [parts, groups, blocks] =
+        std::tie(work.tasks.parts, work.tasks.groups, work.tasks.blocks);
+    const plan::Cut rows{work.rows.count, parts * blocks, work.kernels.tile_rows};
     const int64_t in_part = work.batches.count * groups.parts * blocks;
     for (int64_t i = 0; i < parts * in_part; ++i) {
-      tasks.push_back(size(rows.part(i / in_part * blocks + i % blocks)) *
-                      size(groups.part(i / blocks % groups.parts)));
+      tasks.push_back(rows.part(i / in_part * blocks + i % blocks).size() *
+                      groups.part(i / blocks % groups.parts).size());
     }
   }
   const plan::Cut stretches{length(tasks), std::min(launch.threads, length(tasks))};
@@ -228,10 +263,9 @@ TEST_F(Planning, LargeLaunchesAreBalancedOverManyThreads) {
   };
   for (const int threads : {16, 64}) {
     for (const Value result : results) {
-      const auto& all = planned(result, threads).launches;
-      const auto is_product = [](const plan::Launch& l) { return l.work.index() == 1; };
-      const auto found = std::ranges::find_if(all, is_product);
-      const plan::Launch& main = found != all.end() ? *found : all[0];
+      planned(result, threads);
+      const plan::Node& main =
+          *(all<plan::Gemm>().empty() ? all<plan::Loop>() : all<plan::Gemm>())[0];
       EXPECT_LT(imbalance(main, threads), 1.35) << threads << " threads\n" << to_text(last);
     }
   }
@@ -241,7 +275,7 @@ TEST_F(Planning, TheVerifiersRefuseWhatIsBroken) {
   planned(scan(scan(data({50, 50}), Op::Add, 0), Op::Add, 1));
   last.arena_bytes = 100;
   EXPECT_THROW(verify(last), InternalError);
-  std::swap(program.statements[0], program.statements[1]);
+  std::swap(program.body[0], program.body[1]);
   EXPECT_THROW(verify(program), InternalError);
 }
 

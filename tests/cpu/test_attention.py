@@ -1,4 +1,4 @@
-"""Attention runs as one region each way, however it is written, and gives eager's results."""
+"""Attention runs as one flash kernel each way, however it is written, and gives eager's results."""
 
 import math
 
@@ -21,7 +21,7 @@ def operands(heads=(4, 4), positions=(150, 150), widths=(24, 24), dtype=torch.fl
     ]
 
 
-def check(attend, tensors, *others, regions=BOTH, wanted=(0, 1, 2), tolerance=1e-4):
+def check(attend, tensors, *others, kernels=BOTH, wanted=(0, 1, 2), tolerance=1e-4):
     def run(device):
         *inputs, grad = (tensor.detach().to(device) for tensor in tensors)
         leaves = [inputs[i].requires_grad_() for i in wanted]
@@ -35,7 +35,7 @@ def check(attend, tensors, *others, regions=BOTH, wanted=(0, 1, 2), tolerance=1e
         got = run("lazuli")
     assert_same(got, run("cpu"), tolerance)
     names = [kernel.name for trace in explanation.traces for kernel in trace._kernels]
-    assert [name.split(" b=")[0] for name in names if name.startswith("attention")] == regions
+    assert [name.split(" b=")[0] for name in names if name.startswith("attention")] == kernels
 
 
 def fused(**options):
@@ -69,7 +69,7 @@ def test_threads_share_the_queries_of_few_heads(threads):
 
 @pytest.mark.parametrize("wanted", [(), (0,), (1,), (2,)])
 def test_only_some_gradients(wanted):
-    check(fused(scale=-0.3), operands(), wanted=wanted, regions=BOTH[: 1 + len(wanted)])
+    check(fused(scale=-0.3), operands(), wanted=wanted, kernels=BOTH[: 1 + len(wanted)])
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -78,7 +78,7 @@ def test_a_scale_of_any_sign(causal, positions):
     tensors = operands(positions=positions)
     for scale in (0.2, 0.0, 0.3, -0.3, -0.0, 0.1):
         is_ours = positions[0] > 5 and (scale > 0 or not causal)
-        check(fused(scale=scale, is_causal=causal), tensors, regions=BOTH if is_ours else [])
+        check(fused(scale=scale, is_causal=causal), tensors, kernels=BOTH if is_ours else [])
 
 
 @pytest.mark.parametrize("batches", [[1] * 9 + [2], [1, 2, 1] * 6, [2] * 7 + [1] * 20])
@@ -99,7 +99,7 @@ def test_other_types(dtype, tolerance):
 
 @pytest.mark.parametrize("positions", [(3, 150), (150, 40)])
 def test_short_sequences_are_spelled_out(positions):
-    check(fused(is_causal=True), operands((4, 2), positions), regions=[])
+    check(fused(is_causal=True), operands((4, 2), positions), kernels=[])
 
 
 def masks(size):
@@ -170,8 +170,8 @@ SPELLED_OUT = {
 @pytest.mark.parametrize("wanted", [(), (0, 1, 2), (0, 2)])
 def test_spelled_out(name, wanted):
     mask, bias = masks(150)["window"], torch.randn(4, 150, 150)
-    regions = BOTH if wanted else BOTH[:1]
-    check(SPELLED_OUT[name], operands(widths=(24, 10)), mask, bias, wanted=wanted, regions=regions)
+    kernels = BOTH if wanted else BOTH[:1]
+    check(SPELLED_OUT[name], operands(widths=(24, 10)), mask, bias, wanted=wanted, kernels=kernels)
 
 
 LOOKALIKES = {
@@ -188,7 +188,7 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_what_only_looks_like_attention(name):
-    check(LOOKALIKES[name], operands(), regions=[])
+    check(LOOKALIKES[name], operands(), kernels=[])
 
 
 def test_compiled():

@@ -83,6 +83,17 @@ def test_a_gradient_penalty(kind):
     check_on_device(program, 1e-10)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "tanh"])
+@pytest.mark.parametrize("batch", [1, 20])
+@torch.no_grad()
+def test_inference_before_and_after_the_weights_are_packed(kind, batch):
+    model, x = KINDS[kind](30, 200, bidirectional=True), torch.randn(7, batch, 30)
+    moved = copy.deepcopy(model).to("lazuli")
+    first, *later = [moved(x.to("lazuli"))[0].cpu() for _ in range(3)]
+    assert_same(first, model(x)[0])
+    assert_same(later, [first] * 2, 0)
+
+
 def test_neither_the_trace_nor_its_plan_grows_with_the_sequence():
     model = nn.LSTM(8, 16).to("lazuli")
     sizes = []

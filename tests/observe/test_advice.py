@@ -261,7 +261,7 @@ def test_the_costliest_kernel_has_its_line_and_its_share_of_the_peak():
     with lazuli.explain() as explanation:
         y = x @ x  # here
         y.sum().item()
-    (row,) = [row for row in explanation.text().splitlines() if "product m=512 k=512 n=512" in row]
+    (row,) = [row for row in explanation.text().splitlines() if "gemm m=512 k=512 n=512" in row]
     assert_is_marked(row.rpartition(" at ")[2])
     assert row.split()[2].endswith("%")
 

@@ -14,47 +14,67 @@ import lazuli_runtime
 from support import kept_models, kept_package, packages
 from support.compare import assert_same
 
-FOLDER = pathlib.Path(__file__).parent / "format_1"
-KEPT = FOLDER / "model.lazuli"
+FOLDERS = [pathlib.Path(__file__).parent / f"format_{number}" for number in (1, 2)]
+KEPT = FOLDERS[-1] / "model.lazuli"
+each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
-def eagers_calls():
-    results = {name: torch.from_numpy(a) for name, a in np.load(FOLDER / "eager.npz").items()}
+def eagers_calls(folder):
+    results = {name: torch.from_numpy(a) for name, a in np.load(folder / "eager.npz").items()}
     ids = results.pop("ids")
     return ids, [{name: r[i] for name, r in results.items()} for i in range(kept_package.CALLS)]
 
 
+@each_format
 @pytest.mark.parametrize("threads", [1, 3])
-def test_the_kept_file_runs(threads):
-    ids, expected = eagers_calls()
-    model = lazuli.load(KEPT, threads=threads)
+def test_the_kept_file_runs(folder, threads):
+    ids, expected = eagers_calls(folder)
+    model = lazuli.load(folder / "model.lazuli", threads=threads)
     assert_same([model(ids) for _ in expected], expected)
+    assert f"package of {folder.name.replace('_', ' ')}," in lazuli_runtime.inspect(
+        folder / "model.lazuli"
+    )
 
 
+@each_format
 @pytest.mark.parametrize(
     ("cpu", "target"),
     [("Haswell", "x86-64-v3"), ("cortex-a53", "aarch64"), ("neoverse-n1", "aarch64+dotprod")],
 )
-def test_the_kept_file_runs_on_other_processors(cpu, target):
-    ids, expected = eagers_calls()
-    result = packages.emulated(KEPT, ids, cpu=cpu, calls=len(expected))
+def test_the_kept_file_runs_on_other_processors(folder, cpu, target):
+    ids, expected = eagers_calls(folder)
+    result = packages.emulated(folder / "model.lazuli", ids, cpu=cpu, calls=len(expected))
     assert result.target == target
     assert_same(result.calls, expected)
 
 
+@each_format
 @pytest.mark.parametrize("threads", [1, 3, 64])
 @pytest.mark.parametrize("name", kept_models.MODELS)
 @torch.no_grad()
-def test_each_kind_of_launch_runs_from_a_kept_file(name, threads):
+def test_each_kind_of_launch_runs_from_a_kept_file(folder, name, threads):
     eager = kept_models.MODELS[name]()
-    kept = lazuli.load(FOLDER / f"{name}.lazuli", threads=threads)
+    kept = lazuli.load(folder / f"{name}.lazuli", threads=threads)
     for call in eager.calls():
         assert_same(kept(*call), eager(*call))
 
 
-def test_what_is_stored_has_only_grown_at_its_end():
-    kept, now = json.loads((FOLDER / "declarations.json").read_text()), kept_package.declarations()
-    assert {"Product::Tasks", "Launch::work", "TileArguments in memory", "kBlock"} <= kept.keys()
+@pytest.mark.parametrize("name", kept_models.MODELS)
+def test_one_plan_gives_the_same_bits_on_any_number_of_threads(name):
+    call = kept_models.MODELS[name]().calls()[0]
+    kept = lazuli.load(FOLDERS[-1] / f"{name}.lazuli")
+    results = []
+    for kept.threads in (1, 7, 64, 2):
+        kept.reset()
+        results.append(kept(*call))
+    assert_same(results[1:], results[:1] * 3, 0)
+
+
+@each_format
+def test_what_is_stored_has_only_grown_at_its_end(folder):
+    kept, now = json.loads((folder / "declarations.json").read_text()), kept_package.declarations()
+    assert {"Schedule", "TileArguments in memory", "kMaxBlockRows"} <= kept.keys()
+    del kept["kFormat"]
     assert {name: now.get(name, [])[: len(items)] for name, items in kept.items()} == kept, (
         "This breaks the packages that exist. Put new fields last; for any other change, raise "
         "kFormat or kCallingConvention, keep reading the old one, and add a folder for the new."

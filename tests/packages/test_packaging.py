@@ -373,7 +373,7 @@ def test_inspect_describes_a_package(path):
     )
     text = printed("-m", "lazuli", "inspect", path)
     assert re.sub(r"\d+ kernels|[\d.]+ (kB|bytes)", "N", text) == (
-        f"{path}: a Lazuli package of format 1, N\n"
+        f"{path}: a Lazuli package of format 2, N\n"
         "signatures\n"
         "  inputs (x: float32[4, 16])\n"
         "    outputs (output: float32[4, 16])\n"
@@ -383,12 +383,12 @@ def test_inspect_describes_a_package(path):
         "targets, the fastest first\n"
         "  x86-64-v3: runs here\n"
         "    features: sse2 sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2\n"
-        "    N, and plans for 8, 32 threads: N\n"
+        "    N, and their plans: N\n"
         "    weights: N packed, N plain\n"
         "    working memory: N\n"
         "  aarch64: needs an aarch64 processor\n"
         "    features: neon\n"
-        "    N, and plans for 8, 32 threads: N\n"
+        "    N, and their plans: N\n"
         "    weights: N packed, N plain\n"
         "    working memory: N\n"
     )

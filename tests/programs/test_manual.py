@@ -40,6 +40,11 @@ def transformer_layer():
     return lambda: layer(x)
 
 
+def recurrent_layer():
+    layer, x = nn.GRU(64, 128).to("lazuli"), torch.ones(50, 16, 64).to("lazuli")
+    return lambda: layer(x)[0]
+
+
 @torch.no_grad()
 def snapshot_of(program):
     run = program()
@@ -61,6 +66,7 @@ def snapshot_of(program):
         (small_program, "plan"),
         (convolution_block, "plan"),
         (transformer_layer, "plan"),
+        (recurrent_layer, "plan"),
     ],
 )
 def test_a_listing_is_current(program, form):

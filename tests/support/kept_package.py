@@ -1,7 +1,7 @@
-"""The package that tests/packages/format_N keeps, and what the headers say of the stored format.
+"""The packages that tests/packages/format_N keeps, and what the headers say of calling its kernels.
 
 `PYTHONPATH=tests python -m support.kept_package` writes the folder of the current format. A format
-that has been released is never written again: its file stands for those that users have.
+that has been released is never written again: its files stand for those that users have.
 """
 
 import json
@@ -14,10 +14,11 @@ from torch import nn
 
 import lazuli
 from _lazuli.quantization.operator import quantized_linear
+from support import kept_models
 from support.compare import ROOT
 from support.fuzzer import data
 
-HEADERS = ("plan/calls.h", "plan/plan.h", "package/format.h")
+HEADERS = ("plan/calls.h", "package/format.h")
 TARGETS = ("x86-64-v3", "aarch64")
 CALLS = 2
 
@@ -33,7 +34,6 @@ def declarations():
             r"(?:struct (?P<struct>\w+) )?(?P<open>\{)|(?P<close>\})"
             r"|enum (?P<enum>\w+) : \w+ \{(?P<values>[^}]*)\}"
             r"|auto fields\(\) \{ return std::tie\((?P<fields>[^)]*)\); \}"
-            r"|std::variant<(?P<kinds>[^>]*)> (?P<variant>\w+)"
         )
         for match in re.finditer(patterns, text):
             if match["open"]:
@@ -41,8 +41,8 @@ def declarations():
             elif match["close"]:
                 scopes.pop()
             else:
-                name = "::".join(filter(None, [*scopes, match["enum"], match["variant"]]))
-                items = match["values"] or match["fields"] or match["kinds"]
+                name = "::".join(filter(None, [*scopes, match["enum"]]))
+                items = match["values"] or match["fields"]
                 found[name] = [item.strip() for item in items.split(",")]
         for name, members in re.findall(
             r"struct (TileArguments|Segment|Header) \{(.*?;) (?:\};|auto|\[\[)", text
@@ -92,6 +92,11 @@ def main():
         calls = [model(ids) for _ in range(CALLS)]
     results = {name: np.stack([call[name].numpy() for call in calls]) for name in calls[0]}
     np.savez(folder / "eager.npz", ids=ids.numpy(), **results)
+    for name, make in kept_models.MODELS.items():
+        model = make()
+        lazuli.package(
+            model, model.calls()[:1], folder / f"{name}.lazuli", targets=TARGETS[0], threads=1
+        )
     lines = (f"{json.dumps(name)}: {json.dumps(items)}" for name, items in kept.items())
     (folder / "declarations.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

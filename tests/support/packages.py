@@ -39,7 +39,7 @@ def _runner(architecture):
     program, source = folder / "run_package", ROOT / "tests/support/run_package.c"
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        parts = ("base", "observe", "plan", "rt", "package")
+        parts = ("base", "observe", "plan", "executor", "package")
         sources = [source, *(path for part in parts for path in (ROOT / "csrc" / part).rglob("*"))]
         if program.exists() and all(p.stat().st_mtime < program.stat().st_mtime for p in sources):
             return program

@@ -117,11 +117,11 @@ class ByteProducts {
 
 class CodedTile : TileEmitter {
  public:
-  CodedTile(llvm::Module& module, const Target& target, const TileKernel& kernel)
+  CodedTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
       : TileEmitter(module, target, kernel), products_(e, kernel.coding) {}
 
   void run() {
-    const int most = products_.is_direct() ? Target::kTileRows : Target::kTileRows / 2;
+    const int most = products_.is_direct() ? plan::kTileRows : plan::kTileRows / 2;
     for_rows(most, [&](Value* first, int rows) {
       a_ = row_addresses(first, rows);
       c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, e.integer(row_bytes_)));
@@ -273,7 +273,7 @@ class CodedTile : TileEmitter {
 
 }  // namespace
 
-void emit_coded_tile(llvm::Module& module, const Target& target, const TileKernel& kernel) {
+void emit_coded_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
   CodedTile(module, target, kernel).run();
 }
 

@@ -94,8 +94,8 @@ void emit_interleaved_store(Emitter& e, DType dtype, const Emitter::Values& part
                             llvm::Value* first, llvm::Value* mask);
 
 void emit_kernel(llvm::Module& module, const Target& target, const LoopKernel& kernel);
-void emit_kernel(llvm::Module& module, const Target& target, const TileKernel& kernel);
-void emit_kernel(llvm::Module& module, const Target& target, const BlockKernel& kernel);
+void emit_kernel(llvm::Module& module, const Target& target, const MicroKernel& kernel);
+void emit_kernel(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const TransposeKernel& kernel);
 
 }  // namespace lazuli::cpu

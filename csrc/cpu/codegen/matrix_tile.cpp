@@ -19,7 +19,7 @@ constexpr int kRight = 6;
 
 class MatrixTile : TileEmitter {
  public:
-  MatrixTile(llvm::Module& module, const Target& target, const TileKernel& kernel)
+  MatrixTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
       : TileEmitter(module, target, kernel),
         rows_(LAZULI_TILE_NUMBER(rows)),
         row_step_(LAZULI_TILE_NUMBER(row_step)),
@@ -228,7 +228,7 @@ class MatrixTile : TileEmitter {
 
 }  // namespace
 
-void emit_matrix_tile(llvm::Module& module, const Target& target, const TileKernel& kernel) {
+void emit_matrix_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
   MatrixTile(module, target, kernel).run();
 }
 

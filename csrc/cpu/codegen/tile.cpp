@@ -6,7 +6,7 @@ namespace {
 
 class FewRowsTile : TileEmitter {
  public:
-  FewRowsTile(llvm::Module& module, const Target& target, const TileKernel& kernel)
+  FewRowsTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
       : TileEmitter(module, target, kernel) {}
 
   void run() {
@@ -73,11 +73,11 @@ class FewRowsTile : TileEmitter {
 
 }  // namespace
 
-void emit_kernel(llvm::Module& module, const Target& target, const TileKernel& kernel) {
+void emit_kernel(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
   if (kernel.in_matrices) return emit_matrix_tile(module, target, kernel);
   if (kernel.coding != ir::Coding::None) return emit_coded_tile(module, target, kernel);
-  if (kernel.vectors != TileKernel::kFewRows)
-    return emit_kernel(module, target, BlockKernel{kernel});
+  if (kernel.vectors != MicroKernel::kFewRows)
+    return emit_kernel(module, target, FusedMicroKernel{kernel});
   FewRowsTile(module, target, kernel).run();
 }
 

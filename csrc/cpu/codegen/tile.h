@@ -23,7 +23,7 @@ class TileEmitter {
   using Value = Emitter::Value;
   using Values = Emitter::Values;
 
-  TileEmitter(llvm::Module& module, const Target& target, const TileKernel& kernel)
+  TileEmitter(llvm::Module& module, const Target& target, const MicroKernel& kernel)
       : e(module, target, "p"),
         kernel_(kernel),
         lanes_(target.lanes(kernel.dtype)),
@@ -105,12 +105,12 @@ class TileEmitter {
   }
 
   Emitter e;
-  const TileKernel& kernel_;
+  const MicroKernel& kernel_;
   const int lanes_;
   const int64_t row_bytes_;
 };
 
-void emit_coded_tile(llvm::Module& module, const Target& target, const TileKernel& kernel);
-void emit_matrix_tile(llvm::Module& module, const Target& target, const TileKernel& kernel);
+void emit_coded_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel);
+void emit_matrix_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel);
 
 }  // namespace lazuli::cpu

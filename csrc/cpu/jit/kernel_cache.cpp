@@ -3,10 +3,11 @@
 
 #include <mutex>
 
+#include "base/lru.h"
+#include "base/serialize.h"
 #include "cpu/jit/disk_cache.h"
 #include "cpu/jit/machine.h"
 #include "observe/metrics.h"
-#include "plan/serialize.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -20,7 +21,7 @@ struct Resident {
   std::mutex mutex;
   std::unordered_map<Words, Loaded, HashWords> kernels;
   // Kernels outlive their executables for a while: the next shape will want them again.
-  Lru<rt::Code> recent;
+  Lru<executor::Code> recent;
 };
 
 // Several models' worth: a training step of a convolutional one has about 60.
@@ -37,14 +38,14 @@ plan::Image image_for(const Words& key, const KernelSpec& spec, const Target& ta
       target.cpu + target.features +
       std::string(reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t));
   if (const std::optional<std::string> stored = disk_cache::read(disk_key)) {
-    return plan::deserialize<plan::Image>(*stored);
+    return deserialize<plan::Image>(*stored);
   }
   static auto& time = metrics::timer("kernel_compile");
   const int64_t start = metrics::now_ns();
   plan::Image image = link(compile_kernel(spec, target, Form::Object));
   time.add(metrics::now_ns() - start);
   ++compiled;
-  disk_cache::write(disk_key, plan::serialize(image));
+  disk_cache::write(disk_key, serialize(image));
   return image;
 }
 
@@ -64,13 +65,14 @@ LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
     if (!loaded.code.back()) missing.push_back(length(keys) - 1);
   }
   std::vector<plan::Image> images(missing.size());
-  rt::Team::gather(rt::openmp_crew(), missing.size() > 1 ? target.threads : 1, [&](rt::Team& team) {
-    team.run(team.size(), length(missing), [&](int64_t i, int /*thread*/) {
-      images[i] = image_for(keys[missing[i]], table.entries()[missing[i]].spec, target);
-    });
-  });
+  executor::Team::gather(
+      executor::openmp_crew(), missing.size() > 1 ? target.threads : 1, [&](executor::Team& team) {
+        team.run(team.size(), length(missing), [&](int64_t i, int /*thread*/) {
+          images[i] = image_for(keys[missing[i]], table.entries()[missing[i]].spec, target);
+        });
+      });
   for (int i = 0; i < length(missing); ++i) {
-    loaded.code[missing[i]] = rt::load(images[i]);
+    loaded.code[missing[i]] = executor::load(images[i]);
     r.kernels[keys[missing[i]]] = {loaded.code[missing[i]], images[i].bytes.size()};
   }
   for (int i = 0; i < length(keys); ++i) {

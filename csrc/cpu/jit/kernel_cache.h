@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cpu/select/kernel.h"
-#include "rt/run.h"
+#include "executor/run.h"
 
 namespace lazuli::cpu {
 
 struct LoadedKernels {
-  std::vector<rt::Code> code;
+  std::vector<executor::Code> code;
   size_t bytes = 0;
 };
 

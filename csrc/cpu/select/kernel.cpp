@@ -11,7 +11,7 @@ constexpr int kStridesInAWord = 24;
 
 void append_key(const KernelSpec& spec, Words& key) {
   const auto add = [&](auto... words) { (key.push_back(static_cast<int64_t>(words)), ...); };
-  const auto add_tile = [&](const TileKernel& tile) {
+  const auto add_tile = [&](const MicroKernel& tile) {
     add(tile.dtype, tile.b_dtype, tile.vectors, tile.paired, tile.fetches_ahead, tile.coding,
         tile.in_matrices);
   };
@@ -23,12 +23,12 @@ void append_key(const KernelSpec& spec, Words& key) {
     if (instr.kind == Instr::Constant) add(instr.word);
   };
   add(spec.index());
-  if (const auto* tile = std::get_if<TileKernel>(&spec)) {
+  if (const auto* tile = std::get_if<MicroKernel>(&spec)) {
     add_tile(*tile);
-  } else if (const auto* block = std::get_if<BlockKernel>(&spec)) {
+  } else if (const auto* block = std::get_if<FusedMicroKernel>(&spec)) {
     add_tile(block->tile);
     add(block->operands.size());
-    for (const BlockKernel::Operand& operand : block->operands)
+    for (const FusedMicroKernel::Operand& operand : block->operands)
       add(operand.is_sums, operand.row_table, operand.along_columns);
     for (const Instr& instr : block->code) add_instr(instr, 0);
   } else if (const auto* transpose = std::get_if<TransposeKernel>(&spec)) {

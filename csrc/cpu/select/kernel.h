@@ -43,8 +43,8 @@ struct LoopKernel {
   std::vector<Small<int, 4>> interleaved;
 };
 
-// One register tile of a product.
-struct TileKernel {
+// The micro-kernel of a GEMM, which works on register tiles.
+struct MicroKernel {
   // With this for `vectors`, vectors run along the summed dimension instead of along columns.
   static constexpr int kFewRows = 0;
   DType dtype;
@@ -56,15 +56,15 @@ struct TileKernel {
   bool in_matrices = false;  // It uses the target's matrix registers.
 };
 
-// All tiles of some rows and panels of a product of floats, with an epilogue on their registers.
-struct BlockKernel {
+// All tiles of some rows and panels of a GEMM of floats, with an epilogue on their registers.
+struct FusedMicroKernel {
   struct Operand {
     bool is_sums;
     int row_table;  // Or -1, if all rows share it.
     bool along_columns;
   };
-  TileKernel tile;
-  std::vector<Instr> code;  // With none, it is the TileKernel, which stores the sums.
+  MicroKernel tile;
+  std::vector<Instr> code;  // With none, it is the MicroKernel, which stores the sums.
   Small<Operand> operands;
 };
 
@@ -72,7 +72,7 @@ struct TransposeKernel {
   int element_bytes;
 };
 
-using KernelSpec = std::variant<LoopKernel, TileKernel, TransposeKernel, BlockKernel>;
+using KernelSpec = std::variant<LoopKernel, MicroKernel, TransposeKernel, FusedMicroKernel>;
 
 // The distinct kernels of one plan.
 class KernelTable {

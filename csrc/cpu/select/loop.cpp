@@ -1,7 +1,6 @@
-// Fits a nest to a loop kernel, and shares it among threads.
+// Fits a nest to a loop kernel.
 #include "base/error.h"
 #include "cpu/select/selector.h"
-#include "loops/vectorize.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -106,24 +105,6 @@ void find_interleaved(const Nest& nest, LoopKernel& kernel) {
   }
 }
 
-// Rows are cut first, since whole rows stream best. Columns make up for rows that are too few, or
-// that do not divide among the threads.
-void cut_into_tasks(plan::Sweep& sweep, int64_t threads, double cycles) {
-  // Nearer to an even share than this many pieces bring it is not worth shorter rows.
-  constexpr int64_t kMostPiecesToEvenOut = 4;
-  if (threads == 1) return;
-  const auto affordable =
-      static_cast<int64_t>(cycles / (2 * kCyclesWorthAThread * static_cast<double>(threads)));
-  const int64_t wanted = threads * std::clamp<int64_t>(affordable, 1, kTasksPerThread);
-  const int64_t row_units = ceil_div(sweep.rows.size, sweep.rows.unit);
-  const bool enough_rows = row_units >= 4 * wanted || row_units % wanted == 0;
-  const int64_t down = enough_rows ? wanted : row_units;
-  const int64_t to_even_out = std::min(threads / std::gcd(down, threads), kMostPiecesToEvenOut);
-  sweep.rows.parts = down;
-  sweep.columns.parts = std::min(ceil_div(sweep.columns.size, sweep.columns.unit),
-                                 ceil_div(wanted, down) * to_even_out);
-}
-
 }  // namespace
 
 int arrange_axes(Nest& nest, int column) {
@@ -150,10 +131,16 @@ int arrange_axes(Nest& nest, int column) {
   return outer;
 }
 
-plan::Loop select_loop(Selector& s, Nest nest, int outer, int vector_axis) {
+void add_literals(const Nest& nest, Words& numbers) {
+  for (const Instr& instr : nest.code) {
+    if (instr.kind == Instr::Literal) ir::store(&numbers.emplace_back(0), instr.dtype, instr.word);
+  }
+}
+
+plan::Nest select_nest(Selector& s, Nest nest, int outer, int vector_axis) {
   LAZULI_ASSERT(nest.accesses.size() <= plan::kMaxPlaces);
   const int row = outer - 2;
-  plan::Loop loop{.extents = {nest.extents.begin(), nest.extents.begin() + outer},
+  plan::Nest loop{.extents = {nest.extents.begin(), nest.extents.begin() + outer},
                   .numbers = {nest.extents.begin() + outer, nest.extents.end()}};
   loop.places.reserve(nest.accesses.size());
   loop.strides.reserve(outer * nest.accesses.size());
@@ -169,7 +156,7 @@ plan::Loop select_loop(Selector& s, Nest nest, int outer, int vector_axis) {
                     .vector_axis = vector_axis < 0 ? -1 : vector_axis - row,
                     .columns_outside = may_stage && rows_share_most(nest, row)};
   // Each vector of columns walks down the rows, which have to stay in cache for the next one.
-  if (kernel.columns_outside) loop.rows_per_call = plan::kBlock;
+  if (kernel.columns_outside) loop.rows_per_call = plan::kSquare;
   for (int i = 0; i < length(nest.accesses); ++i) {
     Access& access = nest.accesses[i];
     loop.places.push_back(s.place(access));
@@ -188,21 +175,33 @@ plan::Loop select_loop(Selector& s, Nest nest, int outer, int vector_axis) {
       const int bytes = size_of(access.dtype);
       loop.staged.push_back(
           {i, s.result.kernels.request(TransposeKernel{bytes}), bytes, access.written});
-      access.strides[row] = plan::kBlock;
+      access.strides[row] = plan::kSquare;
       access.strides[row + 1] = 1;
     }
   }
   group_accesses(nest, row, vector_axis, kernel, loop.numbers);
   if (outer == nest.axes()) find_interleaved(nest, kernel);
-  for (const Instr& instr : nest.code) {
-    if (instr.kind == Instr::Literal)
-      ir::store(&loop.numbers.emplace_back(0), instr.dtype, instr.word);
-  }
+  add_literals(nest, loop.numbers);
   loop.kernel = s.result.kernels.request(std::move(kernel));
   return loop;
 }
 
-void select_sweep(Selector& s, const loops::Statement& statement) {
+plan::Nest select_copying(Selector& s, Nest nest) {
+  nest.coalesce();
+  std::ranges::fill(nest.roles, kOuter);
+  const int outer = arrange_axes(nest, nest.axes() - 1);
+  return select_nest(s, std::move(nest), outer, outer - 1);
+}
+
+plan::Loop as_loop(plan::Nest nest, plan::Window window) {
+  const plan::Cut rows{nest.rows()};
+  const plan::Cut columns{nest.columns()};
+  return {std::move(nest), rows, columns, std::move(window)};
+}
+
+plan::Node select_loop(Selector& s, const loops::Statement& statement) {
+  if (!statement.window.empty())
+    return {as_loop(select_nest(s, statement.nest, 2, 1), statement.window)};
   Nest nest = statement.nest;
   nest.coalesce();
   const auto [axis, cycles] = vectorize(nest, s.target);
@@ -210,26 +209,21 @@ void select_sweep(Selector& s, const loops::Statement& statement) {
     if (access.is_memory())
       s.note().bytes += static_cast<double>(nest.reach(access) * size_of(access.dtype));
   }
-  if (!statement.sealed) jam(nest, axis, s.target);
+  if (!statement.ordered) jam(nest, axis, s.target);
   const bool along_reduced = axis >= 0 && nest.roles[axis] == kReduced;
   if (along_reduced) move_axis(nest, axis, nest.axes() - 1);
   const int outer = arrange_axes(nest, along_reduced ? -1 : axis);
   // A single point may as well use the kernel that longer runs do.
-  const bool single = nest.points() == 1 && !statement.sealed;
+  const bool single = nest.points() == 1 && !statement.ordered;
   if (single) {
     for (Access& access : nest.accesses) access.strides.back() = access.variable == kParams ? 0 : 1;
   }
   const int vector_axis = along_reduced ? nest.axes() - 1 : axis >= 0 || single ? outer - 1 : -1;
-  plan::Sweep sweep{select_loop(s, std::move(nest), outer, vector_axis)};
+  plan::Loop loop = as_loop(select_nest(s, std::move(nest), outer, vector_axis));
   // Tasks end between vectors, and between the widest squares that are transposed in registers.
-  sweep.rows = {sweep.loop.rows(), 1, sweep.loop.staged.empty() ? 1 : 16};
-  sweep.columns = {sweep.loop.columns(), 1, vector_axis == outer - 1 ? s.target.lanes() : 1};
-  const int threads = threads_for(cycles, s.target);
-  cut_into_tasks(sweep, threads, cycles);
-  s.need_scratch(sweep.loop.scratch_bytes());
-  s.launch().threads =
-      static_cast<int32_t>(std::min<int64_t>(threads, sweep.rows.parts * sweep.columns.parts));
-  s.launch().work = std::move(sweep);
+  loop.rows.unit = loop.nest.staged.empty() ? 1 : 16;
+  loop.columns.unit = vector_axis == outer - 1 ? s.target.lanes() : 1;
+  return s.launch(std::move(loop), cycles);
 }
 
 }  // namespace lazuli::cpu

@@ -1,7 +1,10 @@
-// Turns each statement into a launch.
+// Walks a program's tree, and gives each statement its node of the plan.
+#include <utility>
+
 #include "base/memory.h"
 #include "base/text.h"
 #include "cpu/select/selector.h"
+#include "plan/split.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -9,20 +12,20 @@ namespace {
 using loops::Statement;
 using loops::Variable;
 
-static_assert(loops::kBand == plan::Place::Move::kBand);
+plan::Seq select_all(Selector& s, const loops::Seq& statements);
 
-void select_copy(Selector& s, const Statement& statement) {
+plan::Node select_copy(Selector& s, const Statement& statement) {
   constexpr int64_t kPiece = 128 << 10;
   constexpr double kBytesPerCycle = 32;
   const auto& accesses = statement.nest.accesses;
   const int64_t bytes = s.program.variables[accesses[0].variable].bytes;
   const int64_t pieces = std::max<int64_t>(ceil_div(bytes, kPiece), 1);
-  s.launch().work = plan::Copy{s.place(accesses[0]), s.place(accesses[1]), {bytes, pieces, kPiece}};
-  s.launch().threads = threads_for(static_cast<double>(bytes) / kBytesPerCycle, s.target);
   s.note().bytes = 2 * static_cast<double>(bytes);
+  return s.launch(plan::Copy{s.place(accesses[0]), s.place(accesses[1]), {bytes, pieces, kPiece}},
+                  static_cast<double>(bytes) / kBytesPerCycle);
 }
 
-void select_call(Selector& s, const Statement& statement, const ir::Graph& graph) {
+plan::Node select_call(Selector& s, const Statement& statement) {
   plan::Call call{statement.call};
   for (const loops::Access& access : statement.nest.accesses) {
     if (!access.written) call.operands.push_back(s.place(access));
@@ -30,87 +33,137 @@ void select_call(Selector& s, const Statement& statement, const ir::Graph& graph
   for (const int at : statement.results) {
     call.results.push_back(at < 0 ? plan::Place() : s.place(statement.nest.accesses[at]));
   }
-  s.launch().work = std::move(call);
-  s.launch().name += " " + graph.externs[statement.call]->name();
+  s.result.plan.names.back() += " " + s.graph.externs[statement.call]->name();
+  return s.launch(std::move(call), 0);
+}
+
+plan::Node select_for(Selector& s, const Statement& statement, bool is_launch) {
+  const loops::Scope& scope = *statement.scope;
+  const int64_t times = s.times;
+  s.times *= ceil_div(scope.turns.span.size, scope.turns.block);
+  s.fors.push_back(&scope);
+  plan::For loop{scope.turns, {}, select_all(s, statement.body)};
+  s.fors.pop_back();
+  s.times = times;
+  if (scope.hull_of >= 0) {
+    const auto& bounds = statement.nest.accesses;
+    const auto step = [&](int i) { return bounds[i].strides[0] * bounds[i].element_bytes(); };
+    loop.hull = {s.place(bounds[0]),
+                 s.place(bounds[1]),
+                 {.moves = {{plan::extent_at(scope.hull_of), 1}}},
+                 step(0),
+                 step(1)};
+  }
+  if (is_launch) {
+    s.note().flops = scope.flops;
+    return s.launch(std::move(loop), scope.cycles);
+  }
+  if (!s.fors.empty() || s.hoisted.empty()) return {std::move(loop)};
+  s.hoisted.push_back({std::move(loop)});
+  return {std::exchange(s.hoisted, {})};
+}
+
+plan::Node select_if(Selector& s, const Statement& statement) {
+  const loops::Access& flags = statement.nest.accesses[0];
+  plan::If choice{s.place(flags), s.program.variables[flags.variable].bytes,
+                  select_all(s, statement.body)};
+  const bool was_unusual = std::exchange(s.is_unusual, true);
+  choice.otherwise = select_all(s, statement.otherwise);
+  s.is_unusual = was_unusual;
+  return {std::move(choice)};
+}
+
+plan::Node select_one(Selector& s, const Statement& statement, bool is_launch) {
+  switch (statement.kind) {
+    case Statement::Loop: return select_loop(s, statement);
+    case Statement::Gemm: return select_gemm(s, statement);
+    case Statement::Copy: return select_copy(s, statement);
+    case Statement::Call: return select_call(s, statement);
+    case Statement::Check: return s.launch(plan::Check{s.place(statement.nest.accesses[0])}, 0);
+    case Statement::Par: return {plan::Par{select_all(s, statement.body)}};
+    case Statement::For: return select_for(s, statement, is_launch);
+    case Statement::If: return select_if(s, statement);
+    default:
+      return {plan::Alloc{statement.scope->bytes, statement.scope->zeroed_bytes,
+                          select_all(s, statement.body)}};
+  }
+}
+
+plan::Seq select_all(Selector& s, const loops::Seq& statements) {
+  const bool in_task =
+      std::ranges::any_of(s.fors, [](const loops::Scope* f) { return f->turns.parallel; });
+  plan::Seq nodes;
+  memory::reserve(nodes, statements.size());
+  for (const Statement& statement : statements) {
+    const auto& accesses = statement.nest.accesses;
+    // The memory plan has made such a copy unnecessary.
+    if (statement.kind == Statement::Copy && s.place(accesses[0]) == s.place(accesses[1])) continue;
+    if (s.fors.empty()) s.spare_bytes = 0;
+    const bool is_launch = !in_task && statement.is_launch();
+    if (is_launch) {
+      s.result.plan.names.push_back(describe(statement));
+      s.result.notes.push_back({statement.nest.origins});
+    }
+    nodes.push_back(select_one(s, statement, is_launch));
+    if (!is_launch) continue;
+    if (!s.fors.empty())
+      s.result.plan.names.back() += str(", in ", s.times, " ", s.fors.back()->name);
+    s.note().flops *= static_cast<double>(s.times);
+    s.note().bytes *= static_cast<double>(s.times);
+    s.note().kernels = s.result.plan.kernels = length(s.result.kernels.entries());
+  }
+  return nodes;
 }
 
 // So far a weight has been marked if it holds all of its input.
-void find_replacements(const loops::Program& program, plan::Plan& plan) {
+void find_replacements(Selector& s) {
+  plan::Plan& plan = s.result.plan;
   if (plan.weights.empty()) return;
-  std::vector<int64_t> uses(plan.inputs);
-  for (const Statement& statement : program.statements) {
+  Words uses(plan.inputs);
+  for (const Statement& statement : s.program.body) {
     statement.for_each_use([&](int variable, bool /*written*/) {
-      const Variable& used = program.variables[variable];
+      const Variable& used = s.program.variables[variable];
       if (used.home == Variable::Input) ++uses[used.position];
     });
   }
-  for (plan::Weight& weight : plan.weights)
-    weight.replaces_input &= uses[weight.place.index] == weight.uses;
+  for (int i = 0; i < length(plan.weights); ++i) {
+    plan.weights[i].replaces_input &= uses[plan.weights[i].place.index] == s.weight_readers[i];
+    s.result.streamed.erase(plan.weights[i].place.index);
+  }
 }
 
 }  // namespace
 
 plan::Place Selector::place(const loops::Access& access) const {
-  const int64_t bytes = access.element_bytes();
-  plan::Place result{.offset = access.offset * bytes};
-  for (const auto& [param, stride] : access.moves) result.moves.push_back({param, stride * bytes});
-  if (access.variable == loops::kParams) result.base = plan::Place::Params;
-  if (access.variable < 0) return result;
-  const Variable& variable = program.variables[access.variable];
-  if (variable.home == Variable::Arena) {
-    result.base = plan::Place::Arena;
-    result.offset += variable.position;
+  using plan::Place;
+  Place at;
+  if (access.variable < 0) {
+    at.base = std::array{Place::Number, Place::Params, Place::Own, Place::Own,
+                         Place::Scratch}[loops::kCounter - access.variable];
+  } else if (const Variable& v = program.variables[access.variable]; v.home == Variable::Part) {
+    at = place(program.parts[v.position]);
+  } else if (v.home == Variable::Arena) {
+    at = {Place::Arena, 0, v.position};
   } else {
-    result.base = variable.home == Variable::Input ? plan::Place::Input : plan::Place::Output;
-    result.index = static_cast<int32_t>(variable.position);
+    at = {v.home == Variable::Input ? Place::Input : Place::Output,
+          static_cast<int32_t>(v.position)};
   }
-  return result;
+  const int64_t bytes = access.element_bytes();
+  at.offset += access.offset * bytes;
+  for (const auto& [counter, stride] : access.moves) at.moves.push_back({counter, stride * bytes});
+  return at;
 }
 
 Selection select(const ir::Graph& graph, const loops::Program& program, const Target& target) {
   Selection result{{.inputs = graph.num_inputs,
                     .outputs = length(graph.outputs),
                     .arena_bytes = program.arena_bytes}};
-  memory::reserve(result.plan.launches, program.statements.size());
-  Selector s{program, target, result};
+  Selector s{graph, program, target, result};
   for (const Variable& variable : program.variables)
     s.input_bytes += variable.home == Variable::Input ? variable.bytes : 0;
-  std::vector<const Statement*> launched;
-  auto bands = program.bands.begin();
-  for (const Statement& statement : program.statements) {
-    if (bands != program.bands.end() && bands->begin == &statement - program.statements.data()) {
-      const int first = length(result.plan.launches);
-      result.plan.bands.push_back({first, first + bands->end - bands->begin, bands->count});
-      ++bands;
-    }
-    const auto& accesses = statement.nest.accesses;
-    // The memory plan has made such a copy unnecessary.
-    if (statement.kind == Statement::Copy && s.place(accesses[0]) == s.place(accesses[1])) continue;
-    result.plan.launches.push_back({describe(statement)});
-    launched.push_back(&statement);
-    result.notes.push_back({statement.nest.origins});
-    switch (statement.kind) {
-      case Statement::Loop: select_sweep(s, statement); break;
-      case Statement::Multiply: select_product(s, statement); break;
-      case Statement::Blocks: select_region(s, *statement.region); break;
-      case Statement::Copy: select_copy(s, statement); break;
-      case Statement::Call: select_call(s, statement, graph); break;
-      case Statement::Check: s.launch().work = plan::Check{s.place(accesses[0])}; break;
-    }
-    if (const auto [flags, if_any] = statement.guard; flags >= 0) {
-      s.launch().guard = {s.place({.variable = flags}), program.variables[flags].bytes, if_any};
-    }
-    s.note().kernels = result.plan.kernels = length(result.kernels.entries());
-  }
-  for (const plan::Bands& repeated : result.plan.bands) {
-    for (int i = repeated.begin; i < repeated.end; ++i) {
-      result.plan.launches[i].name += str(", in ", repeated.count, " bands");
-      result.notes[i].flops *= static_cast<double>(repeated.count);
-      result.notes[i].bytes *= static_cast<double>(repeated.count);
-    }
-  }
-  merge_products(s, launched);
-  find_replacements(program, result.plan);
+  result.plan.body = select_all(s, program.body);
+  find_replacements(s);
+  plan::split(result.plan, target.threads);
   return result;
 }
 

@@ -1,27 +1,12 @@
-// Makes every choice that depends on the processor: kernels, packing, blocking and threads.
+// Chooses the kernels of a program, how its GEMMs read their operands, and their cache blocking.
 #pragma once
+
+#include <set>
 
 #include "cpu/select/kernel.h"
 #include "loops/stages.h"
-#include "plan/plan.h"
 
 namespace lazuli::cpu {
-
-// Chooses by an estimate of cycles.
-class CheapestAlgorithms final : public loops::Algorithms {
- public:
-  CheapestAlgorithms(const Target& target, bool allows_winograd)
-      : target_(target), allows_winograd_(allows_winograd) {}
-
-  [[nodiscard]] loops::WinogradChoice winograd(
-      const loops::WinogradCandidate& convolution) const override;
-  [[nodiscard]] int64_t depth_parts(const loops::ProductSize& size) const override;
-  [[nodiscard]] bool copies_left(const loops::ProductSize& size) const override;
-
- private:
-  const Target& target_;
-  bool allows_winograd_;
-};
 
 struct Selection {
   // What reports say of a launch.
@@ -34,9 +19,10 @@ struct Selection {
   plan::Plan plan;
   KernelTable kernels;
   std::vector<Note> notes;
+  std::set<int> streamed;  // The inputs that GEMMs read where they lie, to spare a packed copy.
 };
 
-// `graph` is the one that `program` was made from.
+// `graph` is the one that `program` was made from. The plan is split for the target's threads.
 Selection select(const ir::Graph& graph, const loops::Program& program, const Target& target);
 
 }  // namespace lazuli::cpu

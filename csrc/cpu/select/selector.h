@@ -4,83 +4,64 @@
 #include <cmath>
 
 #include "cpu/select/select.h"
+#include "loops/tuning.h"
 
 namespace lazuli::cpu {
 
-// Handing work to another core costs a few cache misses each way, and the data it needs is in the
-// wrong cache: with less than this for each thread, fewer threads are faster.
-constexpr double kCyclesWorthAThread = 4000;
-// Threads that are held up, by a miss or by the system, can only be helped if tasks are left.
-constexpr int64_t kTasksPerThread = 8;
-
-inline int threads_for(double cycles, const Target& target) {
-  return static_cast<int>(
-      std::clamp<double>(std::ceil(cycles / kCyclesWorthAThread), 1, target.threads));
-}
-
-// A core does two vector multiply-adds a cycle, and waits about three for each line of b.
-inline double product_cycles(const loops::ProductSize& size, int b_element_bytes,
-                             const Target& target) {
-  const auto b_elements =
-      static_cast<double>(size.batches * size.depth) * static_cast<double>(size.columns);
-  const auto padded = static_cast<double>(size.batches * size.depth) *
-                      static_cast<double>(round_up(size.columns, target.panel(size.dtype)));
-  return std::max(b_elements * static_cast<double>(size.rows) / target.lanes(size.dtype) / 2,
-                  3 * padded * b_element_bytes / plan::kLine);
-}
-
 struct Selector {
+  const ir::Graph& graph;
   const loops::Program& program;
   const Target& target;
   Selection& result;
   std::unordered_map<Words, int, HashWords> weights;  // Their numbers, by place and recipe.
+  Words weight_readers;                               // How many statements read each.
   int64_t input_bytes = 0;
   int64_t transform_bytes = 0;  // Of the Winograd filters that are to be kept.
 
+  // Of the statement at hand:
+  std::vector<const loops::Scope*> fors;  // Around it.
+  int64_t times = 1;                      // That the serial ones among those run it.
+  bool is_unusual = false;                // It runs only for unusual data.
+  plan::Seq hoisted;                      // What runs before the outermost of those.
+  int64_t spare_bytes = 0;                // That has taken.
+
   [[nodiscard]] plan::Place place(const loops::Access& access) const;
-  // The launch that is being made, and its note.
-  plan::Launch& launch() { return result.plan.launches.back(); }
-  Selection::Note& note() { return result.notes.back(); }
-  void need_scratch(int64_t bytes) {
-    // Threads' scratch memories stay two lines apart: processors fetch lines in pairs.
-    result.plan.scratch_bytes =
-        std::max(result.plan.scratch_bytes, round_up(bytes, 2 * plan::kLine));
+  // Makes it the launch of the statement at hand, or one of them.
+  template <class Work>
+  [[nodiscard]] plan::Node launch(Work&& work, double cycles) const {
+    return {std::forward<Work>(work), length(result.notes) - 1,
+            static_cast<int64_t>(std::max(std::ceil(cycles), 1.0))};
   }
+  Selection::Note& note() { return result.notes.back(); }
 };
 
 // jam.cpp. The nest keeps its axes, one of which may get shorter.
 void jam(loops::Nest& nest, int vector_axis, const Target& target);
 
-// chunked.cpp. How many channels of a Winograd filter a task transforms at a time, or 0 if the
-// filter is transformed as a whole.
-int64_t winograd_chunk(int tile, int64_t rows, int64_t channels, int64_t filters,
-                       const Target& target);
+// winograd.cpp. Runs `gemm` on a filter that is transformed so many channels at a time.
+plan::For in_chunks_of_channels(Selector& s, const loops::Gemm& work, plan::Gemm gemm,
+                                int64_t channels);
 
-plan::Product::Chunked select_chunked(Selector& s, const loops::Product& work,
-                                      const plan::Product& p, int64_t channels);
-
-// block.cpp. An epilogue's axes are rows, and then the columns.
+// epilogue.cpp. An epilogue's axes are rows, and then the columns.
 bool fits_in_registers(const loops::Nest& epilogue);
-// Makes kernels for panels of these numbers of columns.
-plan::Blocks select_blocks(Selector& s, const loops::Nest& epilogue, TileKernel tile,
-                           DimsRef widths);
+// Gives `gemm` the epilogue, and micro-kernels that run it on the panels of so many columns.
+void fuse_epilogue(Selector& s, const loops::Nest& epilogue, MicroKernel tile, int64_t columns,
+                   plan::Gemm& gemm);
 
-// Orders a nest's axes for its kernel: the outer ones first, ending with the rows and the columns.
-// `column` is the outer axis to make the columns, or -1 to choose one. Returns how many are outer.
+// loop.cpp. Orders a nest's axes for its kernel: the outer ones first, ending with the rows and the
+// columns. `column` is the outer axis to make the columns, or -1 to choose one. Returns how many
+// are outer.
 int arrange_axes(loops::Nest& nest, int column);
 // For a nest whose axes are arranged so.
-plan::Loop select_loop(Selector& s, loops::Nest nest, int outer, int vector_axis);
+plan::Nest select_nest(Selector& s, loops::Nest nest, int outer, int vector_axis);
+// For one that copies, with its last axis for the columns.
+plan::Nest select_copying(Selector& s, loops::Nest nest);
+void add_literals(const loops::Nest& nest, Words& numbers);
+// One task, which covers the window if there is one.
+plan::Loop as_loop(plan::Nest nest, plan::Window window = {});
 
-// For a nest that copies the first of `batches` to kPanel, with the columns innermost.
-plan::Packing select_packing(Selector& s, loops::Nest nest, const plan::Product& p,
-                             plan::Axes batches, int64_t panel_bytes);
-
-// merge.cpp. `statements` has the one of each launch.
-void merge_products(Selector& s, std::span<const loops::Statement* const> statements);
-
-// These fill in the launch and its note.
-void select_sweep(Selector& s, const loops::Statement& statement);
-void select_region(Selector& s, const loops::Region& region);
-void select_product(Selector& s, const loops::Statement& statement);
+// These fill in the note of a launch.
+plan::Node select_loop(Selector& s, const loops::Statement& statement);
+plan::Node select_gemm(Selector& s, const loops::Statement& statement);
 
 }  // namespace lazuli::cpu

@@ -1,7 +1,7 @@
 // One direction of one layer of an RNN, a GRU or an LSTM. _lazuli/recurrent/cells.py defines the
 // two operators. Gates are [batch, gate, unit], and a state is [batch, part, unit].
+#include "ir/repeat.h"
 #include "lower/helpers.h"
-#include "lower/repeat.h"
 
 namespace lazuli::lower {
 namespace {
@@ -76,10 +76,10 @@ Value rows_by(Value parts, Value matrix) {
 
 Values recurrence(Call& c) {
   const DType type = c.result_type();
-  const Operands operands{c.stored("state"),
-                          {c.stored("input"), if_given(c, "mask")},
-                          {weight_of(c), if_given(c, "bias")}};
-  const auto step = [&](const Operands& at) {
+  const ir::StepOperands operands{c.stored("state"),
+                                  {c.stored("input"), if_given(c, "mask")},
+                                  {weight_of(c), if_given(c, "bias")}};
+  const auto step = [&](const ir::StepOperands& at) {
     const Value mask = at.sequences[1];
     const Value bias = at.constants[1];
     Value hidden = rows_by(part_of(at.state, 0), transposed(at.constants[0]));
@@ -95,11 +95,11 @@ Values recurrence(Call& c) {
 
 Values recurrence_backward(Call& c) {
   const DType type = c.result_type();
-  const Operands operands{c.filled(widened(type), 0, c.result(2).sizes),
-                          {c.stored("grad"), c.stored("input"), c.stored("hidden"),
-                           c.stored("before"), if_given(c, "mask")},
-                          {weight_of(c)}};
-  const auto step = [&](const Operands& at) {
+  const ir::StepOperands operands{c.filled(widened(type), 0, c.result(2).sizes),
+                                  {c.stored("grad"), c.stored("input"), c.stored("hidden"),
+                                   c.stored("before"), if_given(c, "mask")},
+                                  {weight_of(c)}};
+  const auto step = [&](const ir::StepOperands& at) {
     const Values& now = at.sequences;
     const Value mask = now[4];
     const Value grad = at.state + widen(now[0]);

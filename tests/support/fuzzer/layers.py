@@ -321,7 +321,7 @@ def attention(n, shape):
 
 @layer(3)
 def long_attention(n, shape):
-    """Long enough for a region: as the operator, or spelled out."""
+    """Long enough for flash attention: as the operator, or spelled out."""
     batch, channels, length = shape[0], shape[1], math.prod(shape[2:])
     heads, queries = n.divisor(channels), n.between(32, 200)
     if length < 128 or batch * length * queries * max(channels, 16 * heads) > MAX_PRODUCTS // 2:
