@@ -6,12 +6,15 @@ set -eu
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_WAIT_POLICY=passive
 
 check() {
-  folder=$(mktemp -d)
+  # As the user's site-packages, since generate takes code from anywhere else for the user's own.
+  PYTHONUSERBASE=$(mktemp -d)
+  export PYTHONUSERBASE
+  folder=$(.venv/bin/python -c 'import site; print(site.getusersitepackages())')
   echo "== $1"
   status=0
   .venv/bin/python -m pip install --quiet --no-deps --no-compile --target "$folder" $1 &&
     (cd tests/adapters && PYTHONPATH=$folder ../../.venv/bin/python -m pytest -W ignore $2) || status=1
-  rm -rf "$folder"
+  rm -rf "$PYTHONUSERBASE"
   return $status
 }
 
