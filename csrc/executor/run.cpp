@@ -1,7 +1,7 @@
 // Takes the memory of a run, and walks its tree.
 #include "executor/run.h"
 
-#include <cstring>
+#include <utility>
 
 #include "base/memory.h"
 #include "executor/frame.h"
@@ -16,10 +16,8 @@ using plan::Seq;
 const Seq& branch_of(const plan::If& choice, const Frame& frame) {
   if (choice.flags.base == plan::Place::Packed)
     return frame.weights[choice.flags.index] != nullptr ? choice.body : choice.otherwise;
-  const char* flags = frame.pointer(choice.flags);
-  return std::all_of(flags, flags + choice.bytes, [](char flag) { return flag == 0; })
-             ? choice.body
-             : choice.otherwise;
+  const std::string_view flags(frame.pointer(choice.flags), choice.bytes);
+  return flags.find_first_not_of('\0') == flags.npos ? choice.body : choice.otherwise;
 }
 
 Range range_of(const plan::For& loop, const Frame& frame) {
@@ -75,21 +73,20 @@ void run_task(const plan::Pack& leaf, Frame& frame, int64_t task) {
        frame.pointer(leaf.to) + task * leaf.packing.panel_bytes, frame.free);
 }
 
+void run_task(const plan::Copy& copy, Frame& frame, int64_t task) {
+  const auto [begin, end] = copy.bytes.part(task);
+  std::memcpy(frame.pointer(copy.to) + begin, frame.pointer(copy.from) + begin, end - begin);
+}
+
 // Returns whether the node is a leaf that has tasks.
 bool run_leaf(const Node& node, Frame& frame, int64_t task) {
-  if (const auto* gemm = std::get_if<plan::Gemm>(&node.work))
-    return run_task(*gemm, frame, task), true;
-  frame.held = {};
-  if (const auto* loop = std::get_if<plan::Loop>(&node.work))
-    return run_task(*loop, frame, task), true;
-  if (const auto* pack = std::get_if<plan::Pack>(&node.work))
-    return run_task(*pack, frame, task), true;
-  const auto* copy = std::get_if<plan::Copy>(&node.work);
-  if (copy == nullptr) return false;
-  const Range bytes = copy->bytes.part(task);
-  std::memcpy(frame.pointer(copy->to) + bytes.begin, frame.pointer(copy->from) + bytes.begin,
-              bytes.size());
-  return true;
+  if (!std::holds_alternative<plan::Gemm>(node.work)) frame.held = {};
+  const auto run = [&](const auto& work) {
+    constexpr bool kHasTasks = requires { run_task(work, frame, task); };
+    if constexpr (kHasTasks) run_task(work, frame, task);
+    return kHasTasks;
+  };
+  return std::visit(run, node.work);
 }
 
 // Inside a task.
@@ -104,7 +101,7 @@ bool run_alone(const Seq& nodes, Frame& frame) {
   return true;
 }
 
-void run_task(const Node& launch, Frame& frame, int64_t task) {
+void run_launch(const Node& launch, Frame& frame, int64_t task) {
   if (run_leaf(launch, frame, task)) return;
   const int depth = frame.depth;
   const plan::For* innermost = nullptr;
@@ -181,7 +178,7 @@ class Run {
       if (node.launch >= 0) {
         return observed(node, [&] {
           share(team, node.threads, node.tasks,
-                [&](int64_t task, Frame& frame) { run_task(node, frame, task); });
+                [&](int64_t task, Frame& frame) { run_launch(node, frame, task); });
           return true;
         });
       }
@@ -229,7 +226,7 @@ class Run {
       const int64_t tasks = member->node->tasks;
       const int64_t task = tasks * owner / member->threads + slot;
       if (task < std::min(tasks, tasks * (owner + 1) / member->threads))
-        run_task(*member->node, frame, task);
+        run_launch(*member->node, frame, task);
     });
     return true;
   }
@@ -238,22 +235,24 @@ class Run {
   void share(Team& team, int threads, int64_t tasks, const auto& run) {
     frame_.held = {};
     frame_.barriers = ++barriers_;
-    team.run(threads, tasks,
-             [&run, frames = frames_.data(), counters = frame_.counters, depth = frame_.depth,
-              barriers = barriers_](int64_t task, int thread) {
-               Frame& frame = frames[thread];
-               if (frame.barriers != barriers) {
-                 std::copy_n(counters, depth * plan::kCountersOfAFor, frame.counters);
-                 std::tie(frame.barriers, frame.depth, frame.held.first) =
-                     std::tuple(barriers, depth, nullptr);
-               }
-               run(task, frame);
-             });
+    const auto run_one = [&run, frames = frames_.data(), counters = frame_.counters,
+                          depth = frame_.depth, barriers = barriers_](int64_t task, int thread) {
+      Frame& frame = frames[thread];
+      if (std::exchange(frame.barriers, barriers) != barriers) {
+        std::copy_n(counters, depth * plan::kCountersOfAFor, frame.counters);
+        frame.depth = depth;
+        frame.held = {};
+      }
+      run(task, frame);
+    };
+    team.run(threads, tasks, run_one);
   }
 
   void note(const Node& launch) {
     if (const auto* copy = std::get_if<plan::Copy>(&launch.work)) copied_in_all += copy->bytes.size;
-    std::holds_alternative<plan::Pack>(launch.work) ? void(++packed_in_all) : void(++launched_);
+    const bool packs = std::holds_alternative<plan::Pack>(launch.work);
+    if (packs) ++packed_in_all;
+    launched_ += packs ? 0 : 1;
   }
 
   bool observed(const Node& launch, const auto& run) {

@@ -12,7 +12,7 @@ bool Repeat::run(std::span<char* const> operands, std::span<char* const> results
   const std::unique_ptr<Executable> interpreter = make_interpreter(step);
   std::vector<char> state(operands[0], operands[0] + input_bytes[0]);
   std::vector<std::vector<char>> made;
-  std::vector<char*> outputs;
+  Small<char*> outputs;
   for (const Output& output : step.outputs)
     outputs.push_back(made.emplace_back(step[output.value].bytes()).data());
   std::vector<InputBuffer> inputs(operands.size(), {state.data()});

@@ -191,10 +191,11 @@ def test_what_only_looks_like_attention(name):
     check(LOOKALIKES[name], operands(), kernels=[])
 
 
-def test_compiled():
+@pytest.mark.parametrize("scale", [None, -0.3])
+def test_compiled(scale):
     def program(compile):
         *inputs, grad = (tensor.requires_grad_() for tensor in operands((4, 2)))
-        output = compile(fused(is_causal=True))(*inputs)
+        output = compile(fused(is_causal=True, scale=scale))(*inputs)
         return output, torch.autograd.grad(output, inputs, grad)
 
     check_compiled(program)

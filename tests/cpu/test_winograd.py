@@ -30,6 +30,7 @@ def test_ordinary_data_takes_winograd():
         got = convolve(*there).cpu()
     assert any("winograd" in kernel.name for kernel in explanation.traces[-1]._kernels)
     assert count("weights_packed") == 1  # Only the launch that ran can have packed the filter.
+    assert "winograd" in explanation.text()  # The branch that never ran has no time.
     assert_close_to_fp64(got, convolve(x.double(), weight.double()))
 
 

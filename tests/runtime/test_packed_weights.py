@@ -33,7 +33,13 @@ def test_a_packed_weight_reads_back_and_takes_a_write(name, dtype):
         assert_same(settled(product, *there), product(x.double(), weight.double()).to(dtype), 0)
         assert_same(there[1], weight, 0)
         write(there[1]), write(weight)
-    assert count("weights_packed") > 0
+    # For matrix registers, a bf16 weight that lies across the sum is copied into pairs at each run.
+    is_copied = (
+        dtype == torch.bfloat16
+        and product is torch.matmul
+        and "+amx-bf16" in _C.host_processor()[1]
+    )
+    assert count("weights_packed") > 0 or is_copied
 
 
 def test_a_weight_is_held_once():

@@ -19,7 +19,7 @@ plan::Axes axes_of(const Nest& nest, Role role) {
     axes.a.push_back(nest.accesses[0].strides[axis] * size_of(nest.accesses[0].dtype));
     axes.b.push_back(nest.accesses[1].strides[axis] * size_of(nest.accesses[1].dtype));
   }
-  if (axes.extents.empty()) return {{1}, {0}, {0}};
+  if (axes.extents.empty()) return plan::Axes::single(1, 0, 0);
   axes.count = product(axes.extents);
   return axes;
 }
@@ -43,8 +43,8 @@ plan::Depth in_chunks(const plan::Axes& axes, int64_t most, int64_t unit = 1) {
 // The same for axes that count groups and then their words. The left operand steps by groups.
 plan::Depth in_chunks_of_groups(const plan::Axes& axes, int64_t most) {
   const int64_t words = axes.extents[1];
-  plan::Depth depth = in_chunks({{axes.extents[0]}, {axes.a[0]}, {axes.b[0]}, axes.extents[0]},
-                                ceil_div(most, words));
+  const plan::Axes groups = plan::Axes::single(axes.extents[0], axes.a[0], axes.b[0]);
+  plan::Depth depth = in_chunks(groups, ceil_div(most, words));
   for (plan::Segment& segment : depth.segments) segment.length *= words;
   for (plan::Depth::Chunk& chunk : depth.chunks) chunk.length *= words;
   return depth;
@@ -304,11 +304,13 @@ class GemmSelector {
     } else {
       nest.store(to, nest.load(from));
     }
-    packing_ = {
-        select_copying(s, std::move(nest)),    tile != 0 ? plan::Axes::single(1, 0, 0) : p.batches,
-        {p.columns, panels_, p.panel_columns}, p.kernels.lanes,
-        p.panel_columns * size_of(from.dtype), p.panel_bytes,
-        tile != 0 ? p.batches.count : 1};
+    packing_ = {.nest = select_copying(s, std::move(nest)),
+                .batches = tile != 0 ? plan::Axes::single(1, 0, 0) : p.batches,
+                .panels = {p.columns, panels_, p.panel_columns},
+                .lanes = p.kernels.lanes,
+                .row_bytes = p.panel_columns * size_of(from.dtype),
+                .panel_bytes = p.panel_bytes,
+                .points = tile != 0 ? p.batches.count : 1};
   }
 
   // A transform is up to four times the size of its filter. Beyond a share of the model's own size,
