@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lazuli
-from support.compare import WIDTHS, assert_same, check_compiled, using_threads
+from support.compare import WIDTHS, assert_same, check_compiled, compile_with_lazuli, using_threads
 
 BOTH = ["attention", "attention gradient"]
 
@@ -199,3 +199,15 @@ def test_compiled(scale):
         return output, torch.autograd.grad(output, inputs, grad)
 
     check_compiled(program)
+
+
+@torch.no_grad()
+def test_a_compiled_softmax_is_recognized():
+    def attend(q, k, v):
+        return (q @ k.mT / 5).softmax(-1) @ v
+
+    tensors = operands()[:3]
+    with lazuli.explain() as explanation:
+        got = compile_with_lazuli(attend)(*tensors)
+    assert_same(got, attend(*tensors))
+    assert any(kernel.name.startswith("attention") for kernel in explanation.traces[-1]._kernels)

@@ -282,3 +282,16 @@ def test_rows_that_lie_across_memory_are_picked_many_times(dtype):
         )
 
     check_on_device(program, 1e-6)
+
+
+def test_a_gather_whose_indices_read_more_arrays_than_a_kernel_can():
+    def program(device):
+        table = torch.randn([2] * 6 + [1] * 18).to(device)
+        rows = (torch.rand(24, 200) > 0.02).long().to(device)
+        indices = [
+            row.unfold(0, 48, 1).amin(1).clamp(max=size - 1)
+            for row, size in zip(rows, table.shape, strict=True)
+        ]
+        return table[tuple(indices)]
+
+    check_on_device(program)

@@ -111,3 +111,12 @@ def test_large_images_go_by_in_bands_and_strips(shape, padding):
     x, weight = torch.randn(shape), torch.randn(40, 32, 3, 3) / 17
     got = F.conv2d(x.to("lazuli"), weight.to("lazuli"), padding=padding)
     torch.testing.assert_close(got.cpu(), F.conv2d(x, weight, padding=padding), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("row", [0, 300, 700])
+@torch.no_grad()
+def test_each_strip_has_its_own_guard(row):
+    x, weight = torch.randn(1, 32, 701, 790), torch.randn(32, 32, 3, 3) / 17
+    x[0, 5, row, 40] = math.inf
+    got = convolve(x.to("lazuli"), weight.to("lazuli")).cpu()
+    torch.testing.assert_close(got, convolve(x, weight), atol=1e-4, rtol=0, equal_nan=True)
