@@ -196,6 +196,7 @@ class Calls(Objects):
             self._use(Use.ALL, args, keywords)
         elif is_outside or base is object:
             unbound = vars(base).get(name, method)
+            unbound = unbound.__func__ if type(unbound) is _PYBIND_METHOD else unbound
             self._call_named(f"{name_of_type(base)}.{name}", unbound, args, keywords)
         else:  # What made the object was known, so it holds nothing that is not.
             self._use(Use.NONE if name in _STORING else Use.ALL, args, keywords, name)
