@@ -191,10 +191,11 @@ class Observer(Calls):
             return
         self._functions_met.add(id(function))
         self.adopt(function, None, code.co_name)
-        for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self.attribute(function, name)
-        for defaults in filter(None, (function.__defaults__, function.__kwdefaults__)):
-            self.contents(defaults)
+        self.attribute(function, "__code__")
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):  # Without any, the call gave all arguments.
+                self.attribute(function, name)
+                self.contents(defaults)
         for cell in function.__closure__ or ():
             self.adopt(cell)
 
