@@ -10,6 +10,7 @@ hooks: [scripts/site_pages.py]
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 markdown_extensions: [tables, pymdownx.highlight: {noclasses: true}, pymdownx.superfences]
 plugins:
   - search
