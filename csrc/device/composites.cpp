@@ -3,15 +3,14 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/randint.h>
 #include <torch/library.h>
 
 #include "base/settings.h"
 #include "device/capture.h"
 #include "device/device.h"
+#include "trace/counter_rng.h"
 #include "trace/transformer.h"
 
 namespace lazuli::device {
@@ -43,27 +42,13 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from
   return {(hidden - candidate) * (h[1] + x[1]).sigmoid() + candidate, Tensor()};
 }
 
-// The CPU's generator gives only two keys; each element hashes its position with them. The
-// torch.compile backend's decomposition is the same function.
-Tensor counter_mask(const Tensor& x, double p) {
-  const c10::Device drawer = Recording::active() != nullptr ? x.device() : at::kCPU;
-  const Tensor keys =
-      at::randint(INT32_MAX, {2}, at::TensorOptions(at::kInt).device(drawer)).to(x.device());
-  const auto stir = [](const Tensor& h, int bits) {
-    return h ^ (h.bitwise_right_shift(bits) & ((1 << (32 - bits)) - 1));
-  };
-  Tensor h = at::arange(x.numel(), keys.options()).view(x.sizes()) + keys[0];
-  h = stir(stir(stir(h, 16) * 0x21F0AAAD ^ keys[1], 15) * 0x735A2D97, 15);
-  return (h & 0xFFFFFF) >= std::llround(p * 0x1p24);
-}
-
 // The same draws and roundings as the CPU's dropout, with only the mask made by ATen.
 std::tuple<Tensor, Tensor> dropout(const Tensor& x, double p, std::optional<bool> train) {
   const at::TensorOptions bools = x.options().dtype(at::kBool);
   if (!train.value_or(true) || x.numel() == 0) return {x.clone(), at::ones_like(x, bools)};
   const Tensor mask =
       settings::dropout.number() == settings::kCounterMasks && x.numel() <= INT32_MAX
-          ? counter_mask(x, p)
+          ? trace::dropout_mask(x, p, Recording::active() != nullptr ? x.device() : at::kCPU)
           : at::empty_like(x, bools).bernoulli_(1 - p);
   return {x * (p == 1 ? mask.to(x.dtype()) : mask.to(x.dtype()).div(1 - p)), mask};
 }

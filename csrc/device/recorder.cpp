@@ -217,7 +217,7 @@ bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
   });
 }
 
-// Records the operator of _lazuli/counter_draws.py that stands in for this one, if there is one.
+// Records the operator of _lazuli/counter_rng.py that stands in for this one, if there is one.
 bool draw_by_counter(const Operator& op, torch::jit::Stack& stack) {
   // In a capture, that operator draws its key on the device.
   thread_local bool is_inside = false;

@@ -75,6 +75,25 @@ inline Value put_along(Value base, int64_t dim, Value index, Value updates, Op c
                  combine);
 }
 
+// For each of a vector's indices below `size`, the last position that holds the same one.
+inline Value last_positions(Call& c, Value index, int64_t size) {
+  const int64_t count = index.numel();
+  const Value positions = iota(c.graph, count);
+  if (count * count > size) {
+    const Value last = put_along(c.filled(DType::I64, 0, {size}), 0, index, positions, Op::Max);
+    return take_along(last, 0, index);
+  }
+  const Value same = eq(along(index, 0, 2), along(index, 1, 2));
+  return flatten(reduce(where(same, along(positions, 1, 2), 0), Op::Max, {1}));
+}
+
+// Each slice of `start` along `dim`, plus all slices of `updates` that have the same index.
+inline Value sums_by_index(Call& c, Value start, int64_t dim, Value index, int64_t size,
+                           Value updates) {
+  const Value last = last_positions(c, index, size);
+  return take_along(put_along(start, dim, last, updates, Op::Add), dim, last);
+}
+
 // The array that `updates` elements are to be added into. Eager rounds a 16-bit total after each.
 // Widening is more accurate, but reads and writes the whole array, so it is for many updates.
 inline Value widen_if_smaller(Value base, int64_t updates) {

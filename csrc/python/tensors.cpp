@@ -15,6 +15,7 @@
 #include "python/bindings.h"
 #include "runtime/execute.h"
 #include "runtime/routes.h"
+#include "trace/counter_rng.h"
 #include "trace/transformer.h"
 
 namespace lazuli::python {
@@ -193,6 +194,11 @@ void bind_fx(py::module_& module) {
         if (!library) runtime::refuse_if_strict(call);
         runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, name, call);
       }));
+  module.def("hash_positions",
+             torch::wrap_pybind_function([](const at::Tensor& like, const at::Tensor& key) {
+               return trace::hash_positions(like, key);
+             }));
+  module.def("dropout_mask", torch::wrap_pybind_function(&trace::dropout_mask));
   module.def("multi_head_attention", torch::wrap_pybind_function(&trace::multi_head_attention));
   module.def("encoder_layer", torch::wrap_pybind_function(&trace::encoder_layer));
   module.def("forget_dead_storages", &fx::forget_dead_storages);

@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from _lazuli import _C, adapters, counter_draws
+from _lazuli import _C, adapters, counter_rng
 from _lazuli.adapters.torch_autograd import CUDA_CANNOT_TRAIN
 from _lazuli.recurrent import layers as recurrent_layers
 from lazuli import _device_module
@@ -47,7 +47,7 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
-    counter_draws.serve_the_device()
+    counter_rng.serve_the_device()
     recurrent_layers.serve_the_device()
     adapters.install()
     if torch.cuda.is_available():

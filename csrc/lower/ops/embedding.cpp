@@ -51,18 +51,16 @@ Value weighted_by_sample(Call& c, Value rows) {
 }
 
 // A table of zeros, with `rows` added where `indices` say. If it is of 16-bit floats and large,
-// only the rows that are hit get a wide sum: each in the place of the last index that hits it.
+// only the rows that are hit get a wide sum.
 Value table_gradient(Call& c, Value indices, Value rows) {
   const Dims& shape = c.result().sizes;
   const int64_t count = indices.numel();
-  if (rows.dtype() == c.result_type() || 2 * count > shape[0])
+  if (rows.dtype() == c.result_type() || count == 0 || 2 * count > shape[0])
     return put_along(broadcast(like(rows, 0), shape), 0, indices, rows, Op::Add);
-  const Value last = put_along(c.filled(DType::I64, 0, {shape[0]}), 0, indices,
-                               iota(c.graph, count), ir::kReplace);
-  const Value place = take_along(last, 0, indices);
-  const Value sums = put_along(broadcast(like(rows, 0), rows.shape()), 0, place, rows, Op::Add);
-  return put_along(c.filled(c.result_type(), 0, shape), 0, indices,
-                   take_along(sums, 0, place).to(c.result_type()), ir::kReplace);
+  const Value sums =
+      sums_by_index(c, broadcast(like(rows, 0), rows.shape()), 0, indices, shape[0], rows);
+  return put_along(c.filled(c.result_type(), 0, shape), 0, indices, sums.to(c.result_type()),
+                   ir::kReplace);
 }
 
 // Returns the bags' values, each index's bag, each bag's size, and the row of each maximum.

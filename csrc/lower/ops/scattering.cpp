@@ -46,24 +46,11 @@ Value scatter_elements(Call& c, Op combine) {
   return scatter_along(c, index, updates, combine);
 }
 
-// For each index, the last position that holds the same one.
-Value last_positions(Call& c, Value index, int64_t size) {
-  const int64_t count = index.numel();
-  const Value positions = iota(c.graph, count);
-  if (count * count > size) {
-    const Value last = put_along(c.filled(DType::I64, 0, {size}), 0, index, positions, Op::Max);
-    return take_along(last, 0, index);
-  }
-  const Value same = eq(along(index, 0, 2), along(index, 1, 2));
-  return flatten(reduce(where(same, along(positions, 1, 2), 0), Op::Max, {1}));
-}
-
 // Eager rounds a 16-bit total only once. Here, only the slices that are added to are widened.
 Value add_to_few_slices(Call& c, Value base, int64_t dim, Value index, Value updates) {
-  const Value last = last_positions(c, index, base.size(dim));
-  const Value sums = put_along(widen(take_along(base, dim, index)), dim, last,
-                               widen(updates.to(base.dtype())), Op::Add);
-  return put_along(base, dim, index, take_along(sums, dim, last).to(base.dtype()), ir::kReplace);
+  const Value sums = sums_by_index(c, widen(take_along(base, dim, index)), dim, index,
+                                   base.size(dim), widen(updates.to(base.dtype())));
+  return put_along(base, dim, index, sums.to(base.dtype()), ir::kReplace);
 }
 
 // For the index_* operators, whose index is a vector along `dim`.

@@ -8,7 +8,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 
-from _lazuli import _C, counter_draws
+from _lazuli import _C, counter_rng
 from _lazuli.fx.operators import aten, is_view, traits
 from _lazuli.settings import Config
 
@@ -30,18 +30,6 @@ _QUANTIZERS += ["dequantize_per_channel_group", "choose_qparams_per_token"]
 _QUANTIZERS += ["choose_qparams_per_token_asymmetric"]
 
 
-def _counter_mask(x: torch.Tensor, p: float) -> torch.Tensor:
-    """The same function as the device's, in csrc/device/composites.cpp."""
-
-    def stir(h: torch.Tensor, bits: int) -> torch.Tensor:
-        return h ^ ((h >> bits) & ((1 << (32 - bits)) - 1))
-
-    keys = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
-    h = torch.arange(x.numel(), dtype=torch.int32, device=x.device).view(x.shape) + keys[0]
-    h = stir(stir(stir(h, 16) * 0x21F0AAAD ^ keys[1], 15) * 0x735A2D97, 15)
-    return (h & 0xFFFFFF) >= round(p * 2**24)
-
-
 def _eager_mask(x: torch.Tensor, p: float) -> torch.Tensor:
     """Eager draws in the order in which `x` lies in memory."""
     order = x.dim_order()
@@ -55,7 +43,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if p == 1:  # Eager's dropout draws nothing then.
         return x * 0, torch.zeros_like(x, dtype=torch.bool)
     counts = Config().dropout == "counter" and x.numel() < 2**31
-    mask = _counter_mask(x, p) if counts else _eager_mask(x, p)
+    mask = _C.dropout_mask(x, p, x.device) if counts else _eager_mask(x, p)
     return x * mask.to(x.dtype).div(1 - p), mask
 
 
@@ -139,7 +127,7 @@ def _aten_decompositions() -> dict[OpOverload, Callable[..., Any]]:
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     }
     table.update({op: _one_by_one(op) for op in _foreach_operators()})
-    table.update(counter_draws.decompositions())
+    table.update(counter_rng.decompositions())
     table[aten.native_dropout.default] = _dropout
     for op, function in (
         (aten._native_multi_head_attention.default, _C.multi_head_attention),

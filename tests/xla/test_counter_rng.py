@@ -31,7 +31,7 @@ DRAWS = {
 
 
 @pytest.fixture(autouse=True)
-def counter_draws(configure):
+def counter_rng(configure):
     configure(draws="counter")
 
 

@@ -1,6 +1,6 @@
-"""Random operators as a hash of each element's position, for the setting `draws = "counter"`.
+"""Random operators on a counter-based RNG, for the setting `draws = "counter"`.
 
-The CPU's generator gives one key to each draw, and the rest is ordinary arithmetic, which runs
+The CPU's generator gives one key to each call, and the rest is ordinary arithmetic, which runs
 wherever the step does. The device and torch.compile share these functions, and so their numbers.
 """
 
@@ -20,11 +20,7 @@ from _lazuli.settings import Config
 
 aten = torch.ops.aten
 
-# SplitMix64's step and multipliers, as signed numbers.
-_STEP, _FIRST, _SECOND = (
-    word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
-_drawing_key = contextvars.ContextVar("drawing_key", default=False)
+_making_key = contextvars.ContextVar("making_key", default=False)
 
 
 def _key(generator: Generator | None) -> Tensor:
@@ -33,13 +29,13 @@ def _key(generator: Generator | None) -> Tensor:
         key = _key(twin)
         generator.set_state(twin.get_state())
         return key
-    token = _drawing_key.set(True)
+    token = _making_key.set(True)
     try:
-        # A replay has to draw it again.
+        # A replay has to make a new one.
         device = "lazuli" if _C.is_capturing() else "cpu"
         return torch.randint(2**63 - 1, (), device=device, generator=generator)
     finally:
-        _drawing_key.reset(token)
+        _making_key.reset(token)
 
 
 def _shifted(h: Tensor, bits: int) -> Tensor:
@@ -47,10 +43,7 @@ def _shifted(h: Tensor, bits: int) -> Tensor:
 
 
 def _bits(like: Tensor, generator: Generator | None) -> Tensor:
-    h = torch.arange(like.numel(), device=like.device).view(like.shape) * _STEP + _key(generator)
-    h = (h ^ _shifted(h, 30)) * _FIRST
-    h = (h ^ _shifted(h, 27)) * _SECOND
-    return h ^ _shifted(h, 31)
+    return _C.hash_positions(like, _key(generator))
 
 
 def _digits(dtype: torch.dtype) -> int:
@@ -138,21 +131,13 @@ def multinomial(
         scores = weights / exponential(weights, generator=generator)
         chosen = scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
     else:
-        chosen = _bisect(weights.double().cumsum(-1), count, generator)
+        sums = weights.double().cumsum(-1)
+        points = _fraction(sums.new_empty((*sums.shape[:-1], count)), generator) * sums[..., -1:]
+        chosen = torch.searchsorted(sums, points, right=True).clamp_max(sums.size(-1) - 1)
     # As an index, a row of weights that are no distribution fails the step.
     valid = ((weights >= 0) & weights.isfinite()).all(-1, True) & (weights > 0).any(-1, True)
     places = torch.arange(weights.size(-1), device=weights.device)
     return places[torch.where(valid, chosen, weights.size(-1))]
-
-
-def _bisect(sums: Tensor, count: int, generator: Generator | None) -> Tensor:
-    """For `count` random points below each row's last sum, how many sums are not above them."""
-    points = _fraction(sums.new_empty((*sums.shape[:-1], count)), generator) * sums[..., -1:]
-    found, last = torch.zeros_like(points, dtype=torch.int64), sums.size(-1) - 1
-    for power in reversed(range(int(last).bit_length())):
-        further = (found + 2**power).clamp_max(last)
-        found = torch.where(sums.gather(-1, further - 1) <= points, further, found)
-    return found
 
 
 _IN_PLACE: dict[OpOverload, Callable[..., Tensor]] = {
@@ -232,19 +217,21 @@ def serve_the_device() -> torch.library.Library:
     return library
 
 
-def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _like(sampler: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def apply(x: Tensor, *args: Any, generator: Any = None, **options: Any) -> Tensor:
         x = torch.empty_like(x, **options)
-        return aten.copy(x, draw(x, *args, generator=generator))
+        return aten.copy(x, sampler(x, *args, generator=generator))
 
     return apply
 
 
-def _sized(draw: Callable[..., Tensor], dtype: torch.dtype | None = None) -> Callable[..., Tensor]:
+def _sized(
+    sampler: Callable[..., Tensor], dtype: torch.dtype | None = None
+) -> Callable[..., Tensor]:
     def apply(*args: Any, generator: Any = None, **options: Any) -> Tensor:
         options.setdefault("dtype", dtype)
         x = torch.empty(args[-1], **options)
-        return draw(x, *args[:-1], generator=generator).to(x.dtype)
+        return sampler(x, *args[:-1], generator=generator).to(x.dtype)
 
     return apply
 
@@ -253,7 +240,7 @@ def _if_chosen(rule: Callable[..., Tensor]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         types = [kwargs.get("dtype"), *(x.dtype for x in args if torch.is_tensor(x))]
         is_complex = any(dtype is not None and dtype.is_complex for dtype in types)
-        if Config().draws != "counter" or _drawing_key.get() or is_complex:
+        if Config().draws != "counter" or _making_key.get() or is_complex:
             return NotImplemented
         return rule(*args, **kwargs)
 
