@@ -1,7 +1,6 @@
-// The table of settings, with their defaults.
+// The table of settings, with their defaults. src/_lazuli/settings.py parses what users type.
 #include "base/settings.h"
 
-#include <charconv>
 #include <cstdlib>
 #include <mutex>
 #include <stdexcept>
@@ -28,44 +27,27 @@ std::string default_cache_dir() {
   return home != nullptr && home[0] == '/' ? str(home, "/.cache/lazuli") : "";
 }
 
-std::string normalized(const std::string& text) {
-  const size_t begin = text.find_first_not_of(" \t\r\n");
-  if (begin == std::string::npos) return "";
-  std::string word = text.substr(begin, text.find_last_not_of(" \t\r\n") + 1 - begin);
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return word;
-}
-
 }  // namespace
 
 Setting::Setting(const char* name, Kind kind, const std::string& initial, const char* help,
                  std::vector<std::string> choices)
     : name(name), kind(kind), help(help), choices_(std::move(choices)) {
-  if (kind == Kind::Flag) choices_ = {"0", "1", "false", "true", "off", "on", "no", "yes"};
   set(initial);
   table().push_back(this);
 }
 
 void Setting::set(const std::string& text) {
-  const std::string word = kind == Kind::Path ? text : normalized(text);
-  const auto refuse = [&](const std::string& valid) {
-    throw std::invalid_argument(str("the setting ", name, " cannot be '", text, "': use ", valid));
-  };
-  int64_t number = 0;
-  if (kind == Kind::Count) {
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
-    if (error != std::errc() || end != word.data() + word.size() || number < 0) {
-      refuse("a whole number, 0 or more");
+  int64_t number = text.empty() ? 0 : 1;
+  if (kind == Kind::Flag || kind == Kind::Count) number = std::stoll(text);
+  if (kind == Kind::Choice) {
+    number = std::ranges::find(choices_, text) - choices_.begin();
+    if (number == length(choices_)) {
+      throw std::invalid_argument(
+          str("the setting ", name, " cannot be '", text, "': use one of ", join(choices_, ", ")));
     }
-  } else if (kind == Kind::Path) {
-    number = word.empty() ? 0 : 1;
-  } else {
-    number = std::find(choices_.begin(), choices_.end(), word) - choices_.begin();
-    if (number == length(choices_)) refuse("one of " + join(choices_, ", "));
-    if (kind == Kind::Flag) number %= 2;
   }
   const std::scoped_lock lock(text_mutex);
-  text_ = word;
+  text_ = text;
   number_ = number;
 }
 

@@ -1,6 +1,6 @@
 """The table of settings, as attributes and as environment variables.
 
-The extension takes each value in one spelling. This module reads the others that people type.
+All values are parsed here. The extension only stores them: as a path, a decimal number or a choice.
 """
 
 import os
@@ -92,9 +92,11 @@ def _set(setting: _C.Setting, value: object) -> None:
     if setting.is_path:
         text = _read_path(setting.name, value)
     elif isinstance(setting.get(), bool):
-        text = str(read_flag(setting.name, text))
+        text = str(int(read_flag(setting.name, text)))
     elif isinstance(setting.get(), int):
         text = str(_read_count(setting.name, text))
+    else:
+        text = text.lower()
     setting.set(text)
 
 
