@@ -5,7 +5,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import re
 import signal
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from _lazuli.bench import report
+from _lazuli.bench import options, report
 from _lazuli.bench.contenders import CONTENDERS
 from _lazuli.observe.costs import measure_peak
 
@@ -150,12 +149,6 @@ def race(workloads: Sequence[str], args: argparse.Namespace) -> Iterator[list[di
             yield _time(workers, args.repeat)
 
 
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def _contenders(text: str) -> list[str]:
     names = list(dict.fromkeys(["eager", *(name.strip() for name in text.split(","))]))
     for name in names:
@@ -164,14 +157,10 @@ def _contenders(text: str) -> list[str]:
     return names
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m lazuli.bench",
-        description=__doc__,
-        epilog="Other races take a first word: generation, operators, packages or patterns.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_filter(parser)
+    options.add_timing(parser)
     add = parser.add_argument
-    add("--filter", default="", help="a regular expression that workload names must contain")
     add("--more", action="store_true", help="add the workloads beyond the main ten")
     add("--sweep", action="store_true", help="race timm's and Transformers' families instead")
     add(
@@ -183,17 +172,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--against", choices=CONTENDERS, default="eager", metavar="NAME", help="the baseline")
     add(
         "--jobs",
-        type=positive,
+        type=options.positive,
         default=1,
         help="warm up all workloads first, this many processes at a time, which slows first steps",
     )
-    add("--repeat", type=positive, default=5, help="rounds of timing (default: %(default)s)")
-    add("--timeout", type=positive, default=600, help="seconds to wait for a process to answer")
-    add("--threads", type=positive, default=2)
+    add(
+        "--timeout",
+        type=options.positive,
+        default=600,
+        help="seconds to wait for a process to answer",
+    )
     add("--profile", action="store_true", help="also print Lazuli's time by kernel")
     add("--json", metavar="FILE", type=argparse.FileType("w"), help="write the rows here too")
     add("--verbose", action="store_true", help="show the processes' own messages")
-    args = parser.parse_args(argv)
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     try:
         from _lazuli.bench.families import FAMILIES
         from _lazuli.bench.more_workloads import MORE_WORKLOADS
@@ -201,12 +195,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         parser.error(f"{error}: install the extra, with pip install 'torch-lazuli[bench]'")
     offered = [*(FAMILIES if args.sweep else WORKLOADS), *(MORE_WORKLOADS if args.more else ())]
-    try:
-        chosen = [name for name in offered if re.search(args.filter, name)]
-    except re.error as error:
-        parser.error(f"--filter is not a regular expression: {error}")
+    chosen = list(filter(args.filter.search, offered))
     if not chosen:
-        parser.error(f"no workload matches {args.filter!r}; there are {', '.join(offered)}")
+        parser.error(f"no workload matches {args.filter.pattern!r}; there are {', '.join(offered)}")
 
     rows: list[dict[str, Any]] = []
     peak = measure_peak(args.threads) if args.profile or args.sweep else None

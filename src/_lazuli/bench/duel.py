@@ -3,7 +3,6 @@
 import argparse
 import copy
 import logging
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import lazuli
-from _lazuli.bench.driver import positive
+from _lazuli.bench import options
 
 
 @dataclass
@@ -53,20 +52,12 @@ def duel(name: str, eager: Callable[[], object], device: Callable[[], object], r
     return Duel(name, min(pair[0] for pair in times), min(pair[1] for pair in times))
 
 
-def parser_for(command: str, description: str | None, least: float) -> argparse.ArgumentParser:
-    def expression(text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except re.error as error:
-            raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
-
-    parser = argparse.ArgumentParser(f"python -m lazuli.bench {command}", description=description)
-    add = parser.add_argument
-    add("--filter", type=expression, default="", help="a regular expression for the names")
-    add("--least", type=float, default=least, help="the speed to reach (default: %(default)s)")
-    add("--repeat", type=positive, default=5, help="rounds of timing (default: %(default)s)")
-    add("--threads", type=positive, default=2)
-    return parser
+def add_arguments(parser: argparse.ArgumentParser, least: float) -> None:
+    options.add_filter(parser)
+    options.add_timing(parser)
+    parser.add_argument(
+        "--least", type=float, default=least, help="the speed to reach (default: %(default)s)"
+    )
 
 
 def run(duels: Iterable[Duel], parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ The database's samples are tiny. So each operator's is enlarged, in each common 
 both as it is and with its first operand transposed or channels-last.
 """
 
+import argparse
 import contextlib
 import functools
 import itertools
@@ -161,11 +162,13 @@ def sweep(ops: Sequence[Any], dtypes: Sequence[str], rounds: int) -> Iterator[du
                 yield duel.duel(f"{op.full_name} {name} {shape} {layout}", eager, device, rounds)
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = duel.parser_for("operators", __doc__, least=0.8)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    duel.add_arguments(parser, least=0.8)
     offered = (*_DTYPES, "float16", "int32", "uint8")
     parser.add_argument("--dtypes", nargs="+", choices=offered, default=_DTYPES)
-    args = parser.parse_args(argv)
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     try:
         from torch.testing._internal.common_methods_invocations import op_db
     except ModuleNotFoundError as error:

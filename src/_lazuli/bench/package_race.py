@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import pathlib
-import re
 import shutil
 import statistics
 import subprocess
@@ -12,13 +11,12 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from _lazuli.bench import contenders, driver
+from _lazuli.bench import contenders, driver, options
 from lazuli_compile import package
 
 _WORKLOADS = ("resnet50_infer", "mobilenet_v2_infer", "bert_base_infer", "minilm_infer")
@@ -77,18 +75,18 @@ def _race(workload: str, folder: pathlib.Path, args: argparse.Namespace) -> bool
     return is_right
 
 
-def main(words: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m lazuli.bench packages", description=__doc__)
-    parser.add_argument("--filter", default="", help="a pattern that picks workloads")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--repeat", type=int, default=7)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_filter(parser)
+    options.add_timing(parser, repeat=7, threads=torch.get_num_threads())
     parser.add_argument("--folder", help="keeps the files, and uses those that it has")
     parser.set_defaults(timeout=600, profile=False, sweep=False, verbose=False)
-    args = parser.parse_args(words)
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     print(f"{'':34}{'step, ms':>9}{'first result, ms':>18}{'memory, MB':>12}")
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
-        for workload in filter(re.compile(args.filter).search, _WORKLOADS):
+        for workload in filter(args.filter.search, _WORKLOADS):
             folder = pathlib.Path(args.folder or scratch, workload)
             if not (folder / "eager.npy").exists():
                 _prepare(workload, folder, args.threads)

@@ -1,7 +1,7 @@
 """Times small patterns from real programs on the device against eager, and compares the results."""
 
+import argparse
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,10 +39,12 @@ def _race(name: str, pattern: Pattern, rounds: int) -> duel.Duel:
     return row
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = duel.parser_for("patterns", __doc__, least=0.9)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    duel.add_arguments(parser, least=0.9)
     parser.add_argument("--more", action="store_true", help="add the relatives of the patterns")
-    args = parser.parse_args(argv)
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     offered = PATTERNS | (MORE_PATTERNS if args.more else {})
     chosen = filter(args.filter.search, offered)
     return duel.run((_race(name, offered[name], args.repeat) for name in chosen), parser, args)

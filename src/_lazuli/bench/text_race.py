@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from _lazuli.bench.driver import positive
+from _lazuli.bench import options
 from _lazuli.bench.llama_cpp_peer import LlamaCpp, write_gguf
 from _lazuli.quantization.entry import quantize
 
@@ -152,8 +152,8 @@ def _contenders(text: str) -> list[tuple[str, str]]:
     return list(dict.fromkeys((front, kind) for front, kind in pairs))
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m lazuli.bench generation", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_timing(parser, repeat=3)
     parser.add_argument(
         "--contenders",
         type=_contenders,
@@ -162,9 +162,13 @@ def main(argv: Sequence[str]) -> int:
         "one, and lazuli.quantize for the others (default: %(default)s)",
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    for flag, default in (("--prompt", 256), ("--new", 48), ("--repeat", 3), ("--threads", 2)):
-        parser.add_argument(flag, type=positive, default=default, help="(default: %(default)s)")
-    args = parser.parse_args(argv)
+    for flag, default in (("--prompt", 256), ("--new", 48)):
+        parser.add_argument(
+            flag, type=options.positive, default=default, help="(default: %(default)s)"
+        )
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     wants_llama = any(front == "llama" for front, _ in args.contenders)
     if wants_llama and not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         parser.error("llama.cpp is not installed: run scripts/build_llama.sh with this Python")
