@@ -64,6 +64,7 @@ bench: build
 
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m support.conformance --docs docs/operators.md
+	JAX_PLATFORMS=cpu PYTHONPATH=tests $(BIN)/python -m support.exported_samples
 
 architectures: build
 	PYTHONPATH=tests $(BIN)/python -m support.architectures $(ARGS)

@@ -51,7 +51,7 @@ def export_stablehlo(
 ) -> None:
     """Writes a program and its weights in a portable form, which runs without Lazuli."""
     # PyTorch's tracing machinery takes seconds to import.
-    from _lazuli.xla.export import export
+    from _lazuli.export.program import export
 
     export(exported_program).save(folder)
 

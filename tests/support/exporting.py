@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from _lazuli.xla.export import export
+from _lazuli.export.program import export
 from support.compare import assert_same
 
 

@@ -12,7 +12,7 @@ from torch.export import Dim, export
 import lazuli
 from _lazuli.bench.workloads import resnet18_config, with_running_stats
 from support.compare import ROOT, assert_same, printed, run_command
-from support.exporting import Calls
+from support.exporting import Calls, check_exported
 
 LOADER = """
 import runpy, sys
@@ -179,3 +179,15 @@ def test_what_cannot_be_exported_is_refused_by_name(function, shapes, cause, tmp
     with pytest.raises(ValueError, match=f"cannot export.*{cause}"):
         lazuli.export_stablehlo(program, tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(torch.sin, None), (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond")],
+)
+def test_fixed_sizes_take_the_symbolic_writer_only_with_a_warning(function, cause, caplog):
+    check_exported(function, [torch.ones(4)])
+    warnings = [record.getMessage() for record in caplog.records if record.name == "lazuli"]
+    assert ["symbolic writer" in text and cause in text for text in warnings] == [True] * bool(
+        cause
+    )

@@ -60,6 +60,11 @@ def written(x, i):
     return y
 
 
+def unused(x, i):
+    x[i]
+    return x + 1
+
+
 def wide(i):
     return i[:, None].expand(-1, 4)
 
@@ -73,6 +78,7 @@ CASES = {
     "embedding": (lambda x, i: F.embedding(i, x), [3, -1]),
     "index": (lambda x, i: x[i], [3, -4]),
     "index_put": (written, [3, -4]),
+    "unused": (unused, [3]),
     "index_select": (lambda x, i: x[:, 0].index_select(0, i), [3, -1]),
     "gather": (lambda x, i: x.gather(0, wide(i)), [3, -1]),
     "take": (lambda x, i: x.take(i), [12, -13]),

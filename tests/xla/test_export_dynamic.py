@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from _lazuli.bench.workloads import with_running_stats
-from _lazuli.xla.export import export
+from _lazuli.export.program import export
 from support.compare import assert_same
 from support.exporting import check_exported, loaded, traced
 

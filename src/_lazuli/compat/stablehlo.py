@@ -7,10 +7,10 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from _lazuli.compat.finder import refusal
+from _lazuli.export.program import export
+from _lazuli.export.source import user_inputs
 from _lazuli.fx.operators import SYMBOLIC
 from _lazuli.xla import pjrt
-from _lazuli.xla.export import export
-from _lazuli.xla.signature import user_inputs
 
 __all__ = ["StableHLOGraphModule", "exported_program_to_stablehlo", "save_as_stablehlo"]
 

@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_map_only
 from _lazuli.fx.decompositions import decompositions, replace_prims
 from _lazuli.fx.operators import ENUMERATIONS, aten, is_compilable
 from _lazuli.observe.places import place_in
-from _lazuli.xla.draws import WITHOUT_DRAWS, is_seeded
-from _lazuli.xla.metadata import plain_form, view_copies
+from _lazuli.tracing.rng import WITHOUT_RNG, is_seeded
+from _lazuli.tracing.views import plain_form, view_copies
 
 _LIBRARIES = tuple(
     folder + os.sep
@@ -157,7 +157,7 @@ def trace(
         with _Tracing(fake_mode, reals):
             return function(*inputs)
 
-    table = decompositions() | view_copies() | WITHOUT_DRAWS
+    table = decompositions() | view_copies() | WITHOUT_RNG
     with (
         torch.inference_mode(False),
         torch.no_grad(),

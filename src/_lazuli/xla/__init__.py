@@ -1,1 +1,1 @@
-"""XLA as a back end, and StableHLO as a format for export."""
+"""XLA as a back end."""

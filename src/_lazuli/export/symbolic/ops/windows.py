@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     as_array,
@@ -29,9 +29,9 @@ from _lazuli.xla.symbolic.arrays import (
     reshape,
     where,
 )
-from _lazuli.xla.symbolic.function import Size, Type, UnsupportedError, emit
-from _lazuli.xla.symbolic.rules import rule
-from _lazuli.xla.symbolic.scalars import larger, require
+from _lazuli.export.symbolic.function import Size, Type, UnsupportedError, emit
+from _lazuli.export.symbolic.rules import rule
+from _lazuli.export.symbolic.scalars import larger, require
 
 Sizes = int | Sequence[Size]
 

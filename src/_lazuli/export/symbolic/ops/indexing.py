@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     broadcast,
@@ -25,8 +25,8 @@ from _lazuli.xla.symbolic.arrays import (
     take,
     where,
 )
-from _lazuli.xla.symbolic.function import Type, UnsupportedError
-from _lazuli.xla.symbolic.rules import axis, rule
+from _lazuli.export.symbolic.function import Type, UnsupportedError
+from _lazuli.export.symbolic.rules import axis, rule
 
 _COMBINERS = {
     None: "replace",

@@ -1,4 +1,4 @@
-"""An exported program has no generator, so it must not draw random numbers."""
+"""A package or an exported program has no RNG."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +21,10 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
 
 # Decompositions for the arguments that leave nothing to chance.
-WITHOUT_DRAWS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}
+WITHOUT_RNG: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}
 
 
-def _draws(node: Node) -> bool:
+def _uses_rng(node: Node) -> bool:
     if not is_seeded(node.target):
         return False
     parameters = node.target._schema.arguments  # type: ignore[union-attr]
@@ -37,10 +37,10 @@ def _draws(node: Node) -> bool:
     return all(options.get(chance) != 0 for chance in ("dropout_p", "dropout"))
 
 
-def refuse_draws(module: GraphModule) -> None:
+def refuse_rng(module: GraphModule) -> None:
     """In the module and in its branches and loops."""
     for part in module.modules():
-        for node in filter(_draws, part.graph.nodes if isinstance(part, GraphModule) else ()):
+        for node in filter(_uses_rng, part.graph.nodes if isinstance(part, GraphModule) else ()):
             raise ValueError(
                 f"cannot export {node.target}, which draws random numbers; "
                 "call eval() on the model, or make the numbers an input"

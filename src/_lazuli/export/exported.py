@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from _lazuli.export.refine import refined
 from _lazuli.xla import pjrt
-from _lazuli.xla.refine import refined
 
 # Each holds memory of its own, and a server may see any number of shapes.
 _KEPT_EXECUTABLES = 64

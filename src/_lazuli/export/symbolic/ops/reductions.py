@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     as_array,
@@ -25,9 +25,9 @@ from _lazuli.xla.symbolic.arrays import (
     take,
     where,
 )
-from _lazuli.xla.symbolic.function import Size, Type, emit
-from _lazuli.xla.symbolic.rules import axes, axis, rule
-from _lazuli.xla.symbolic.scalars import require
+from _lazuli.export.symbolic.function import Size, Type, emit
+from _lazuli.export.symbolic.rules import axes, axis, rule
+from _lazuli.export.symbolic.scalars import require
 
 Dims = int | Sequence[int] | None
 

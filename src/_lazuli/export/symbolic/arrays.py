@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from _lazuli.xla.symbolic import function
-from _lazuli.xla.symbolic.function import Shape, Size, Type, Value
-from _lazuli.xla.symbolic.scalars import check, floor_div, plain, scalar, vector
+from _lazuli.export.symbolic import function
+from _lazuli.export.symbolic.function import Shape, Size, Type, Value
+from _lazuli.export.symbolic.scalars import check, floor_div, plain, scalar, vector
 
 # Otherwise a GPU or a TPU multiplies fp32 with fewer bits.
 PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"

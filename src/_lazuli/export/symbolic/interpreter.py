@@ -10,9 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from _lazuli.fx.operators import SYMBOLIC, aten, value_of
-from _lazuli.fx.symbols import expression
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.checks import operator_of
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     as_array,
@@ -25,16 +24,17 @@ from _lazuli.xla.symbolic.arrays import (
     region,
     reshape,
 )
-from _lazuli.xla.symbolic.function import Type, UnsupportedError, current, emit, literal
-from _lazuli.xla.symbolic.rules import rule_for
-from _lazuli.xla.symbolic.scalars import Data, bind, first_failure, require
-from _lazuli.xla.symbolic.sizes import Sizes
+from _lazuli.export.symbolic.function import Type, UnsupportedError, current, emit, literal
+from _lazuli.export.symbolic.rules import rule_for
+from _lazuli.export.symbolic.scalars import Data, bind, first_failure, require
+from _lazuli.export.symbolic.sizes import Sizes
+from _lazuli.fx.operators import SYMBOLIC, aten, value_of
+from _lazuli.fx.symbols import expression
 
 _COND = torch.ops.higher_order.cond
 _WHILE_LOOP = torch.ops.higher_order.while_loop
 _RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 _STRIDED = (aten.as_strided, torch.ops.prims.as_strided)
-CONTROL_FLOW = (_COND, _WHILE_LOOP)
 
 
 def _conformed(value: Any, kind: Type) -> Array:
@@ -66,11 +66,6 @@ def _in_memory_order(x: Array, example: torch.Tensor) -> Array:
     return flatten(permute(x, order))
 
 
-def _name(node: Node) -> str:
-    origin = node.meta.get("original_aten") or node.target
-    return str(origin) if origin == node.target else f"{origin} (through {node.target})"
-
-
 class Interpreter:
     """A tensor's value is an `Array`, and a number's is Python's own or a SymPy expression."""
 
@@ -92,7 +87,8 @@ class Interpreter:
                 if node.op != "output" and isinstance(value_of(node), SYMBOLIC):
                     values[node] = self._number(value_of(node), values[node])
             except UnsupportedError as error:
-                raise ValueError(f"cannot export {_name(node)}, {error}") from None
+                through = f" (through {node.target})" * (operator_of(node) != str(node.target))
+                raise ValueError(f"cannot export {operator_of(node)}{through}, {error}") from None
         return tree_leaves(map_arg(module.graph.output_node().args[0], values.__getitem__))
 
     def _number(self, example: Any, computed: Any) -> Any:
@@ -112,12 +108,8 @@ class Interpreter:
         example = value_of(node)
         if target is operator.getitem:
             return args[0][args[1]]
-        if target is aten._assert_tensor_metadata.default:
-            return None
         if target is aten._assert_scalar.default:
             return require(*args)
-        if target is aten._assert_async.msg:
-            return check_all(args[0].to(torch.bool), args[1])
         if target in _RANGES:
             low, high = kwargs.get("min"), kwargs.get("max")
             low = low or 0 if target is _RANGES[1] else low

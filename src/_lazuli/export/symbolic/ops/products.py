@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     PRECISION,
     Array,
     broadcast,
@@ -23,9 +23,9 @@ from _lazuli.xla.symbolic.arrays import (
     reshape,
     reverse,
 )
-from _lazuli.xla.symbolic.function import Size, Type, UnsupportedError
-from _lazuli.xla.symbolic.rules import rule
-from _lazuli.xla.symbolic.scalars import floor_div, require
+from _lazuli.export.symbolic.function import Size, Type, UnsupportedError
+from _lazuli.export.symbolic.rules import rule
+from _lazuli.export.symbolic.scalars import floor_div, require
 
 
 @rule("mm.default", "bmm.default")

@@ -7,9 +7,9 @@ import sympy
 import torch
 from torch.utils._sympy.numbers import int_oo
 
+from _lazuli.export.symbolic.function import Type, UnsupportedError, Value, emit
+from _lazuli.export.symbolic.scalars import Data, bind, floor_div, plain, require, scalar
 from _lazuli.fx.operators import SYMBOLIC
-from _lazuli.xla.symbolic.function import Type, UnsupportedError, Value, emit
-from _lazuli.xla.symbolic.scalars import Data, bind, floor_div, plain, require, scalar
 
 _NUMBER_TYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _NUMBER_TYPES |= dict(zip(SYMBOLIC, list(_NUMBER_TYPES.values()), strict=True))

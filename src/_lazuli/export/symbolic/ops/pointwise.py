@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     broadcast,
@@ -21,8 +21,8 @@ from _lazuli.xla.symbolic.arrays import (
     reshape,
     where,
 )
-from _lazuli.xla.symbolic.function import Type, UnsupportedError
-from _lazuli.xla.symbolic.rules import rule
+from _lazuli.export.symbolic.function import Type
+from _lazuli.export.symbolic.rules import rule
 
 _DIRECT = {
     "acos": "chlo.acos",
@@ -192,14 +192,6 @@ def _signbit(out: Type, x: Array) -> Array:
         return x < 0
     bits = getattr(torch, f"int{8 * x.dtype.itemsize}")
     return elementwise("bitcast_convert", x, dtype=bits) < 0
-
-
-@rule("view.dtype", "prims.view_of_dtype")
-def _view_as_dtype(out: Type, x: Array, dtype: torch.dtype) -> Array:
-    kinds = (x.dtype, dtype)
-    if x.dtype.itemsize != dtype.itemsize or any(k == torch.bool or k.is_complex for k in kinds):
-        raise UnsupportedError(f"from {x.dtype} to {dtype}")
-    return elementwise("bitcast_convert", x, dtype=dtype)
 
 
 def _stand_in(operand: Any) -> Any:

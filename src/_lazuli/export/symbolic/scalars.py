@@ -14,8 +14,8 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
-from _lazuli.xla.checks import failure
-from _lazuli.xla.symbolic.function import (
+from _lazuli.export.checks import failure
+from _lazuli.export.symbolic.function import (
     Size,
     Type,
     UnsupportedError,

@@ -8,8 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from _lazuli.xla.checks import BAD_INDEX
-from _lazuli.xla.symbolic.arrays import (
+from _lazuli.export.symbolic.arrays import (
     Array,
     array,
     broadcast,
@@ -28,9 +27,9 @@ from _lazuli.xla.symbolic.arrays import (
     scatter,
     take,
 )
-from _lazuli.xla.symbolic.function import Size, Type
-from _lazuli.xla.symbolic.rules import axis, rule
-from _lazuli.xla.symbolic.scalars import (
+from _lazuli.export.symbolic.function import Size, Type
+from _lazuli.export.symbolic.rules import axis, rule
+from _lazuli.export.symbolic.scalars import (
     FromEnd,
     depends_on_data,
     floor_div,
@@ -39,6 +38,7 @@ from _lazuli.xla.symbolic.scalars import (
     require,
     smaller,
 )
+from _lazuli.tracing.assertions import BAD_INDEX
 
 
 @rule("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "_local_scalar_dense")
@@ -58,7 +58,7 @@ def _full(out: Type, _: Any, value: Any, *__: Any, **___: Any) -> Array:
     return full(out.shape, value, out.dtype)
 
 
-@rule("scalar_tensor")
+@rule("scalar_tensor", "prims.scalar_tensor")
 def _scalar_tensor(out: Type, value: Any, **_: Any) -> Array:
     return array(value, out.dtype)
 
@@ -80,7 +80,7 @@ def _reshape(out: Type, x: Array, *_: Any) -> Array:
     return reshape(x, out.shape)
 
 
-@rule("view.dtype")
+@rule("view.dtype", "prims.view_of_dtype")
 def _reinterpret(out: Type, x: Array, dtype: torch.dtype) -> Array:
     """With shifts, since XLA cannot refine the sizes of a bitcast that changes the width."""
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -2,19 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
+from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils._pytree import tree_map
 
 from _lazuli.fx.operators import aten, value_of
-from _lazuli.xla.checks import one_hot
 
 
 def _sibling(op: OpOverload, suffix: str) -> Any:
@@ -107,8 +104,8 @@ def _layout(x: torch.Tensor) -> str:
     return str((x.shape, x.stride(), x.storage_offset()))
 
 
-def refuse_reshaped_inputs(program: ExportedProgram) -> None:
-    for source in program.graph.find_nodes(op="placeholder"):
+def refuse_reshaped_inputs(graph: Graph) -> None:
+    for source in graph.find_nodes(op="placeholder"):
         for node in source.users:
             if not (_changes_metadata(node.target) and node.args[0] is source):
                 continue
@@ -117,20 +114,8 @@ def refuse_reshaped_inputs(program: ExportedProgram) -> None:
                 raise ValueError(f"cannot export {node.target}, which writes to {source.name}")
 
 
-class PlainViews(TorchFunctionMode):
-    """For tracing a graph again. Its nodes use an in-place operator's result, so a view serves."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._alive = WeakIdKeyDictionary()
-
-    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(op, OpOverload):
-            return op(*args, **kwargs or {})
-        plain = one_hot if op is aten.one_hot.default else plain_form(op)
-        result = plain(*args, **kwargs or {})
-        grew = plain in (_resized, _resized_as) and not _aliases(result, args[0])
-        if grew and any(x is not args[0] and _aliases(x, args[0]) for x in self._alive):
-            raise ValueError(f"cannot export {op}, which grows a storage that has other views")
-        self._alive.update((x, None) for x in tree_leaves(result) if torch.is_tensor(x))
-        return result
+def grows_shared_storage(op: OpOverload, args: Any, result: Any, alive: Iterable[Any]) -> bool:
+    """In eager the other views would follow the storage, which a plain form cannot do."""
+    if op.overloadpacket not in (aten.resize_, aten.resize_as_) or _aliases(result, args[0]):
+        return False
+    return any(torch.is_tensor(x) and x is not args[0] and _aliases(x, args[0]) for x in alive)

@@ -1,0 +1,1 @@
+"""Writes `torch.export` programs as StableHLO."""

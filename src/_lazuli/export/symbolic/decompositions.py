@@ -1,0 +1,72 @@
+"""Rewrites all operators into those that have rules."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+from _lazuli.export.symbolic import ops  # noqa: F401
+from _lazuli.export.symbolic.rules import rule_for
+from _lazuli.fx.operators import aten
+from _lazuli.quantization import operator
+from _lazuli.tracing.assertions import Table
+
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    # The zero is for a source that is empty.
+    values = torch.cat([source.new_zeros(1), source.flatten()])
+    return torch.where(mask, values[mask.flatten().cumsum(0)].view(x.shape), x)
+
+
+def _cdist(a: torch.Tensor, b: torch.Tensor, p: float, mode: int | None) -> torch.Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+def _batch_norm(*arguments: Any) -> Any:
+    """PyTorch's goes by way of an operator that writes to the statistics."""
+    return aten._native_batch_norm_legit_functional(*arguments[:5], False, *arguments[5:])[:3]
+
+
+def _attention(query: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """Later views rely on the kernel's layout, which is the query's."""
+    output, unused = decomposition_table[_ATTENTION](query, *arguments, **options)
+    return aten.copy(torch.empty_like(query), output), unused
+
+
+# Those that PyTorch lacks, or has only for fixed sizes.
+_OWN: Table = {
+    _ATTENTION: _attention,
+    aten._cdist_forward.default: _cdist,
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
+    aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    aten.masked_scatter.default: _masked_scatter,
+    operator.OPERATOR: operator.decomposed,
+}
+
+
+def functional(function: Any) -> Any:
+    """With no writes, for which StableHLO has no form."""
+    return lambda *args, **kwargs: dispatch_functionalize(function, FunctionalTensorMode())(
+        *args, **kwargs
+    )
+
+
+@functools.cache
+def decompositions() -> Table:
+    """A composite operator decomposes by itself."""
+    known = {
+        op: decomposition
+        for op, decomposition in decomposition_table.items()
+        if isinstance(op, OpOverload)
+        and op.namespace == "aten"
+        and not (op._schema.is_mutable or rule_for(op))
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    }
+    return known | _OWN

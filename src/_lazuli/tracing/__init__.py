@@ -1,0 +1,1 @@
+"""Ahead-of-time tracing, for packages and for export."""
