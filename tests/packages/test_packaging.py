@@ -262,6 +262,13 @@ def test_an_assertion_is_checked_in_each_run(packaged):
             loaded(torch.tensor(bad))
 
 
+def test_a_class_beyond_one_hot_is_an_error(packaged):
+    loaded = packaged(lambda i: nn.functional.one_hot(i, 3), (torch.tensor([0]),))
+    assert loaded(torch.tensor([2])).tolist() == [[0, 0, 1]]
+    with pytest.raises(RuntimeError, match=r"test_packaging\.py"):
+        loaded(torch.tensor([3]))
+
+
 def test_layers_that_reshape_in_place_or_derive_their_weights(packaged):
     lstm, x = nn.LSTM(8, 12, batch_first=True, bidirectional=True), torch.randn(2, 3, 8)
     with pytest.warns(FutureWarning):

@@ -85,6 +85,13 @@ def test_a_scaled_size_is_rounded_as_floats_round_it():
     check_exported(scale, *([torch.randn(n)] for n in (80, 90, 100)), shapes=({0: Dim.DYNAMIC},))
 
 
+def test_a_size_that_tracing_has_fixed_is_checked_as_a_fixed_one():
+    run = loaded(lambda x: x + torch.ones(3), [torch.ones(3)], ({0: Dim.AUTO},))
+    assert_same(run([torch.ones(3)]), [torch.full([3], 2.0)])
+    with pytest.raises(ValueError, match="was exported for"):
+        run([torch.ones(4)])
+
+
 def test_a_cache_may_start_empty():
     def attend(past, new):
         keys = torch.cat([past, new])

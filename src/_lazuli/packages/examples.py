@@ -11,7 +11,7 @@ from _lazuli.fx.segment import Segment
 from _lazuli.packages.calls import Call
 from _lazuli.packages.runs import Run, State
 from _lazuli.packages.state import checked_runs
-from _lazuli.packages.tracing import identity
+from _lazuli.tracing.trace import identity
 
 
 def _names(model: Any, runs: Sequence[Run], states: Sequence[State]) -> dict[int, str]:

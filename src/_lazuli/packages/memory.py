@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from _lazuli.capture.observer import Observer
 from _lazuli.observe.places import Place, at, place_of
-from _lazuli.packages.tracing import has_subclass
+from _lazuli.tracing.trace import has_subclass
 
 _READS = ("tolist", "numpy", "__array__")
 _ESCAPES = ("apply_", "map_", "map2_", "__dlpack__", "share_memory_")

@@ -14,7 +14,7 @@ from _lazuli.packages.calls import Call
 from _lazuli.packages.memory import Memory, is_alike, is_real
 from _lazuli.packages.nests import Path, differences, part_at, with_part
 from _lazuli.packages.observing import Containers, ModelObserver, Stop
-from _lazuli.packages.tracing import trace
+from _lazuli.tracing.trace import NotLoweredError, trace_for_ir
 
 Assignment = tuple[Variable, Any]
 
@@ -104,7 +104,10 @@ class Runner:
 
         try:
             with torch.compiler.set_stance("force_eager"):
-                module, held = trace(traced, [tensor for _, tensor in call.inputs])
+                module, held = trace_for_ir(traced, [tensor for _, tensor in call.inputs])
+        except NotLoweredError as error:
+            if not observer.obstacle:
+                raise ValueError(f"cannot package {error}") from None
         except (Stop, Exception):
             if not observer.obstacle:
                 raise

@@ -14,7 +14,7 @@ from _lazuli.packages.memory import is_alike, is_real
 from _lazuli.packages.nests import part_at, parts_of, with_part
 from _lazuli.packages.observing import Stop
 from _lazuli.packages.runs import Assignment, Edit, Run, Runner, State, assigned
-from _lazuli.packages.tracing import identity
+from _lazuli.tracing.trace import identity
 
 # One call sets flags, one shows which numbers go on changing, and two pass those on to others.
 _MOST_TURNS = 5

@@ -36,10 +36,6 @@ _LIBRARIES = tuple(
 )
 
 
-class StaleTensor(Exception):
-    """The model has used a tensor that an earlier trace left behind."""
-
-
 class NotLoweredError(ValueError):
     """Its message names what the IR cannot hold."""
 
@@ -68,6 +64,12 @@ def identity(tensor: torch.Tensor) -> Any:
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def has_subclass(types: Sequence[Any]) -> bool:
+    """One that runs operators in a way of its own, as a Parameter does not."""
+    plain = torch.Tensor.__torch_dispatch__
+    return any(not issubclass(t, FakeTensor) and t.__torch_dispatch__ is not plain for t in types)
+
+
 class _Tracing(TorchDispatchMode):
     """Hands the tracer a fake for each tensor from outside, and the user's line for each call."""
 
@@ -81,7 +83,7 @@ class _Tracing(TorchDispatchMode):
     def _faked(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FakeTensor):
             if tensor.fake_mode is not self._fake_mode:
-                raise StaleTensor
+                raise NotLoweredError("a model that uses a tensor from an earlier trace")
             return tensor
         if tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in ENUMERATIONS:
             raise NotLoweredError(
@@ -95,7 +97,7 @@ class _Tracing(TorchDispatchMode):
         return self._fakes[key]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(not issubclass(kind, FakeTensor) and kind is not torch.Tensor for kind in types):
+        if has_subclass(types):
             return NotImplemented  # A subclass goes first, and comes back with its parts.
         line = _users_line()
         traceback.set_stack_trace([line] if line else [])
