@@ -107,7 +107,9 @@ ENTRIES = [
     "nn.functional.adaptive_max_pool2d",
     "nn.functional.avg_pool2d",
     "nn.functional.conv_transpose2d",
+    "nn.functional.group_norm",
     "nn.functional.pad.constant",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
 ]
 
 

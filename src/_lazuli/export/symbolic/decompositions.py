@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
 from _lazuli.export.symbolic import ops  # noqa: F401
+from _lazuli.export.symbolic.arrays import opmath
 from _lazuli.export.symbolic.rules import rule_for
 from _lazuli.fx.operators import aten
 from _lazuli.quantization import operator
@@ -33,10 +34,14 @@ def _batch_norm(*arguments: Any) -> Any:
     return aten._native_batch_norm_legit_functional(*arguments[:5], False, *arguments[5:])[:3]
 
 
-def _attention(query: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    """Later views rely on the kernel's layout, which is the query's."""
-    output, unused = decomposition_table[_ATTENTION](query, *arguments, **options)
-    return aten.copy(torch.empty_like(query), output), unused
+def _attention(*arguments: Any, scale: Any = None, **options: Any) -> Any:
+    """PyTorch's asks for the sign of a dynamic scale, and does not keep the query's layout."""
+    query, key, value = (x.to(opmath(x.dtype)) for x in arguments[:3])
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    output, unused = decomposition_table[_ATTENTION](
+        query, key, value, *arguments[3:], scale=1.0, **options
+    )
+    return aten.copy(torch.empty_like(arguments[0]), output), unused
 
 
 # Those that PyTorch lacks, or has only for fixed sizes.
