@@ -61,6 +61,11 @@ def dropouts_that_draw_nothing(x):
     return [aten.native_dropout(x + 1, *option) for option in options]
 
 
+def unused_factorization(x):
+    (x.T @ x).det().exp()
+    return x + 1
+
+
 def transforms(x):
     spectrum = torch.fft.rfft(x, norm="ortho")
     return torch.view_as_real(spectrum), torch.fft.irfft(spectrum * spectrum.conj(), 4)
@@ -69,7 +74,15 @@ def transforms(x):
 @fixed_and_dynamic
 @pytest.mark.parametrize(
     "function",
-    [view_copies, metadata_in_place, orders, max_pooling, dropouts_that_draw_nothing, transforms],
+    [
+        view_copies,
+        metadata_in_place,
+        orders,
+        max_pooling,
+        dropouts_that_draw_nothing,
+        transforms,
+        unused_factorization,
+    ],
 )
 def test_operators_match_eager(function, shapes):
     rows = [5, 7] if shapes else [5]

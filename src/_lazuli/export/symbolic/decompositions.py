@@ -15,8 +15,6 @@ from _lazuli.fx.operators import aten
 from _lazuli.quantization import operator
 from _lazuli.tracing.assertions import Table
 
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-
 
 def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
@@ -34,23 +32,33 @@ def _batch_norm(*arguments: Any) -> Any:
     return aten._native_batch_norm_legit_functional(*arguments[:5], False, *arguments[5:])[:3]
 
 
-def _attention(*arguments: Any, scale: Any = None, **options: Any) -> Any:
-    """PyTorch's asks for the sign of a dynamic scale, and does not keep the query's layout."""
-    query, key, value = (x.to(opmath(x.dtype)) for x in arguments[:3])
-    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-    output, unused = decomposition_table[_ATTENTION](
-        query, key, value, *arguments[3:], scale=1.0, **options
-    )
-    return aten.copy(torch.empty_like(arguments[0]), output), unused
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: torch.Tensor | None = None,
+    scale: Any = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch's has another layout and another second result, and needs a fixed head size."""
+    wide, group = opmath(query.dtype), query.shape[1] // key.shape[1]
+    key, value = (x.to(wide).repeat_interleave(group, 1) for x in (key, value))
+    scores = query.to(wide) @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
+    scores = scores if attn_mask is None else scores + attn_mask
+    if is_causal:
+        scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
+    output, total = aten._safe_softmax(scores, 3) @ value, scores.logsumexp(3)
+    return aten.copy(torch.empty_like(query), output), total.where(total != -torch.inf, 0)
 
 
 # Those that PyTorch lacks, or has only for fixed sizes.
 _OWN: Table = {
-    _ATTENTION: _attention,
     aten._cdist_forward.default: _cdist,
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.masked_scatter.default: _masked_scatter,
     operator.OPERATOR: operator.decomposed,
 }

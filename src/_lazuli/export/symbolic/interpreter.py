@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -34,6 +34,7 @@ from _lazuli.fx.symbols import expression
 _COND = torch.ops.higher_order.cond
 _WHILE_LOOP = torch.ops.higher_order.while_loop
 _RANGES = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+_MAY_ASSERT = (aten._assert_scalar.default, *_RANGES, _COND, _WHILE_LOOP)
 _STRIDED = (aten.as_strided, torch.ops.prims.as_strided)
 
 
@@ -66,6 +67,16 @@ def _in_memory_order(x: Array, example: torch.Tensor) -> Array:
     return flatten(permute(x, order))
 
 
+def _needed(graph: Graph) -> set[Node]:
+    """The nodes that a result or an assertion depends on."""
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        asserts = node.target in _MAY_ASSERT or "assertion" in node.meta.get("custom", {})
+        if node.op == "output" or asserts or not needed.isdisjoint(node.users):
+            needed.add(node)
+    return needed
+
+
 class Interpreter:
     """A tensor's value is an `Array`, and a number's is Python's own or a SymPy expression."""
 
@@ -75,7 +86,11 @@ class Interpreter:
     def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
         placeholders = module.graph.find_nodes(op="placeholder")
         values = dict(zip(placeholders, arguments, strict=True))
+        needed = _needed(module.graph)
+        # The others are written only for their checks, as on an index, and only if they can be.
         for node in module.graph.nodes:
+            if not all(source in values for source in node.all_input_nodes):
+                continue
             current.get().node = node
             try:
                 if node.op == "get_attr":
@@ -87,6 +102,8 @@ class Interpreter:
                 if node.op != "output" and isinstance(value_of(node), SYMBOLIC):
                     values[node] = self._number(value_of(node), values[node])
             except UnsupportedError as error:
+                if node not in needed:
+                    continue
                 through = f" (through {node.target})" * (operator_of(node) != str(node.target))
                 raise ValueError(f"cannot export {operator_of(node)}{through}, {error}") from None
         return tree_leaves(map_arg(module.graph.output_node().args[0], values.__getitem__))
