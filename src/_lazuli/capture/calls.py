@@ -232,6 +232,9 @@ class Calls(Objects):
 
     def _call_named(self, name: str, function: Any, args: Args, keywords: Keywords) -> None:
         module, _, own = name.rpartition(".")
+        if name in ("builtins.setattr", "builtins.delattr"):
+            # As for the statement: a method in Python may read first, or write elsewhere.
+            return self.call(self.class_attribute(type(args[0]), f"__{own}__"), args)
         if module == "builtins" and self._call_reflection(own, args, keywords):
             return
         use = use_of(name)

@@ -104,7 +104,7 @@ class Replays:
         for replay in signature.replays if signature else ():
             if signature and (operands := replay.operands(arguments)) is not None:
                 self._count_replay(signature, replay)
-                if self._replayed >= self._next_audit and replay.can_audit(arguments):
+                if self._replayed >= self._next_audit and replay.can_audit(operands):
                     self._audit(
                         replay, lambda: self._function(*args, **kwargs), operands, arguments
                     )
@@ -204,7 +204,7 @@ class Replays:
 
 
 class Captured:
-    """It has the attributes of what it wraps."""
+    """It has the attributes of what it wraps, to read and to set."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -243,6 +243,24 @@ class Captured:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def _keeps_itself(self, name: str) -> bool:
+        if name.startswith("__") or name == "_replays":
+            return True
+        wrapped = self.__wrapped__
+        return isinstance(wrapped, types.MethodType) or not hasattr(wrapped, "__dict__")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._keeps_itself(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._keeps_itself(name):
+            super().__delattr__(name)
+        else:
+            delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self.__wrapped__,)

@@ -121,7 +121,7 @@ def _names(**modules: str) -> str:
 
 _USES = {
     Use.NONE: _names(
-        builtins=r"isinstance|issubclass|callable|type|super|object|slice|property|\w+method"
+        builtins=r"isinstance|issubclass|callable|type|super|object|slice|property|\w*method"
         r"|__build_class__|__import__|(object|type|super)\.__(init|new|init_subclass|hash|eq|ne"
         r"|repr|instancecheck|subclasscheck|subclasshook|prepare)__|\w*(Error|Exception|Warning"
         r"|Iteration|Exit|Interrupt)(\..*)?|(function|property|\w+method)\.__\w+__",

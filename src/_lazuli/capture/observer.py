@@ -56,6 +56,14 @@ _IGNORED_FUNCTIONS = frozenset(
         *(Packed.__torch_function__, StandIn.__new__, Weight.stand_in, Weight.unwritten),
     )
 )
+# These lie in ignored files, but go on to call the program's own code.
+_FORWARDING = ("deprecated.", "_BaseGenericAlias.__call__", "_no_init_or_replace_init")
+# The program may compute more for a log that is on.
+_ASKING_FOR_LEVEL = frozenset(
+    method.__code__
+    for cls in (logging.Logger, logging.LoggerAdapter)
+    for method in (cls.isEnabledFor, cls.getEffectiveLevel)
+)
 _CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
 _put_cell = functools.partial(put_through, _CELL_CONTENTS)
 
@@ -95,6 +103,8 @@ class Observer(Calls):
 
     def ignores(self, code: types.CodeType) -> bool:
         """Whether to leave such a frame untraced, with all that it calls."""
+        if code.co_qualname.startswith(_FORWARDING):
+            return False
         is_ignored = code.co_filename.startswith(IGNORED_FILES) or code in _IGNORED_FUNCTIONS
         return is_ignored or code.co_qualname.startswith(_IGNORED_CLASSES)
 
@@ -148,6 +158,9 @@ class Observer(Calls):
         frame.f_trace, frame.f_trace_lines = tracer, False
         if type(tracer) is types.MethodType:
             self._is_muted = True
+            if code in _ASKING_FOR_LEVEL:
+                args = tuple(frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+                self.read(_C.frame_function(frame), args, None, code.co_name + "()")
         else:
             frame.f_trace_opcodes = True
             self.frame = frame

@@ -94,10 +94,17 @@ class Attempt:
                 )
         if not watch.keeps_layouts():
             return "it changes a tensor's layout, memory or requires_grad. Write only its contents"
-        after = self._spell()
-        if (after.signature, after.addresses()) != (self._given.signature, self._given.addresses()):
+        if not self._keeps_arguments():
             return f"it changes the Python objects that it is given. {_MOVE_OUT}"
         return self._trouble_with_autograd(watch, recording)
+
+    def _keeps_arguments(self) -> bool:
+        try:
+            after = self._spell()
+        except TypeError:  # They now hold what cannot be passed, such as a CPU tensor.
+            return False
+        given = self._given
+        return (after.signature, after.addresses()) == (given.signature, given.addresses())
 
     def _trouble_with_autograd(self, watch: Watch, recording: _C.Recording) -> str:
         assert recording.capture is not None
@@ -131,6 +138,8 @@ class Attempt:
         named += [watch.outside[rival][0] for rival in watch.rivals]
         named += self._given.others + watch.tensors
         offsets = [tensor.storage_offset() for tensor in self._given.tensors]
+        places = {id(tensor): place for place, tensor in enumerate(passed.tensors)}
+        unversioned = filter(recording.capture.writes, watch.with_same_version())
         replay = Replay(
             capture=recording.capture,
             code=watch.code_run(),
@@ -141,7 +150,8 @@ class Attempt:
             pins=pins,
             rivals=frozenset(watch.rivals - watch.pinned),
             offsets=offsets if watch.uses_offsets else None,
-            strides=[tensor.stride() for tensor in self._given.tensors],
+            strides=[tensor.stride() for tensor in passed.tensors],
+            unversioned=[places.get(id(x), weakref.ref(x)) for x in unversioned],
             result=results.recipe(result),
             assignments=[(v.put, v.args, results.recipe(v.now())) for v in written if v.put],
             new_gradients=[(place, results.recipe(now.get(place))) for place in changed],

@@ -42,7 +42,9 @@ class Replay:
     pins: list[tuple[int, int]]
     rivals: frozenset[int]
     offsets: list[Any] | None  # Of the arguments, if the function has looked at any.
-    strides: list[tuple[int, ...]]
+    strides: list[tuple[int, ...]]  # Of the operands.
+    # What is written with no new version: tensors from outside, and the positions of operands.
+    unversioned: list[weakref.ref[torch.Tensor] | int]
     result: Recipe
     assignments: list[tuple[Callable[..., None], tuple[Any, ...], Recipe]]
     new_gradients: list[tuple[int, Recipe]]  # With the position of the leaf.
@@ -77,7 +79,19 @@ class Replay:
         return offsets is None or offsets == [x.storage_offset() for x in arguments.tensors]
 
     def run(self, operands: list[torch.Tensor], arguments: Arguments) -> Any:
-        return self.conclude(self.capture.replay(operands), operands, arguments)
+        replay = self._replay_keeping_versions if self.unversioned else self.capture.replay
+        return self.conclude(replay(operands), operands, arguments)
+
+    def _replay_keeping_versions(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A capture counts every write, which would fail a backward pass that is still to come."""
+        found: list[Any] = [operands[x] if isinstance(x, int) else x() for x in self.unversioned]
+        with torch._C.DisableTorchFunction():
+            tensors = tuple([tensor for tensor in found if not tensor.is_inference()])
+            versions = tuple([tensor._version for tensor in tensors])
+        try:
+            return self.capture.replay(operands)
+        finally:
+            torch._C._autograd._unsafe_set_version_counter(tensors, versions)
 
     def conclude(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], arguments: Arguments
@@ -95,9 +109,9 @@ class Replay:
             put(*args, value(parts))
         return self.result(parts)
 
-    def can_audit(self, arguments: Arguments) -> bool:
+    def can_audit(self, operands: list[torch.Tensor]) -> bool:
         """A stride of a dimension of size 1 changes no result, but may change the operators."""
-        return self.strides == [tensor.stride() for tensor in arguments.tensors]
+        return self.strides == [tensor.stride() for tensor in operands]
 
     def audit(
         self, call: Callable[[], Any], operands: list[torch.Tensor], arguments: Arguments

@@ -48,6 +48,7 @@ _SETTINGS: list[tuple[Any, ...]] = [
     (torch.is_inference_mode_enabled,),
     *[(torch.is_autocast_enabled, device) for device in ("lazuli", "cpu")],
     *[(torch.get_autocast_dtype, device) for device in ("lazuli", "cpu")],
+    (torch.is_autocast_cache_enabled,),
     (torch.get_default_dtype,),
     (torch.is_anomaly_enabled,),
     (torch._C._get_deterministic_algorithms,),
@@ -68,6 +69,7 @@ class Watch(Observer):
         self.uses_offsets = self.is_differentiating = False
         self._recording, self._arguments = recording, arguments
         self._operands: list[tuple[torch.Tensor, tuple[Any, ...]]] = []
+        self._versions: list[tuple[torch.Tensor, int]] = []
         for tensor in arguments.tensors:
             self._add_operand(tensor, "an argument")
         for leaf in argument_leaves(arguments):
@@ -82,6 +84,22 @@ class Watch(Observer):
         check_dense(tensor, role)
         self._recording.add_argument(tensor)
         self._operands.append((tensor, _layout_of(tensor)))
+        self._note_version(tensor)
+
+    def _note_version(self, tensor: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            if torch._C._has_storage(tensor) and not tensor.is_inference():
+                self._versions.append((tensor, tensor._version))
+
+    def with_same_version(self) -> list[torch.Tensor]:
+        """Autograd has heard of no write to their memory. It hears of none through `data`, and of
+        none to BatchNorm's statistics."""
+        with torch._C.DisableTorchFunction():
+            seen = [
+                (x, torch._C._storage_id(x), x._version != version) for x, version in self._versions
+            ]
+        written = {memory for _, memory, has_changed in seen if has_changed}
+        return [tensor for tensor, memory, _ in seen if memory not in written]
 
     def operands(self) -> list[torch.Tensor]:
         """The arguments, and then the gradients that were there before the call."""
@@ -134,6 +152,7 @@ class Watch(Observer):
         with torch._C.DisableTorchFunction():
             if is_on_device(tensor):
                 self.tensors.append(tensor)
+                self._note_version(tensor)
             elif tensor.requires_grad:
                 self.use_tensor(tensor, "grad")
             if self.is_differentiating:
