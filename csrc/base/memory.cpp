@@ -165,9 +165,11 @@ struct Pool {
   }
 
   // Null if there is no memory.
-  Header* find_or_make(size_t capacity) {
+  Header* find_or_make(size_t capacity, size_t most_capacity) {
     static auto& system_allocations = metrics::counter("system_allocations");
-    if (Header* unused = by_size[size_class(capacity)].newest) return take(unused);
+    for (size_t i = size_class(capacity), last = size_class(most_capacity); i <= last; ++i) {
+      if (Header* unused = by_size[i].newest) return take(unused);
+    }
     // The pool never takes the process much beyond what it has needed at one time.
     const size_t needed = usage.in_use + capacity;
     const size_t most = std::max(peak, needed);
@@ -191,12 +193,13 @@ constinit Pool pool;
 
 }  // namespace
 
-void* allocate(size_t bytes) {
+void* allocate(size_t bytes, size_t most_bytes) {
   const size_t capacity = capacity_for(std::min(bytes, SIZE_MAX / 4));
+  const size_t most = capacity_for(std::min(std::max(bytes, most_bytes), SIZE_MAX / 4));
   const std::scoped_lock lock(pool_mutex);
-  Header* header = pool.fails_on_purpose() ? nullptr : pool.find_or_make(capacity);
+  Header* header = pool.fails_on_purpose() ? nullptr : pool.find_or_make(capacity, most);
   if (header == nullptr) throw OutOfMemory(str("lazuli: cannot allocate ", bytes, " bytes"));
-  pool.usage.in_use += capacity;
+  pool.usage.in_use += header->capacity;
   pool.peak = std::max(pool.peak, pool.usage.in_use);
   return header + 1;
 }

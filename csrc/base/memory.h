@@ -8,8 +8,8 @@
 // system cost more to fault in than most kernels take to fill them.
 namespace lazuli::memory {
 
-// Aligned to a cache line. Throws OutOfMemory.
-void* allocate(size_t bytes);
+// Aligned to a cache line. An unused block of up to `most_bytes` will do. Throws OutOfMemory.
+void* allocate(size_t bytes, size_t most_bytes = 0);
 void release(void* data) noexcept;
 // Gives every unused block back to the system.
 void trim();
@@ -24,6 +24,11 @@ struct Release {
 using Block = std::unique_ptr<char, Release>;
 
 inline Block block(size_t bytes) { return Block(static_cast<char*>(allocate(bytes))); }
+// For the length of one run. A step of a new size then works in the pages of an earlier one.
+inline Block workspace(size_t bytes) {
+  constexpr size_t kMostTimesLarger = 16;
+  return Block(static_cast<char*>(allocate(bytes, kMostTimesLarger * bytes)));
+}
 
 // For a large array from malloc that is about to be filled: faulting in its small pages would make
 // long graphs dearer to compile, node for node, than short ones.

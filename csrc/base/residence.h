@@ -15,7 +15,18 @@ class Remote {
   virtual void download(char* to) const = 0;
 };
 
-// A buffer's contents: in host memory, in a remote array, or in both.
+// Whoever lends a residence to a run.
+class Owner {
+ public:
+  // Whether nothing but that run can point into its host memory, which may then be freed.
+  [[nodiscard]] virtual bool is_private() const = 0;
+
+ protected:
+  ~Owner() = default;
+};
+
+// A buffer's contents: in host memory, in a remote array, or in both. `host::storage_mutex` guards
+// one that several threads can reach.
 struct Residence {
   // Indices and labels stay on the host: each step checks them there, and a download would wait.
   static constexpr int64_t kMostBytesKept = 256 << 10;

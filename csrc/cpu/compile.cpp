@@ -10,6 +10,7 @@
 #include "cpu/jit/machine.h"
 #include "cpu/select/select.h"
 #include "cpu/weights.h"
+#include "observe/host.h"
 #include "observe/metrics.h"
 
 namespace lazuli::cpu {
@@ -24,7 +25,8 @@ class CpuExecutable final : public ir::Executable {
         externs_(graph.externs),
         is_weight_(graph.num_inputs),
         replacement_(graph.num_inputs),
-        streamed_(std::move(selection.streamed)) {
+        streamed_(std::move(selection.streamed)),
+        threads_(target.threads) {
     described_.reserve(plan_.names.size());
     for (int i = 0; i < length(plan_.names); ++i) {
       Selection::Note& note = selection.notes[i];
@@ -42,7 +44,12 @@ class CpuExecutable final : public ir::Executable {
   [[nodiscard]] bool run(const ir::Invocation& invocation) const override {
     std::vector<char*> inputs(invocation.inputs.size());
     std::vector<std::shared_ptr<char>> kept(plan_.weights.size());
-    for (int i = 0; i < length(inputs); ++i) inputs[i] = address_of(i, invocation.inputs[i], kept);
+    {
+      std::unique_lock lock(host::storage_mutex(), std::defer_lock);
+      if (!kept.empty()) lock.lock();
+      for (int i = 0; i < length(inputs); ++i)
+        inputs[i] = address_of(i, invocation.inputs[i], kept);
+    }
     for (const int input : streamed_) {
       if (Derived* derived = invocation.inputs[input].derived) derived->note_plain_read();
     }
@@ -54,17 +61,15 @@ class CpuExecutable final : public ir::Executable {
       const ir::InputBuffer& input = invocation.inputs[weight.place.index];
       if (!kept[i] && input.derived != nullptr) {
         kept[i] = kept_panels(weight, *input.derived, input.offset,
-                              plan_.arena_bytes + plan_.scratch_bytes * invocation.threads,
+                              invocation.workspace != nullptr ? 0 : workspace_bytes(),
                               kernels_.code, arguments);
         // Its plain form goes before the next is packed.
-        if (kept[i] && may_take_over(weight.place.index) && input.is_unshared) {
-          input.residence->remote = std::make_shared<PackedWeight>(weight, kept[i]);
-          input.residence->leave_host();
-        }
+        if (kept[i] && may_take_over(weight.place.index)) take_over(input, weight, kept[i]);
       }
       weights[i] = kept[i].get();
     }
     arguments.weights = weights;
+    if (invocation.threads <= threads_) arguments.workspace = invocation.workspace;
     arguments.call = [&](int number, std::span<char* const> operands,
                          std::span<char* const> results) {
       return externs_[number]->run(operands, results, invocation.params);
@@ -87,12 +92,25 @@ class CpuExecutable final : public ir::Executable {
 
   [[nodiscard]] std::span<const ir::Kernel> kernels() const override { return described_; }
 
+  [[nodiscard]] int64_t workspace_bytes() const override {
+    return executor::workspace_bytes(plan_, threads_);
+  }
+
   [[nodiscard]] size_t bytes() const override {
     // A node's lists take about half as much again as its struct.
     return kernels_.bytes + nodes_ * sizeof(plan::Node) * 3 / 2;
   }
 
  private:
+  static void take_over(const ir::InputBuffer& input, const plan::Weight& weight,
+                        const std::shared_ptr<char>& panels) {
+    if (input.owner == nullptr) return;
+    const std::scoped_lock lock(host::storage_mutex());
+    if (!input.owner->is_private()) return;
+    input.residence->remote = std::make_shared<PackedWeight>(weight, panels);
+    input.residence->leave_host();
+  }
+
   // Null if only its packed form exists, which then goes into `kept`.
   char* address_of(int number, const ir::InputBuffer& buffer,
                    std::span<std::shared_ptr<char>> kept) const {
@@ -111,6 +129,7 @@ class CpuExecutable final : public ir::Executable {
   std::vector<bool> is_weight_;
   std::vector<const plan::Weight*> replacement_;  // For each input, or null.
   std::set<int> streamed_;
+  int threads_;
   std::vector<ir::Kernel> described_;
   size_t nodes_ = 0;
 };
@@ -119,6 +138,7 @@ Target target_for(const CompileOptions& options) {
   Target target = host(options.vector_bits);
   target.threads = options.threads;
   target.allows_winograd = options.winograd;
+  target.streams_inputs = options.streams_inputs;
   if (assumed_cache_bytes > 0) target.l2_bytes = assumed_cache_bytes;
   target.vector_math = executor::has_vector_math(target.vector_bytes);
   return target;
@@ -138,6 +158,8 @@ Planned make_plan(const ir::Graph& graph, const Target& target) {
 }
 
 }  // namespace
+
+bool outgrows_caches(int64_t bytes) { return target_for({}).outgrows_caches(bytes); }
 
 bool has_bf16_products(const CompileOptions& options) {
   return host(options.vector_bits).multiplies_pairs;

@@ -12,12 +12,14 @@ struct CompileOptions {
   int vector_bits = 0;  // 0 for the host's.
   bool winograd = true;
   int threads = 1;
+  bool streams_inputs = false;  // The graph is a piece of a step whose inputs outgrow the caches.
 };
 
 // Tests set this, if not 0, as the second-level cache's size: small programs are then planned as
 // large ones.
 inline std::atomic<int64_t> assumed_cache_bytes = 0;
 
+bool outgrows_caches(int64_t bytes);
 bool has_bf16_products(const CompileOptions& options);
 
 std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options);

@@ -143,7 +143,7 @@ std::optional<uint64_t> Capture::stamp() const {
     const c10::Storage storage(places_[slot].storage.lock());
     if (!storage || trace_.slots[slot].written) return std::nullopt;
     const State& state = state_of(storage);
-    if (step::shared_memory(state)) return std::nullopt;
+    if (step::shared_memory(state) || step::is_pending(state)) return std::nullopt;
     stamp = hash_mix(hash_mix(stamp, state.address), state.writes.load());
   }
   return stamp;

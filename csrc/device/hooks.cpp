@@ -21,7 +21,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 void finish() {
-  step::end();
+  step::end({runtime::Ending::Sync}, true);
   runtime::wait_for_back_end();
 }
 

@@ -98,7 +98,10 @@ int Recording::slot_of(const c10::Storage& storage, bool is_result) {
   capture->trace_.slots.push_back({.bytes = state.bytes, .input = !made});
   capture->places_.push_back(
       {made ? Capture::Place::Temporary : Capture::Place::Outside, storage.getWeakStorageImpl()});
-  if (made) step::exclusively([&] { state.error = unfinished_; });
+  if (made) {
+    const std::scoped_lock lock(host::storage_mutex());
+    state.error = unfinished_;
+  }
   if (!made && mode_ == Graph) capture->held_.push_back(storage);
   return entry->second;
 }
@@ -306,11 +309,10 @@ std::vector<at::Tensor> Recording::finish(std::span<const at::Tensor> arguments)
     host::without_gil([&] { step::run(capture->trace_, std::move(states)); });
     return capture->results_on(storages, arguments);
   }
-  step::exclusively([&] {
-    for (const StateRef& state : states) {
-      if (state->error == unfinished_) state->error = nullptr;
-    }
-  });
+  const std::scoped_lock lock(host::storage_mutex());
+  for (const StateRef& state : states) {
+    if (state->error == unfinished_) state->error = nullptr;
+  }
   return {};
 }
 

@@ -5,7 +5,8 @@
 #include "device/storage.h"
 #include "runtime/event.h"
 
-// The pending step: the operators recorded since the last one ended. Thread-safe.
+// The pending step: the operators that this thread has recorded since its last one ended. Where a
+// storage is in another thread's step, that ends first. An error is raised in its operator's thread.
 namespace lazuli::device::step {
 
 using runtime::Ending;
@@ -16,8 +17,8 @@ using Tensors = Small<const at::TensorBase*, 8>;
 [[nodiscard]] bool record(const trace::SignatureRef& signature, const Tensors& tensors,
                           std::span<const ir::Word> params, Small<c10::Storage, 3>& results);
 
-// Runs what is pending. Afterwards no live storage has pending work.
-void end(Ending ending = {Ending::Sync});
+// Runs what is pending in this thread, and what threads that have gone left behind.
+void end(Ending ending = {Ending::Sync}, bool of_all_threads = false);
 
 // Ends the step, and runs a whole trace as the next one. `states` are by slot, and null where
 // nothing outlives the run. The old contents of those that are not inputs are dropped.
@@ -35,7 +36,7 @@ struct Use {
   State* state;
   bool written;
   bool overwritten = false;  // Its old contents do not matter.
-  bool anywhere = false;     // The user attends to its residence, and does so `exclusively`.
+  bool anywhere = false;     // The user attends to its residence, under its lock.
 };
 // The memory of storages, for the host to use at once. It ends the step only if it has to.
 Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
@@ -44,8 +45,6 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
 void share(State& state, c10::Storage memory);
 // That CPU storage, or a null one.
 c10::Storage shared_memory(const State& state);
-// Runs `work` while no step can.
-void exclusively(llvm::function_ref<void()> work);
 // Whether acquiring a storage for writing would end the step.
 bool is_involved(const State& state);
 bool has_contents(const State& state);

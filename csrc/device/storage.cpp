@@ -95,7 +95,7 @@ Allocator& instance() {
 void Allocator::release(void* context) {
   const auto state = c10::intrusive_ptr<State>::reclaim(static_cast<State*>(context));
   state->alive = false;
-  if (state->held_by_step) orphaned_bytes += state->bytes;
+  if (std::atomic<int64_t>* orphaned = state->held_by.load()) *orphaned += state->bytes;
   Allocator& self = instance();
   const std::scoped_lock lock(allocator_mutex);
   (state->previous != nullptr ? state->previous->next : self.newest_) = state->next;

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "base/derived.h"
+#include "base/dims.h"
 #include "base/residence.h"
 
 // Laziness lives in the storage. A device tensor is an ordinary strided tensor; its storage's data
@@ -26,8 +27,7 @@ struct Buffer {
     if (shared) std::ignore = residence.block.release();
   }
 
-  // The pending step's lock guards it. Its host memory stays while anyone but its storage refers to
-  // the buffer.
+  // `host::storage_mutex` guards it. Its host memory stays unless its storage is private.
   Residence residence;
   Derived derived;
   // If it is set, it owns the host memory, which other processes read and write at any time. Then
@@ -36,17 +36,24 @@ struct Buffer {
 };
 using BufferRef = std::shared_ptr<Buffer>;
 
-// The pending step's lock guards all that is not atomic.
-struct State : c10::intrusive_ptr_target {
+struct Step;
+
+// `host::storage_mutex` guards all that is not atomic.
+struct State final : c10::intrusive_ptr_target, Owner {
   int64_t bytes = 0;
-  BufferRef buffer;          // The contents as of the last step; null if there have been none.
-  int slot = -1;             // Its place in the pending trace.
-  std::exception_ptr error;  // Why it has no contents, if its operator never ran.
+  BufferRef buffer;  // The contents as of the last step; null if there have been none.
+  Small<std::pair<Step*, int>, 1> users;  // The pending steps that have it, each with its slot.
+  bool is_pending = false;                // Its only user writes it.
+  std::exception_ptr error;               // Why it has no contents, if its operator never ran.
   std::atomic<bool> alive = true;
-  std::atomic<bool> held_by_step = false;  // The pending step keeps its buffer from being freed.
-  std::atomic<int64_t> writes = 0;         // The steps and host accesses that have written it.
+  // The count of orphaned bytes of a step that keeps its buffer from being freed.
+  std::atomic<std::atomic<int64_t>*> held_by = nullptr;
+  std::atomic<int64_t> writes = 0;  // The steps and host accesses that have written it.
 
   [[nodiscard]] bool is_shared() const { return buffer && buffer->shared; }
+  [[nodiscard]] bool is_private() const override {
+    return buffer.use_count() == 1 && users.size() == 1;
+  }
 
   uint64_t address = 0;
   State* previous = nullptr;
@@ -61,8 +68,5 @@ uint64_t next_address();
 c10::Storage new_storage(int64_t bytes);
 // Throws if the storage is not the device's.
 State& state_of(const c10::Storage& storage);
-
-// The bytes of buffers that only the pending step keeps alive.
-inline std::atomic<int64_t> orphaned_bytes = 0;
 
 }  // namespace lazuli::device

@@ -118,26 +118,29 @@ void run_launch(const Node& launch, Frame& frame, int64_t task) {
   frame.depth = depth;
 }
 
+int64_t counter_bytes(const plan::Plan& plan) {
+  return round_up(plan.depth * plan::kCountersOfAFor * int64_t{8}, 2 * plan::kLine);
+}
+
 class Run {
  public:
   Run(const plan::Plan& plan, std::span<const Code> kernels, const Arguments& arguments)
       : plan_(plan), arguments_(arguments), frames_(arguments.threads), frame_(frames_[0]) {
-    const int64_t counter_bytes =
-        round_up(plan.depth * plan::kCountersOfAFor * int64_t{8}, 2 * plan::kLine);
-    const int64_t own_bytes = counter_bytes + plan.scratch_bytes;
-    memory_ = memory::block(plan.arena_bytes + own_bytes * arguments.threads);
+    if (arguments.workspace == nullptr)
+      memory_ = memory::workspace(workspace_bytes(plan, arguments.threads));
+    char* arena = memory_ ? memory_.get() : arguments.workspace;
     int64_t spare_bytes = plan.spare_bytes;
     for (int i = 0; i < length(plan.weights); ++i) {
       if (arguments.weights[i] == nullptr)
         spare_bytes = std::max(spare_bytes, plan.weights[i].spare_bytes);
     }
-    if (spare_bytes > 0) spare_ = memory::block(spare_bytes);
-    for (char* own = memory_.get() + plan.arena_bytes; Frame& frame : frames_) {
+    if (spare_bytes > 0) spare_ = memory::workspace(spare_bytes);
+    for (char* own = arena + plan.arena_bytes; Frame& frame : frames_) {
       frame = {kernels,           arguments.inputs, arguments.outputs, arguments.params,
-               arguments.weights, memory_.get(),    spare_.get()};
+               arguments.weights, arena, spare_.get()};
       frame.counters = std::bit_cast<int64_t*>(own);
-      frame.scratch = frame.free = own + counter_bytes;
-      own += own_bytes;
+      frame.scratch = frame.free = own + counter_bytes(plan);
+      own += counter_bytes(plan) + plan.scratch_bytes;
     }
   }
 
@@ -284,6 +287,10 @@ class Run {
 };
 
 }  // namespace
+
+int64_t workspace_bytes(const plan::Plan& plan, int threads) {
+  return plan.arena_bytes + (counter_bytes(plan) + plan.scratch_bytes) * threads;
+}
 
 void pack(const plan::Packing& packing, std::span<const Code> kernels, const Arguments& arguments,
           char* to) {

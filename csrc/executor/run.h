@@ -31,7 +31,11 @@ struct Arguments {
   std::function<void(int launch, const std::function<void()>& run)> around;
   // If given, it hears which launch failed the run.
   std::function<void(int launch)> on_failure;
+  char* workspace = nullptr;  // Of `workspace_bytes`. If it is null, the run takes its own.
 };
+
+// The arena, and each thread's counters and scratch memory.
+int64_t workspace_bytes(const plan::Plan& plan, int threads);
 
 // Writes all panels of a weight.
 void pack(const plan::Packing& packing, std::span<const Code> kernels, const Arguments& arguments,

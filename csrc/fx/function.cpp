@@ -109,15 +109,14 @@ class Run {
   }
 
   void execute(const runtime::CompiledRef& compiled) {
-    runtime::Outcome outcome;
-    const auto work = [&] {
-      outcome = runtime::execute(trace_, compiled, memory_, {runtime::Ending::Compile});
-      if (!is_remote_) return;
-      for (const device::BufferRef& buffer : buffers_) {
-        if (buffer.use_count() == 2) buffer->residence.leave_host();  // Its storage and this run.
-      }
-    };
-    is_remote_ && !buffers_.empty() ? device::step::exclusively(work) : work();
+    runtime::Outcome outcome =
+        runtime::execute(trace_, compiled, memory_, {runtime::Ending::Compile});
+    for (int k = 0; is_remote_ && k < length(buffers_); ++k) {
+      const std::scoped_lock lock(host::storage_mutex());
+      // Its storage and this run are all that refer to it.
+      if (buffers_[k].use_count() == 2 && states_[k]->users.empty())
+        buffers_[k]->residence.leave_host();
+    }
     for (const int i : binding_.written) {
       if (!inputs_[i].is_same(given_[i])) trace::copy_into(given_[i], inputs_[i]);
     }
@@ -162,7 +161,9 @@ class Run {
     llvm::SmallDenseMap<const device::State*, int> users;
     for (const int i : on_device) {
       uses.push_back({&device::state_of(inputs_[i].storage()), trace_.slots[i].written});
-      if (is_remote_) ++users[uses.back().state];
+      if (!is_remote_) continue;
+      ++users[uses.back().state];
+      states_.push_back(uses.back().state);
     }
     // Only a whole storage can stay with the back end, and only if no other input shares it.
     for (int k = 0; is_remote_ && k < length(uses); ++k) {
@@ -190,6 +191,7 @@ class Run {
   trace::Memory memory_;
   bool is_remote_;
   Small<device::BufferRef> buffers_;  // They keep alive what `memory_` points to.
+  Small<const device::State*> states_;  // Of those, if the back end is remote.
 };
 
 }  // namespace
@@ -233,10 +235,8 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
   binding->compiled = has_refused_number(binding->trace) ? runtime::replayed()
                                                          : runtime::find_or_compile(binding->trace);
   for (int i = 0; i < length(inputs_); ++i) {
-    const auto& executable = binding->compiled->executable;
     if (binding->trace.slots[i].written) binding->written.push_back(i);
-    if (executable && inputs_[i].is_weight && !binding->rearranged[i] &&
-        executable->derives_from(i))
+    if (inputs_[i].is_weight && !binding->rearranged[i] && binding->compiled->derives_from(i))
       binding->watched.push_back({i, inputs_[i].frozen});
   }
   for (const trace::Trace::Node& node : binding->trace.nodes) {

@@ -18,7 +18,7 @@ struct InputBuffer {
   Derived* derived = nullptr;      // Null if writes to the memory cannot be seen.
   int64_t offset = 0;              // Of `data`, in the memory that `derived` belongs to.
   Residence* residence = nullptr;  // If it is given, `data` is only good after a fetch.
-  bool is_unshared = false;        // Nothing points into its host memory, so that may be freed.
+  const Owner* owner = nullptr;    // Of the residence.
 
   // Leaves the contents in host memory alone, and returns that.
   [[nodiscard]] char* reclaim() const {
@@ -39,6 +39,7 @@ struct Invocation {
   std::span<Residence* const> output_residences = {};
   // If given, it is called on the calling thread to run each kernel.
   llvm::function_ref<void(int kernel, llvm::function_ref<void()> run)> around_kernel = {};
+  char* workspace = nullptr;  // Of `workspace_bytes`. If it is null, the run takes its own.
 };
 
 // A part of an executable that can be timed.
@@ -55,13 +56,15 @@ class Executable {
   virtual ~Executable() = default;
   // Returns false if a check or an extern call failed; no input has been overwritten then.
   [[nodiscard]] virtual bool run(const Invocation& invocation) const = 0;
-  // If not, its inputs have to be on the host.
+  // If so, it runs under `host::storage_mutex`. If not, its inputs have to be on the host.
   [[nodiscard]] virtual bool has_own_memory() const { return false; }
   // Whether, without such memory, it sees to this input's residence itself.
   [[nodiscard]] virtual bool may_take_over(int /*input*/) const { return false; }
   // Whether it would keep data derived from this input between runs.
   [[nodiscard]] virtual bool derives_from(int /*input*/) const { return false; }
   [[nodiscard]] virtual std::span<const Kernel> kernels() const { return {}; }
+  // The memory that a run works in, on no more threads than it was compiled for.
+  [[nodiscard]] virtual int64_t workspace_bytes() const { return 0; }
   // Roughly the memory that keeping it costs.
   [[nodiscard]] virtual size_t bytes() const = 0;
 };

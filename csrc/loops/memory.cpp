@@ -1,7 +1,7 @@
 // Writing in place is decided here and nowhere else, from the liveness of values that never change.
 #include <utility>
 
-#include "loops/arena.h"
+#include "base/arena.h"
 #include "loops/stages.h"
 
 namespace lazuli::loops {

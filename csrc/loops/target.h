@@ -23,7 +23,9 @@ struct Target {
   int threads = 1;
   bool allows_winograd = true;
   bool has_packed_weights = false;  // They exist anyway, so even a GEMM of one row reads them.
+  bool streams_inputs = false;      // What runs between two runs pushes them out of the caches.
 
+  [[nodiscard]] bool outgrows_caches(int64_t bytes) const { return bytes > 8 * l2_bytes; }
   [[nodiscard]] int lanes(ir::DType type = ir::DType::F32) const {
     return vector_bytes / size_of(type);
   }

@@ -109,12 +109,21 @@ inline std::vector<trace::Requirement> indices_below(const Argument& index, int6
 
 // Whether `take` or `put` would copy a tensor into order for a few of its elements.
 inline bool flattens_much_to_reach_little(const Signature& call) {
-  // Below this size the copy costs less than a library call, and above this share it is repaid.
+  // Below this size the copy costs little, and above this share it costs less than the divisions.
   constexpr int64_t kFewestElements = 1 << 16;
   constexpr int64_t kElementsPerIndex = 16;
   const trace::Layout& self = call["self"].layout;
   return !is_row_major(self) && self.numel() >= kFewestElements &&
          self.numel() >= kElementsPerIndex * call["index"].layout.numel();
+}
+
+// The index in each dimension, as numpy.unravel_index gives it.
+inline Values unravel(Value index, const Dims& shape) {
+  Values indices;
+  const Dims strides = row_major_strides(shape);
+  for (int dim = 0; dim < length(shape); ++dim)
+    indices.push_back(index / strides[dim] % shape[dim]);
+  return indices;
 }
 
 // The size that the "dim" argument selects; 1 if there is no such dimension.

@@ -1,8 +1,11 @@
 // Recovers slices, permutations and windows from the strides of a view, to read or write it.
 #include "lower/storage.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include "base/error.h"
-#include "ir/arithmetic.h"
+#include "ir/shaping.h"
+#include "lower/layouts.h"
 #include "observe/metrics.h"
 
 namespace lazuli::lower {
@@ -60,9 +63,8 @@ std::optional<Region> box_in(const Moves& moves, int64_t offset, int64_t total) 
 }
 
 // `offset` becomes known, unless the region can follow it as it varies.
-std::optional<Region> find_region(const Moves& apart, Offset& offset, int64_t total,
+std::optional<Region> find_region(const Moves& moves, Offset& offset, int64_t total,
                                   Params& params) {
-  const Moves moves = apart.merged();
   const int64_t start = offset.param < 0 ? offset.known : params.peek(offset.param);
   LAZULI_ASSERT(start >= 0 && start + span_of(moves.sizes, moves.strides) <= total);
   std::optional<Region> region = box_in(moves, start, total);
@@ -105,7 +107,7 @@ void count_flat_access() {
 }
 
 Value read_moves(Value elements, const Moves& moves, Offset offset, Params& params) {
-  if (const auto region = find_region(moves, offset, elements.numel(), params)) {
+  if (const auto region = find_region(moves.merged(), offset, elements.numel(), params)) {
     return reshape(slice(shaped_as(elements, *region), region->box), moves.sizes);
   }
   // Two dimensions are read as one, and then as windows along it. Where they overlap, that is just
@@ -139,7 +141,7 @@ Value read_moves(Value elements, const Moves& moves, Offset offset, Params& para
 
 Value write_moves(Value elements, const Moves& moves, Offset offset, Value value, Params& params) {
   const Dims flat{elements.numel()};
-  if (const auto region = find_region(moves, offset, elements.numel(), params)) {
+  if (const auto region = find_region(moves.merged(), offset, elements.numel(), params)) {
     const Value part =
         update(shaped_as(elements, *region), reshape(value, region->box.sizes), region->box);
     if (part.numel() == elements.numel()) return part;
@@ -170,6 +172,52 @@ Moves moves_of(const Layout& view, const Dims& order) {
     moves.strides.push_back(view.strides[dim]);
   }
   return moves;
+}
+
+Value operand_of(Value x, int i) { return {x.graph(), x.node().operands[i]}; }
+Value unshaped(Value x) { return x.node().op == ir::Op::Reshape ? operand_of(x, 0) : x; }
+
+bool is_same_view(Value a, Value b) {
+  if (a.id() == b.id()) return true;
+  const ir::Node& one = a.node();
+  const ir::Node& other = b.node();
+  return is_view(one.op) && one.op == other.op && one.shape == other.shape &&
+         one.attrs == other.attrs && is_same_view(operand_of(a, 0), operand_of(b, 0));
+}
+
+// Does a scatter into a view on all the elements of its storage. `dims` are those of the view that
+// move. Without a region, the elements are one flat array.
+Value scatter_through(Value elements, Value original, const Layout& view, const Dims& dims,
+                      const std::optional<Region>& region, int64_t offset) {
+  ir::Graph& graph = elements.graph();
+  const ir::Node node = original.node();
+  const Value updates = operand_of(original, 1);
+  const auto position_in = [&](int64_t dim) {
+    const int64_t follows = node.attrs[dim];
+    if (follows >= 0) return along(iota(graph, updates.size(follows)), follows, updates.rank());
+    const auto before = std::count(node.attrs.begin(), node.attrs.begin() + dim, -1);
+    const Value index = operand_of(original, 2 + static_cast<int>(before));
+    return minimum(maximum(index, 0), view.sizes[dim] - 1);
+  };
+  const auto combine = static_cast<ir::Op>(node.attrs.back());
+  if (!region) {
+    Value position = constant(graph, DType::I64, offset);
+    for (const int64_t dim : dims) position = position + position_in(dim) * view.strides[dim];
+    return scatter(reshape(elements, {elements.numel()}), updates, {position}, {-1}, combine);
+  }
+  const Box& box = region->box;
+  ir::Values indices;
+  Dims follows;
+  for (int i = 0; i < length(region->shape); ++i) {
+    const bool moves = i < length(dims);
+    const bool is_direct = box.starts[i] == 0 && box.steps[i] == 1 && box.params[i] < 0;
+    follows.push_back(moves && is_direct ? node.attrs[dims[i]] : -1);
+    if (follows.back() >= 0) continue;
+    Value index = constant(graph, DType::I64, box.starts[i]);
+    if (box.params[i] >= 0) index = param(graph, static_cast<int>(box.params[i]), DType::I64);
+    indices.push_back(moves ? index + position_in(dims[i]) * box.steps[i] : index);
+  }
+  return scatter(reshape(elements, region->shape), updates, indices, follows, combine);
 }
 
 // The same elements, with their bytes as a last dimension.
@@ -215,10 +263,8 @@ Value Storage::read(const Layout& view, Offset offset) {
   const DType dtype = *trace::ir_type(view.dtype);
   if (view.numel() == 0) return broadcast(constant(*graph_, dtype, 0), view.sizes);
   offset = settle(offset);
-  if (offset.param < 0 && recent_.view != nullptr && recent_.offset == offset.known &&
-      *recent_.view == view) {
+  if (recent_.view != nullptr && recent_.offset == offset && *recent_.view == view)
     return recent_.value;
-  }
   if (slot_.bytes % size_of(dtype) != 0) {
     const int64_t start = offset.param < 0 ? offset.known : params_->fix(offset.param);
     const Value bytes = read(as_bytes(view), {start * size_of(dtype)});
@@ -229,14 +275,43 @@ Value Storage::read(const Layout& view, Offset offset) {
   Value value = read_moves(elements(dtype), moves_of(view, order), offset, *params_);
   value = broadcast(permute(reshape(value, pick(distinct_sizes(view), order)), inverse(order)),
                     view.sizes);
-  if (offset.param < 0) recent_ = {&view, offset.known, value};
+  recent_ = {&view, offset, value};
   return value;
+}
+
+// An indexed write through a view gives the view's old contents with some elements scattered in.
+// Only those need to be written.
+bool Storage::scatter_in_place(const Layout& view, Offset offset, Value value) {
+  ir::Values scatters;
+  Value old = unshaped(value);
+  for (; old.node().op == ir::Op::Scatter; old = operand_of(old, 0)) scatters.push_back(old);
+  if (scatters.empty() || view.numel() * view.item_bytes() >= slot_.bytes ||
+      slot_.bytes % view.item_bytes() != 0 || distinct_sizes(view) != view.sizes)
+    return false;
+  Layout seen = view;
+  if (old.shape() != view.sizes) {
+    if (!is_row_major(view)) return false;
+    seen = {view.dtype, old.shape(), row_major_strides(old.shape())};
+  }
+  if (!is_same_view(unshaped(old), unshaped(read(view, offset)))) return false;
+
+  Dims dims = memory_order(seen);
+  llvm::erase_if(dims, [&](int64_t dim) { return seen.sizes[dim] == 1; });
+  Value all = elements(value.dtype());
+  std::optional<Region> region = find_region(moves_of(seen, dims), offset, all.numel(), *params_);
+  if (region && product(region->shape) != all.numel()) region.reset();
+  for (const Value& scatter : reversed(scatters))
+    all = scatter_through(all, scatter, seen, dims, region, offset.known);
+  contents_ = all;
+  return true;
 }
 
 void Storage::write(const Layout& view, Offset offset, Value value) {
   if (view.numel() == 0) return;
   offset = settle(offset);
+  const bool is_done = scatter_in_place(view, offset, value);
   recent_ = {};
+  if (is_done) return;
   if (slot_.bytes % view.item_bytes() != 0) {
     const int64_t start = offset.param < 0 ? offset.known : params_->fix(offset.param);
     const Value bytes = bitcast(reshape(value, joined(view.sizes, Dims{1})), DType::U8);
@@ -255,7 +330,7 @@ void Storage::write(const Layout& view, Offset offset, Value value) {
                       moves.strides == row_major_strides(moves.sizes);
   if (covers) {
     contents_ = ordered;
-    if (distinct.sizes == view.sizes) recent_ = {&view, 0, value};
+    if (distinct.sizes == view.sizes) recent_ = {&view, {}, value};
   } else {
     contents_ = write_moves(elements(value.dtype()), moves, offset, reshape(ordered, moves.sizes),
                             *params_);

@@ -8,6 +8,8 @@ namespace lazuli::lower {
 struct Offset {
   int64_t known = 0;
   int param = -1;
+
+  bool operator==(const Offset&) const = default;
 };
 
 // The contents of a storage at one point of a trace. A read recovers slices, permutations and
@@ -26,6 +28,7 @@ class Storage {
  private:
   ir::Value elements(ir::DType dtype);
   Offset settle(Offset offset);
+  bool scatter_in_place(const trace::Layout& view, Offset offset, ir::Value value);
 
   ir::Graph* graph_;
   Params* params_;
@@ -35,7 +38,7 @@ class Storage {
   // Most reads are of the view that was last written or read.
   struct Recent {
     const trace::Layout* view = nullptr;
-    int64_t offset = 0;
+    Offset offset;
     ir::Value value;
   } recent_;
 };

@@ -84,11 +84,13 @@ void after_fork(bool in_child) {
   if (std::exchange(has_closed, false) || in_child) is_closed = false;
 }
 
+void OuterMutex::refuse_reentry() {
+  throw std::runtime_error(
+      "lazuli cannot be used by a finalizer or a signal handler that interrupts a step");
+}
+
 void OuterMutex::lock() {
-  if (is_mine()) {
-    throw std::runtime_error(
-        "lazuli cannot be used by a finalizer or a signal handler that interrupts a step");
-  }
+  if (is_mine()) refuse_reentry();
   start_work();
   if (!mutex_.try_lock()) without_gil([&] { mutex_.lock(); });
   owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
@@ -100,6 +102,11 @@ void OuterMutex::unlock() {
   owner_.store({}, std::memory_order_relaxed);
   mutex_.unlock();
   end_work();
+}
+
+OuterMutex& storage_mutex() {
+  static auto* const mutex = new OuterMutex;
+  return *mutex;
 }
 
 }  // namespace lazuli::host

@@ -48,6 +48,8 @@ class OuterMutex {
  public:
   void lock();
   void unlock();
+  // For a thread that would wait for itself.
+  [[noreturn]] static void refuse_reentry();
 
  private:
   [[nodiscard]] bool is_mine() const {
@@ -57,5 +59,8 @@ class OuterMutex {
   std::mutex mutex_;
   std::atomic<std::thread::id> owner_;
 };
+
+// It guards the device's steps and storages, and where their contents reside.
+OuterMutex& storage_mutex();
 
 }  // namespace lazuli::host

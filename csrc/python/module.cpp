@@ -11,6 +11,7 @@
 #include "cpu/jit/host.h"
 #include "lower/lower.h"
 #include "python/bindings.h"
+#include "runtime/cuts.h"
 #include "runtime/routes.h"
 #include "runtime/trace_cache.h"
 #include "trace/versions.h"
@@ -52,6 +53,7 @@ void bind_machine(py::module_& module) {
   });
   module.def("write_disk_cache", &cpu::disk_cache::write);
   module.def("assume_cache_bytes", [](int64_t bytes) { cpu::assumed_cache_bytes = bytes; });
+  module.def("force_cuts", [](int interval) { runtime::forced_cut_interval = interval; });
   module.def("assume_system_root", [](const std::string& path) { memory::system_root() = path; });
   module.def("clear_disk_cache", [] { cpu::disk_cache::trim(0); });
   module.def("clear_trace_cache", &runtime::clear_trace_cache, Unlocked());

@@ -131,8 +131,7 @@ void bind_snapshot(py::module_& module) {
 
 py::list kernels_of(const Event& event) {
   py::list kernels;
-  if (!event.compiled->executable) return kernels;
-  for (const auto& [name, origins, flops, bytes] : event.compiled->executable->kernels()) {
+  for (const auto& [name, origins, flops, bytes] : event.compiled->kernels()) {
     kernels.append(py::make_tuple(name, std::vector(origins.begin(), origins.end()), flops, bytes));
   }
   return kernels;
@@ -149,6 +148,7 @@ void bind_event(py::module_& module) {
       .value("LIBRARY", Ending::Library)
       .value("FALLBACK", Ending::Fallback)
       .value("COLLECTIVE", Ending::Collective)
+      .value("THREAD", Ending::Thread)
       .value("CAPTURE", Ending::Capture)
       .value("COMPILE", Ending::Compile)
       .value("COMPILE_INPUT", Ending::CompileInput);

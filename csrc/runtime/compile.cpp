@@ -13,6 +13,9 @@
 #include "observe/metrics.h"
 #include "passes/passes.h"
 #include "runtime/ledger.h"
+#include "runtime/link.h"
+#include "runtime/piece_cache.h"
+#include "runtime/pieces.h"
 #include "xla/compile.h"
 
 namespace lazuli::runtime {
@@ -37,13 +40,61 @@ std::vector<int> donated_slots(const trace::Trace& trace) {
   return slots;
 }
 
-std::unique_ptr<ir::Executable> make_executable(const trace::Trace& trace, ir::Graph graph) {
+ProgramRef make_program(const trace::Trace& trace, const std::vector<bool>& varying,
+                        const cpu::CompileOptions& options) {
+  lower::Lowered lowered = timed_graph(trace, varying);
+  if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
+  Program program{nullptr, std::move(lowered.output_slots), std::move(lowered.assumptions)};
   switch (settings::backend.number()) {
-    case settings::kInterpreter: return ir::make_interpreter(std::move(graph));
+    case settings::kInterpreter:
+      program.executable = ir::make_interpreter(std::move(lowered.graph));
+      break;
     case settings::kXla:
-      return xla::compile(std::move(graph), donated_slots(trace), matmul_precision());
-    default: return cpu::compile(graph, cpu_options());
+      program.executable =
+          xla::compile(std::move(lowered.graph), donated_slots(trace), matmul_precision());
+      break;
+    default: program.executable = cpu::compile(lowered.graph, options);
   }
+  program.signatures.reserve(trace.nodes.size());
+  for (const trace::Trace::Node& node : trace.nodes) {
+    program.signatures.push_back(node.signature);
+    program.draws |= node.signature->op->random;
+  }
+  return std::make_shared<Program>(std::move(program));
+}
+
+std::vector<Compiled::Stage> compile_whole(const trace::Trace& trace,
+                                           const std::vector<bool>& varying) {
+  std::vector<int> slots(trace.slots.size());
+  std::iota(slots.begin(), slots.end(), 0);
+  return {{make_program(trace, varying, {}), 0, 0, length(trace.params), std::move(slots)}};
+}
+
+std::vector<Compiled::Stage> compile_pieces(const trace::Trace& trace,
+                                            const std::vector<bool>& varying) {
+  static auto& planned = metrics::counter("pieces_planned");
+  static auto& reused = metrics::counter("pieces_reused");
+  const cpu::CompileOptions options = cpu_options(trace);
+  auto [forms, pieces] = cut_into_pieces(trace, varying);
+  for (Pieces::Form& form : forms)
+    form.key.push_back(fingerprint() << 1 | static_cast<int64_t>(options.streams_inputs));
+  std::vector<ProgramRef> latest(forms.size());
+  std::vector<Compiled::Stage> stages;
+  for (Pieces::Piece& piece : pieces) {
+    Pieces::Form& form = forms[piece.form];
+    ProgramRef& program = latest[piece.form];
+    if (!program || !program->assumptions.hold(piece.params))
+      program = piece_cache::find(form.key, piece.params);
+    ++(program ? reused : planned);
+    if (!program) {
+      form.trace.params = piece.params;
+      program = make_program(form.trace, form.varying, options);
+      piece_cache::add(form.key, program);
+    }
+    stages.push_back({program, piece.first_node, piece.first_param, length(piece.params),
+                      std::move(piece.slots)});
+  }
+  return stages;
 }
 
 }  // namespace
@@ -69,6 +120,14 @@ cpu::CompileOptions cpu_options() {
   const auto width = static_cast<int>(settings::vector_bits.number());
   return {width == 0 ? 0 : 64 << width, static_cast<bool>(settings::winograd),
           at::get_num_threads()};
+}
+
+cpu::CompileOptions cpu_options(const trace::Trace& whole) {
+  int64_t bytes = 0;
+  for (const trace::Slot& slot : whole.slots) bytes += slot.input ? slot.bytes : 0;
+  cpu::CompileOptions options = cpu_options();
+  options.streams_inputs = cpu::outgrows_caches(bytes);
+  return options;
 }
 
 stablehlo::Precision matmul_precision() {
@@ -98,17 +157,13 @@ std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<b
   const metrics::Stopwatch stopwatch(time);
   auto compiled = std::make_shared<Compiled>();
   try {
-    lower::Lowered lowered = timed_graph(trace, varying);
-    if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
-    compiled->executable = make_executable(trace, std::move(lowered.graph));
-    compiled->output_slots = std::move(lowered.output_slots);
-    compiled->assumptions = std::move(lowered.assumptions);
+    const bool is_cut = settings::backend.number() == settings::kCpu;
+    compiled->stages = is_cut ? compile_pieces(trace, varying) : compile_whole(trace, varying);
+    link(*compiled, trace);
   } catch (const InternalError& error) {
     compiled->defect = error.what();  // The user's work is still done, by ATen.
   }
   ++traces_compiled;
-  compiled->draws = std::ranges::any_of(
-      trace.nodes, [](const trace::Trace::Node& node) { return node.signature->op->random; });
   compiled->varying = varying;
   compiled->settings = fingerprint();
   compiled->start_ns = stopwatch.start_ns;

@@ -7,13 +7,38 @@
 
 namespace lazuli::runtime {
 
-// A trace, ready to run. Whoever may run it holds a reference; eviction drops only the cache's.
-struct Compiled {
-  std::unique_ptr<ir::Executable> executable;  // Null if ATen is to replay the trace.
+// What a back end has made of a trace, or of a piece of one.
+struct Program {
+  std::unique_ptr<ir::Executable> executable;
   std::vector<int> output_slots;
   lower::Assumptions assumptions;
   bool draws = false;
-  std::string defect;  // Why there is no executable, if that is a fault of ours.
+  std::vector<trace::SignatureRef> signatures;  // Its key in the cache names them by address.
+};
+using ProgramRef = std::shared_ptr<const Program>;
+
+// A trace, ready to run. Whoever may run it holds a reference; eviction drops only the cache's.
+struct Compiled {
+  // One program, on some of the trace's slots and params.
+  struct Stage {
+    ProgramRef program;
+    int first_node = 0, first_param = 0, params = 0;
+    std::vector<int> slots;
+    int64_t workspace = 0;  // Where its own starts, in that of the run.
+  };
+  // A slot that passes from one stage to a later one, and no further.
+  struct Temporary {
+    int slot;
+    int first_stage, last_stage;
+    int64_t offset = 0;  // In the workspace.
+  };
+  std::vector<Stage> stages;  // None if ATen is to replay the trace.
+  std::vector<Temporary> temporaries;
+  int64_t workspace_bytes = 0;
+  std::vector<bool> taken_over;  // The inputs whose residence a program sees to.
+  std::vector<bool> derived_from;
+  lower::Assumptions assumptions;
+  std::string defect;  // Why there are no stages, if that is a fault of ours.
 
   // How it came about.
   std::vector<bool> varying;
@@ -23,7 +48,17 @@ struct Compiled {
   int64_t compile_ns = 0;
   mutable std::atomic<bool> unreported = false;
 
-  [[nodiscard]] bool has_own_memory() const { return executable && executable->has_own_memory(); }
+  [[nodiscard]] bool has_own_memory() const {
+    return !stages.empty() && stages[0].program->executable->has_own_memory();
+  }
+  // Whether it would keep data derived from this input between runs.
+  [[nodiscard]] bool derives_from(int slot) const {
+    return slot < length(derived_from) && derived_from[slot];
+  }
+  // Those of all stages, one after another, with origins in the whole trace.
+  [[nodiscard]] std::vector<ir::Kernel> kernels() const;
+  // Roughly the memory that keeping it costs.
+  [[nodiscard]] size_t bytes() const;
 };
 using CompiledRef = std::shared_ptr<const Compiled>;
 
@@ -45,6 +80,8 @@ CompiledRef replayed();
 CompiledRef uncompiled();
 
 cpu::CompileOptions cpu_options();
+// For the pieces of this trace.
+cpu::CompileOptions cpu_options(const trace::Trace& whole);
 // What torch.set_float32_matmul_precision allows.
 stablehlo::Precision matmul_precision();
 

@@ -16,55 +16,18 @@ namespace lazuli::runtime {
 namespace {
 
 // For whatever runs the trace in host memory.
-void bring_to_host(trace::Memory& memory, const ir::Executable* reader = nullptr) {
+void bring_to_host(trace::Memory& memory, const std::vector<bool>& taken_over = {}) {
+  const std::scoped_lock lock(host::storage_mutex());
   for (int slot = 0; slot < length(memory.buffers); ++slot) {
     ir::InputBuffer& buffer = memory.buffers[slot];
-    if (buffer.residence == nullptr || (reader != nullptr && reader->may_take_over(slot))) continue;
+    if (buffer.residence == nullptr || (slot < length(taken_over) && taken_over[slot])) continue;
     buffer.data = buffer.reclaim();
+    buffer.residence = nullptr;
+    buffer.owner = nullptr;
   }
 }
 
 int64_t bytes_in_use() { return static_cast<int64_t>(memory::usage().in_use); }
-
-// Notes the kernels' times and memory in `watched`, if that is given.
-bool run_generated(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
-                   Event* watched) {
-  const int64_t bytes_before = watched != nullptr ? bytes_in_use() : 0;
-  const bool is_remote = compiled.has_own_memory();
-  if (!is_remote) bring_to_host(memory, compiled.executable.get());
-  Small<char*, 16> outputs;
-  Small<Residence*, 0> residences;
-  for (const int slot : compiled.output_slots) {
-    const trace::Slot& info = trace.slots[slot];
-    if (!info.input && !is_remote) memory.make(slot, info.bytes);
-    outputs.push_back(memory.buffers[slot].data);
-    if (is_remote)
-      residences.push_back(info.input ? memory.buffers[slot].residence : &memory.made[slot]);
-  }
-  std::span<const ir::Word> params = trace.params;
-  std::vector<ir::Word> extended;
-  if (!compiled.assumptions.digits.empty()) {
-    extended = trace.params;
-    compiled.assumptions.append_digits(extended);
-    params = extended;
-  }
-  const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  ir::Invocation invocation{memory.buffers, outputs, params, threads, residences};
-  const auto observe = [&](int kernel, llvm::function_ref<void()> run) {
-    RECORD_USER_SCOPE("lazuli::" + compiled.executable->kernels()[kernel].name);
-    // A run takes all its memory before its first kernel.
-    if (watched != nullptr && kernel == 0) watched->bytes_taken = bytes_in_use() - bytes_before;
-    const int64_t start = metrics::now_ns();
-    run();
-    if (watched == nullptr) return;
-    // A kernel may run again and again in a For, or never in an If.
-    watched->kernel_ns.resize(std::max(length(watched->kernel_ns), kernel + 1));
-    watched->kernel_ns[kernel] += metrics::now_ns() - start;
-  };
-  if (watched != nullptr) watched->kernel_ns.reserve(compiled.executable->kernels().size());
-  if (watched != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;
-  return compiled.executable->run(invocation);
-}
 
 // Where the default generator stood.
 class Draws {
@@ -83,25 +46,126 @@ class Draws {
   at::Tensor state_;
 };
 
-// Returns false, with everything as it was, if a check or a call failed or memory ran out. The
-// replay needs less at a time, and finds the operator that raises.
-bool attempt(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
-             Event* watched) {
-  if (!compiled.executable) return false;
-  std::optional<Draws> draws;
-  if (compiled.draws) draws.emplace();
-  try {
-    if (run_generated(trace, compiled, memory, watched)) return true;
-  } catch (const OutOfMemory&) {     // NOLINT(bugprone-empty-catch): the same as a failed check.
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+// Runs the stages, and notes their kernels' times and memory in `watched`, if that is given.
+class StageRunner {
+ public:
+  StageRunner(const trace::Trace& trace, const Compiled& compiled, trace::Memory& memory,
+              Event* watched)
+      : trace_(trace),
+        compiled_(compiled),
+        memory_(memory),
+        watched_(watched),
+        bytes_before_(watched != nullptr ? bytes_in_use() : 0) {}
+
+  // Returns the first call that has not run, since a check or a call failed or memory ran out.
+  // Everything is then as it was before that call. A replay needs less memory at a time, and finds
+  // the operator that raises.
+  int run() {
+    for (int i = 0; i < length(compiled_.stages); ++i) {
+      std::optional<Draws> draws;
+      try {
+        made_.clear();
+        if (compiled_.stages[i].program->draws) draws.emplace();
+        if (i == 0) take_memory();
+        if (run(compiled_.stages[i])) continue;
+      } catch (const OutOfMemory&) {     // NOLINT(bugprone-empty-catch): as for a failed check.
+      } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      }
+      if (draws) draws->take_back();
+      forget_from(i);
+      return compiled_.stages[i].first_node;
+    }
+    return compiled_.stages.empty() ? 0 : length(trace_.nodes);
   }
-  for (const int slot : compiled.output_slots) {
-    if (trace.slots[slot].input) continue;
-    memory.made[slot] = {};
-    memory.buffers[slot] = {};
+
+ private:
+  void take_memory() {
+    if (compiled_.has_own_memory()) return;
+    bring_to_host(memory_, compiled_.taken_over);
+    workspace_ = memory::workspace(compiled_.workspace_bytes);
+    for (const Compiled::Temporary& temporary : compiled_.temporaries)
+      memory_.buffers[temporary.slot].data = workspace_.get() + temporary.offset;
   }
-  if (draws) draws->take_back();
-  return false;
+
+  bool run(const Compiled::Stage& stage) {
+    const Program& program = *stage.program;
+    const bool is_remote = program.executable->has_own_memory();
+    Small<char*, 16> outputs;
+    Small<Residence*, 0> residences;
+    for (const int own : program.output_slots) {
+      const int slot = stage.slots[own];
+      const trace::Slot& info = trace_.slots[slot];
+      if (!info.input && memory_.buffers[slot].data == nullptr) {
+        made_.push_back(slot);
+        if (!is_remote) memory_.make(slot, info.bytes);
+      }
+      outputs.push_back(memory_.buffers[slot].data);
+      if (is_remote)
+        residences.push_back(info.input ? memory_.buffers[slot].residence : &memory_.made[slot]);
+    }
+    inputs_.clear();
+    for (const int slot : stage.slots) inputs_.push_back(memory_.buffers[slot]);
+    std::span<const ir::Word> params =
+        std::span(trace_.params).subspan(stage.first_param, stage.params);
+    if (!program.assumptions.digits.empty()) {
+      extended_.assign(params.begin(), params.end());
+      program.assumptions.append_digits(extended_);
+      params = extended_;
+    }
+    const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+    ir::Invocation invocation{inputs_, outputs, params, threads, residences};
+    invocation.workspace = workspace_ ? workspace_.get() + stage.workspace : nullptr;
+    const std::span<const ir::Kernel> kernels = program.executable->kernels();
+    const auto observe = [&](int kernel, llvm::function_ref<void()> run) {
+      RECORD_USER_SCOPE("lazuli::" + kernels[kernel].name);
+      // A program takes all its memory before its first kernel.
+      if (watched_ != nullptr && kernel == 0)
+        watched_->bytes_taken = std::max(watched_->bytes_taken, bytes_in_use() - bytes_before_);
+      const int64_t start = metrics::now_ns();
+      run();
+      // A kernel may run again and again in a For, or never in an If.
+      if (watched_ != nullptr)
+        std::span(watched_->kernel_ns).last(kernels.size())[kernel] += metrics::now_ns() - start;
+    };
+    if (watched_ != nullptr) watched_->kernel_ns.resize(watched_->kernel_ns.size() + kernels.size());
+    if (watched_ != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;
+    std::unique_lock lock(host::storage_mutex(), std::defer_lock);
+    if (is_remote) lock.lock();
+    return program.executable->run(invocation);
+  }
+
+  void forget_from(int stage) {
+    for (const int slot : made_) {
+      memory_.made[slot] = {};
+      memory_.buffers[slot] = {};
+    }
+    for (const Compiled::Temporary& temporary : compiled_.temporaries) {
+      if (temporary.first_stage >= stage || temporary.last_stage < stage)
+        memory_.buffers[temporary.slot] = {};
+    }
+    if (stage == 0) workspace_ = nullptr;
+  }
+
+  const trace::Trace& trace_;
+  const Compiled& compiled_;
+  trace::Memory& memory_;
+  Event* watched_;
+  int64_t bytes_before_;
+  memory::Block workspace_;
+  // Of the stage at hand.
+  Small<ir::InputBuffer, 16> inputs_;
+  std::vector<ir::Word> extended_;
+  Small<int, 16> made_;
+};
+
+// Once a stage has written an input, a lack of memory is the failure of the next call.
+std::optional<trace::Failure> replay_from(int node, const trace::Trace& trace,
+                                          trace::Memory& memory) try {
+  bring_to_host(memory);
+  return replay(trace, memory, node);
+} catch (const std::exception&) {
+  if (node == 0) throw;
+  return trace::Failure{node, std::current_exception()};
 }
 
 }  // namespace
@@ -125,11 +189,11 @@ Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::M
 
   const metrics::Stopwatch stopwatch(time);
   ++executions;
-  if (!attempt(trace, *compiled, memory, watched ? &*outcome.event : nullptr)) {
+  StageRunner runner(trace, *compiled, memory, watched ? &*outcome.event : nullptr);
+  if (const int node = runner.run(); node < length(trace.nodes)) {
     if (outcome.event) outcome.event->was_replayed = true;
     ++(compiled == uncompiled() ? uncompiled_steps : replays);
-    bring_to_host(memory);
-    outcome.failure = replay(trace, memory);
+    outcome.failure = replay_from(node, trace, memory);
   }
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     Derived* derived = memory.buffers[slot].derived;

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "observe/host.h"
 #include "passes/passes.h"
+#include "runtime/pieces.h"
 #include "stablehlo/emit.h"
 
 namespace lazuli::runtime {
@@ -36,8 +37,21 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
 
 std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool example) {
   const host::AtWork at_work;
-  return cpu::listing(optimized(snapshot.trace, snapshot.varying).graph, cpu_options(), form,
-                      example);
+  const auto [forms, pieces] = cut_into_pieces(snapshot.trace, snapshot.varying);
+  const cpu::CompileOptions options = example ? cpu_options() : cpu_options(snapshot.trace);
+  std::string text;
+  for (int i = 0; i < length(forms); ++i) {
+    Dims starts;
+    for (const Pieces::Piece& piece : pieces) {
+      if (piece.form == i) starts.push_back(piece.first_node);
+    }
+    if (pieces.size() > 1) {
+      text += str(form == "llvm" ? "; " : "# ", "a piece of ", forms[i].trace.nodes.size(),
+                  " operators, from operator ", join(starts, ", "), "\n");
+    }
+    text += cpu::listing(optimized(forms[i].trace, forms[i].varying).graph, options, form, example);
+  }
+  return text;
 }
 
 }  // namespace lazuli::runtime

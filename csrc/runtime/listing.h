@@ -10,7 +10,7 @@ namespace lazuli::runtime {
 std::string graph_listing(const Snapshot& snapshot, const std::string& format,
                           const std::string& title, bool passes);
 
-// Its loops, plan or kernels, as cpu::listing gives them.
+// Its loops, plan or kernels, as cpu::listing gives them for each distinct piece.
 std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool example);
 
 }  // namespace lazuli::runtime

@@ -30,6 +30,11 @@ enum Fact : uint32_t {
   kJoinsAlongDim = 1 << 14,  // Every size; along `dim`, the result has the sum of them.
   kConvolves = 1 << 15,      // None, but eager can be asked for the layout.
   kHasMeta = 1 << 16,        // None, but its meta kernel gives the same layouts and errors.
+
+  // What matters to where a trace is cut.
+  kMultiplies = 1 << 17,  // It is a GEMM, or has one: its operands have to be in memory.
+  kSoftmax = 1 << 18,     // Its result may be attention's weights, which need not be stored.
+  kLooksUp = 1 << 19,     // It reads some rows of its first operand.
 };
 
 // For a family, such as "add" for all forms and overloads of aten::add.

@@ -50,13 +50,13 @@ void say_where(c10::Error& error, const Trace::Node& node) try {
 
 }  // namespace
 
-std::optional<Failure> replay(const Trace& trace, Memory& memory) {
+std::optional<Failure> replay(const Trace& trace, Memory& memory, int first_node) {
   const PlainDispatch plain;
   std::vector<int> last_use(trace.slots.size());
   for (int node = 0; node < length(trace.nodes); ++node) {
     for (const int slot : trace.slots_of(node)) last_use[slot] = node;
   }
-  for (int node = 0; node < length(trace.nodes); ++node) {
+  for (int node = first_node; node < length(trace.nodes); ++node) {
     const Trace::Node& current = trace.nodes[node];
     try {
       run_node(trace, node, memory);

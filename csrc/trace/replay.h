@@ -34,7 +34,7 @@ struct Failure {
 
 // Runs a trace with ATen, operator by operator: the reference for everything else. If one raises,
 // memory is left as eager would leave it.
-std::optional<Failure> replay(const Trace& trace, Memory& memory);
+std::optional<Failure> replay(const Trace& trace, Memory& memory, int first_node = 0);
 
 // Whether the requirements of the given nodes are sure to be met. It runs only what their
 // operands need, changes no input, and says no rather than do much work.

@@ -47,7 +47,7 @@ def device() -> torch.device:
 
 
 def sync() -> None:
-    """Ends the step: runs all pending work, and raises any error that it holds."""
+    """Ends this thread's step: runs its pending work, and raises any error that it holds."""
     _C.sync()
 
 

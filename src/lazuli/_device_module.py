@@ -86,8 +86,7 @@ def stream(stream: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def synchronize(device: Any = None) -> None:
-    _C.sync()
-    _C.wait_for_back_end()
+    torch.accelerator.synchronize()
 
 
 def is_current_stream_capturing() -> bool:

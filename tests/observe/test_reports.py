@@ -93,7 +93,7 @@ def test_the_profiler_names_kernels_and_compiles():
         (x @ x.T).tanh().cpu()
     names = {event.name for event in profile.events()}
     assert {"lazuli::compile", "lazuli::execute"} <= names
-    assert any(name.startswith("lazuli::product") and "tanh" in name for name in names)
+    assert any(name.startswith("lazuli::gemm") and "tanh" in name for name in names)
 
 
 def test_the_explain_command(tmp_path):

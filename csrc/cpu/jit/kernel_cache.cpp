@@ -12,16 +12,18 @@
 namespace lazuli::cpu {
 namespace {
 
+// Threads that want the same kernel wait for one of them to make it, and no others wait.
 struct Loaded {
-  std::weak_ptr<void> code;
+  std::mutex making;
+  executor::Code code;
   size_t bytes = 0;
 };
 
 struct Resident {
   std::mutex mutex;
-  std::unordered_map<Words, Loaded, HashWords> kernels;
+  std::unordered_map<Words, std::weak_ptr<Loaded>, HashWords> kernels;
   // Kernels outlive their executables for a while: the next shape will want them again.
-  Lru<executor::Code> recent;
+  Lru<std::shared_ptr<Loaded>> recent;
 };
 
 // Several models' worth: a training step of a convolutional one has about 60.
@@ -52,38 +54,45 @@ plan::Image image_for(const Words& key, const KernelSpec& spec, const Target& ta
 }  // namespace
 
 LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
-  LoadedKernels loaded;
-  std::vector<Words> keys;
-  std::vector<int> missing;
-  Resident& r = resident();
-  // Held throughout, so that threads which want the same kernels compile them once.
-  const std::scoped_lock lock(r.mutex);
-  for (const KernelTable::Entry& entry : table.entries()) {
-    keys.emplace_back(entry.key).push_back(target.vector_bytes);
-    keys.back().push_back(static_cast<int64_t>(target.vector_math));
-    loaded.code.push_back(r.kernels[keys.back()].code.lock());
-    if (!loaded.code.back()) missing.push_back(length(keys) - 1);
-  }
-  std::vector<plan::Image> images(missing.size());
-  executor::Team::gather(
-      executor::openmp_crew(), missing.size() > 1 ? target.threads : 1, [&](executor::Team& team) {
-        team.run(team.size(), length(missing), [&](int64_t i, int /*thread*/) {
-          images[i] = image_for(keys[missing[i]], table.entries()[missing[i]].spec, target);
-        });
-      });
-  for (int i = 0; i < length(missing); ++i) {
-    loaded.code[missing[i]] = executor::load(images[i]);
-    r.kernels[keys[missing[i]]] = {loaded.code[missing[i]], images[i].bytes.size()};
-  }
-  for (int i = 0; i < length(keys); ++i) {
-    loaded.bytes += r.kernels[keys[i]].bytes;
-    r.recent.put(std::array{reinterpret_cast<int64_t>(loaded.code[i].get())}, loaded.code[i]);
-  }
-  if (r.recent.trim(kRecentKernels) > 0) {
-    std::erase_if(r.kernels, [](const auto& entry) { return entry.second.code.expired(); });
-  }
   static auto& count = metrics::counter("kernels_resident");
-  count = std::ssize(r.kernels);
+  std::vector<Words> keys;
+  std::vector<std::shared_ptr<Loaded>> kernels;
+  {
+    Resident& r = resident();
+    const std::scoped_lock lock(r.mutex);
+    for (const KernelTable::Entry& entry : table.entries()) {
+      keys.emplace_back(entry.key).push_back(target.vector_bytes);
+      keys.back().push_back(static_cast<int64_t>(target.vector_math));
+      std::weak_ptr<Loaded>& known = r.kernels[keys.back()];
+      std::shared_ptr<Loaded>& kernel = kernels.emplace_back(known.lock());
+      if (!kernel) known = kernel = std::make_shared<Loaded>();
+      r.recent.put(std::array{reinterpret_cast<int64_t>(kernel.get())}, kernel);
+    }
+    if (r.recent.trim(kRecentKernels) > 0)
+      std::erase_if(r.kernels, [](const auto& entry) { return entry.second.expired(); });
+    count = std::ssize(r.kernels);
+  }
+  std::vector<int> missing;
+  for (int i = 0; i < length(kernels); ++i) {
+    const std::unique_lock lock(kernels[i]->making, std::try_to_lock);
+    if (!lock || !kernels[i]->code) missing.push_back(i);
+  }
+  const auto make = [&](int64_t task, int /*thread*/) {
+    const int i = missing[task];
+    Loaded& kernel = *kernels[i];
+    const std::scoped_lock lock(kernel.making);
+    if (kernel.code) return;
+    const plan::Image image = image_for(keys[i], table.entries()[i].spec, target);
+    kernel.bytes = image.bytes.size();
+    kernel.code = executor::load(image);
+  };
+  executor::Team::gather(executor::openmp_crew(), missing.size() > 1 ? target.threads : 1,
+                         [&](executor::Team& team) { team.run(team.size(), length(missing), make); });
+  LoadedKernels loaded;
+  for (const std::shared_ptr<Loaded>& kernel : kernels) {
+    loaded.code.emplace_back(kernel, kernel->code.get());
+    loaded.bytes += kernel->bytes;
+  }
   return loaded;
 }
 

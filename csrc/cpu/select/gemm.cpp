@@ -188,6 +188,8 @@ class GemmSelector {
     constexpr int64_t kDepthOfAWeight = 512;
     if (b_is_constant() && s.target.has_packed_weights) return false;
     const int64_t rows = p.rows.count;
+    // A weight has one layout for a batch of any size, unless that fits a single tile of dots.
+    if (b_is_constant() && p.batches.count == 1) return rows <= s.target.few_rows();
     const int64_t least_depth =
         b_is_constant() || work_.is_invariant ? kDepthOfAWeight : kDepthForEachRow * rows;
     return rows <= s.target.few_rows() ||
@@ -215,7 +217,8 @@ class GemmSelector {
   void request_kernel(int vectors) {
     // Fetching ahead slows a GEMM whose operand stays near the core from one run to the next.
     const bool fetches_ahead =
-        p.kernels.along_depth && s.input_bytes > 8 * s.target.l2_bytes && is_b_dense();
+        p.kernels.along_depth && is_b_dense() &&
+        (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
     p.kernels.by_vectors.push_back(s.result.kernels.request(
         MicroKernel{a_.dtype, b_.dtype, vectors, work_.paired, fetches_ahead, work_.coding,
                     p.kernels.matrix_words > 0}));

@@ -120,13 +120,14 @@ void add_indexing(Registry& r) {
    }).requiring(index_fits);
   r.add({"take"},
         [](Call& c) {
-          const Value x = flatten(c.stored("self"));
-          return take_along(x, 0, wrap_index(c.stored("index"), x.numel()));
+          const Value x = c.stored("self");
+          const Value index = wrap_index(c.stored("index"), x.numel());
+          if (!flattens_much_to_reach_little(c.signature)) return take_along(flatten(x), 0, index);
+          return gather(x, unravel(index, x.shape()), Dims(x.rank(), -1), index.shape());
         })
       .requiring([](const Signature& call) {
         return indices_below(call["index"], call["self"].layout.numel(), true);
-      })
-      .slower_when(flattens_much_to_reach_little);
+      });
 
   r.add({"index", "_unsafe_index"},
         [](Call& c) {

@@ -118,14 +118,17 @@ void add_scattering(Registry& r) {
   r.add({"put"},
         [](Call& c) {
           const Value source = flatten(c.stored("source"));
-          const Value base = widen_if_smaller(flatten(c.stored("self")), source.numel());
-          return put_along(base, 0, wrap_index(c.stored("index"), base.numel()),
-                           source.to(base.dtype()), c.flag("accumulate") ? Op::Add : ir::kReplace);
+          const Value base = widen_if_smaller(c.stored("self"), source.numel());
+          const Value index = flatten(wrap_index(c.stored("index"), base.numel()));
+          const Op combine = c.flag("accumulate") ? Op::Add : ir::kReplace;
+          if (!flattens_much_to_reach_little(c.signature))
+            return put_along(flatten(base), 0, index, source.to(base.dtype()), combine);
+          return scatter(base, source.to(base.dtype()), unravel(index, base.shape()),
+                         Dims(base.rank(), -1), combine);
         })
       .requiring([](const Signature& call) {
         return indices_below(call["index"], call["self"].layout.numel(), true);
-      })
-      .slower_when(flattens_much_to_reach_little);
+      });
 
   r.add({"masked_scatter"}, [](Call& c) {
      const auto spread = [&](Name name) {

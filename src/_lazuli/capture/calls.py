@@ -44,9 +44,11 @@ _LISTING = frozenset({"keys", "values", "items", "copy", "__iter__", "__reversed
 _HASHING = ("__hash__", "deepcopy", "_keep_alive", "_deepcopy_tuple", "__deepcopy__")
 
 
-@functools.lru_cache(maxsize=4096)
-def _definer(cls: Any, name: str, kinds: tuple[type, ...]) -> type | None:
+def _find_definer(cls: type, name: str, kinds: tuple[type, ...]) -> type | None:
     return next((base for base in cls.__mro__ if type(vars(base).get(name)) in kinds), None)
+
+
+_definer: Callable[..., type | None] = functools.lru_cache(maxsize=4096)(_find_definer)
 
 
 class Calls(Objects):

@@ -57,7 +57,7 @@ _INSTANCES = (
     *(np.number, np.bool_, np.dtype, np.ufunc, type(np.concatenate)),
     *(datetime.date, datetime.timedelta, torch.ScriptFunction, torch.Generator),
 )
-_KINDS = (
+_KINDS: tuple[tuple[Kind, Any], ...] = (
     (Kind.TENSOR, torch._C.TensorBase),
     (Kind.INSTANCE, _INSTANCES),
     (Kind.CONTAINER, (dict, list, tuple, set, frozenset, slice, collections.deque)),

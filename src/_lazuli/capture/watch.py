@@ -42,6 +42,7 @@ def _active_modes() -> tuple[Any, ...]:
     )
 
 
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 # What operators depend on, without any Python asking for it.
 _SETTINGS: list[tuple[Any, ...]] = [
     (torch.is_grad_enabled,),
@@ -95,9 +96,7 @@ class Watch(Observer):
         """Autograd has heard of no write to their memory. It hears of none through `data`, and of
         none to BatchNorm's statistics."""
         with torch._C.DisableTorchFunction():
-            seen = [
-                (x, torch._C._storage_id(x), x._version != version) for x, version in self._versions
-            ]
+            seen = [(x, _storage_id(x), x._version != version) for x, version in self._versions]
         written = {memory for _, memory, has_changed in seen if has_changed}
         return [tensor for tensor, memory, _ in seen if memory not in written]
 

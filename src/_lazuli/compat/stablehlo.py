@@ -24,7 +24,7 @@ class StableHLOGraphModule:
         self._exported = export(program)
         self._out_spec = program.call_spec.out_spec
         examples = tree_unflatten(user_inputs(program), program.call_spec.in_spec)
-        self._names = program.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
+        self._names = program.module_call_graph[0].signature.forward_arg_names
         self._positional = len(examples[0])
         self._examples = self._bound(*examples)
         self._run: Any = None

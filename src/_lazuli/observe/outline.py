@@ -18,6 +18,7 @@ _ENDINGS = {
     "library": "{operator}, which runs at once",
     "fallback": "a fallback, {operator},",
     "collective": "a collective",
+    "thread": "another thread's use of one of its tensors",
     "capture": "a captured call",
     "compile": "torch.compile",
     "compile_input": "a torch.compile graph that reads it",

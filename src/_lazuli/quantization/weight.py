@@ -46,9 +46,9 @@ class Weight:
         made.weight, made._is_param = self, True
         return self._noted(made)
 
-    def _current(self, kind: type) -> Any:
+    def _current(self, kind: Any) -> Any:
         """A move or a cast gives the matrix other words, and so outdates what was made before."""
-        found = _in_use.get(self.matrix, {}).get(kind, lambda: None)()
+        found: Any = _in_use.get(self.matrix, {}).get(kind, lambda: None)()
         return found if type(found) is kind and found.weight.words is self.matrix.words else None
 
     def _noted(self, made: Any) -> Any:

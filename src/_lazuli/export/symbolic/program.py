@@ -24,7 +24,7 @@ from _lazuli.fx.operators import SYMBOLIC
 from _lazuli.tracing.trace import trace
 
 
-def dynamic_sizes(source: Source) -> dict[str, torch.SymInt]:
+def dynamic_sizes(source: Source) -> dict[str, Any]:
     return {
         f"{name}.shape[{dim}]": size
         for name, tensor in source.inputs.items()
@@ -45,7 +45,7 @@ def _traced(source: Source) -> GraphModule:
     dynamic, examples = dynamic_sizes(source), list(source.examples.values())
     if dynamic and source.program._guards_code:
         _restore_guards(source.program)
-    fake_mode = detect_fake_mode(examples) or FakeTensorMode(shape_env=ShapeEnv())
+    fake_mode: Any = detect_fake_mode(examples) or FakeTensorMode(shape_env=ShapeEnv())
     # Otherwise a shortcut that the example's sizes allow, or do not, becomes a condition on all.
     with _config.patch(backed_size_oblivious=True), enable_python_dispatcher():  # type: ignore[attr-defined]
         function = functional(functools.partial(source, formulas=RESIZING))

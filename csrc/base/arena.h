@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-namespace lazuli::loops {
+namespace lazuli {
 
 // Gives out offsets in one block of memory, the best fit first.
 class Arena {
@@ -53,4 +53,4 @@ class Arena {
   std::set<std::pair<int64_t, int64_t>> by_size_;  // Sizes with their offsets.
 };
 
-}  // namespace lazuli::loops
+}  // namespace lazuli
