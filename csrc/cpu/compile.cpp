@@ -140,7 +140,9 @@ Target target_for(const CompileOptions& options) {
   target.allows_winograd = options.winograd;
   target.streams_inputs = options.streams_inputs;
   if (assumed_cache_bytes > 0) target.l2_bytes = assumed_cache_bytes;
-  target.vector_math = executor::has_vector_math(target.vector_bytes);
+  static const std::array has_math{executor::has_vector_math(16), executor::has_vector_math(32),
+                                   executor::has_vector_math(64)};
+  target.vector_math = has_math[target.vector_bytes / 32];
   return target;
 }
 
@@ -159,7 +161,7 @@ Planned make_plan(const ir::Graph& graph, const Target& target) {
 
 }  // namespace
 
-bool outgrows_caches(int64_t bytes) { return target_for({}).outgrows_caches(bytes); }
+bool outgrows_caches(int64_t bytes) { return host().outgrows_caches(bytes); }
 
 bool has_bf16_products(const CompileOptions& options) {
   return host(options.vector_bits).multiplies_pairs;

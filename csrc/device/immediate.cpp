@@ -157,7 +157,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
   const Source* source = runtime::ledger::reach_line();
   {
     const trace::PlainDispatch plain;
-    op.handle->callBoxed(stack);
+    if (!draw_one_sample(op, stack)) op.handle->callBoxed(stack);
   }
   twins.write_back(op);
   const std::span<c10::IValue> returns = std::span(stack).last(op.returned_parameters.size());

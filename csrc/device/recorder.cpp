@@ -32,7 +32,6 @@ struct Encoded {
   bool traceable = true;
 
   Encoded(const Operator& op, std::span<const c10::IValue> arguments) {
-    key.words.reserve(48);
     key.start(op, c10::get_default_dtype_as_scalartype());
     for (int i = 0; i < length(arguments); ++i) {
       add(arguments[i], op.parameters[i].is_number);

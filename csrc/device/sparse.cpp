@@ -41,9 +41,41 @@ void run_on_parts(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   handle.redispatchBoxed(c10::DispatchKeySet(key), stack);
 }
 
+// Whether `sparse` holds some rows of a tensor like `dense`, as an embedding's gradient does.
+bool holds_rows_of(const at::Tensor& sparse, const at::Tensor& dense) {
+  return is_ours(dense) && is_ours(sparse) && dense.layout() == at::kStrided &&
+         sparse.is_sparse() && sparse.sparse_dim() == 1 && sparse.sizes() == dense.sizes() &&
+         sparse.dtype() == dense.dtype() && dense.is_contiguous() &&
+         (dense.scalar_type() == at::kFloat || dense.scalar_type() == at::kDouble);
+}
+
+// What optimizers do with such rows is indexing, which the step can hold.
+bool record_as_indexing(const trace::Operator& op, torch::jit::Stack& stack) {
+  const bool adds = op.name == "aten::add_";
+  if (!adds && op.name != "aten::sparse_mask") return false;
+  const std::span<c10::IValue> arguments = std::span(stack).last(op.parameters.size());
+  if (!arguments[1].isTensor()) return false;
+  at::Tensor result = arguments[0].toTensor();
+  const at::Tensor sparse = arguments[1].toTensor();
+  const trace::PlainDispatch plain;
+  if (!holds_rows_of(sparse, result) || (!adds && !sparse.is_coalesced())) return false;
+  const Parts parts = parts_of(sparse);
+  if (adds) {
+    result.index_add_(0, parts[0][0], parts[1], arguments[2].toScalar());
+  } else {
+    result = at::_sparse_coo_tensor_with_dims_and_tensors(
+        1, sparse.dense_dim(), sparse.sizes(), parts[0].clone(), result.index_select(0, parts[0][0]),
+        sparse.options(), true);
+  }
+  torch::jit::drop(stack, op.parameters.size());
+  stack.emplace_back(std::move(result));
+  return true;
+}
+
 void compute(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const trace::Operator& op = trace::Operator::of(handle);
   op.calls->fetch_add(1, std::memory_order_relaxed);
+  if (record_as_indexing(op, *stack)) return;
   gather_on_device(op, std::span(*stack).last(op.parameters.size()));
   run_now_counted(op, *stack, op.name.starts_with("aten::"));
 }

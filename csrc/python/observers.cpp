@@ -165,6 +165,7 @@ void bind_event(py::module_& module) {
                              [](const Event& e) { return e.compiled->start_ns; })
       .def_property_readonly("compile_ns", [](const Event& e) { return e.compiled->compile_ns; })
       .def_readonly("snapshot", &Event::snapshot)
+      .def_readonly("is_watched", &Event::is_watched)
       .def_readonly("first_run", &Event::first_run)
       .def_readonly("start_ns", &Event::start_ns)
       .def_readonly("run_ns", &Event::run_ns)

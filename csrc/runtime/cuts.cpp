@@ -1,6 +1,8 @@
 // Proposes cuts that make pieces recur, and takes those that cost little at each run.
 #include "runtime/cuts.h"
 
+#include <ranges>
+
 #include "runtime/repeats.h"
 
 namespace lazuli::runtime {
@@ -85,10 +87,9 @@ class Cutter {
     if (units_.back() >= 2 * kSmallestPiece) {
       losses_ = losses_of(trace_, liveness_);
       propose_between_phases();
-      Words symbols;
-      for (const Trace::Node& node : trace_.nodes)
-        symbols.push_back(static_cast<int64_t>(node.signature->digest));
-      propose_between_repeats(Repeats(std::move(symbols)), 0, count_);
+      propose_between_ragged_turns();
+      propose_between_repeats(repeats_of([](const auto& call) { return call.digest; }), 0, count_);
+      propose_around_growth();
       refuse_the_costly();
     }
     return with_cuts_after_writes();
@@ -101,6 +102,18 @@ class Cutter {
   [[nodiscard]] int units(int begin, int end) const { return units_[end] - units_[begin]; }
   void propose(int node, int units) {
     if (node > 0 && node < count_) budgets_[node] = units * kBytesForAUnit;
+  }
+
+  [[nodiscard]] bool any_of(int begin, int end, const auto& has) const {
+    return std::ranges::any_of(std::span(trace_.nodes).subspan(begin, end - begin),
+                               [&](const Trace::Node& node) { return has(*node.signature); });
+  }
+  [[nodiscard]] Repeats repeats_of(const auto& symbol_of) const {
+    Words symbols;
+    symbols.reserve(count_);
+    for (const Trace::Node& node : trace_.nodes)
+      symbols.push_back(static_cast<int64_t>(symbol_of(*node.signature)));
+    return Repeats(std::move(symbols));
   }
 
   // Calls `visit` with each slot that a call is the first to write.
@@ -135,11 +148,15 @@ class Cutter {
     }
   }
 
-  // The place in a period where a cut loses least, and then where the least crosses it.
-  [[nodiscard]] int best_phase(int begin, int period) const {
+  struct Phase {
+    int node;
+    bool is_crossed;  // One turn hands something to the next.
+  };
+
+  // The first place in a period where a cut loses least, and then where the least crosses it.
+  [[nodiscard]] Phase best_phase(int begin, int period) const {
     struct Cost {
       int64_t lost = 0, crossing = 0;
-      uint64_t digest = 0;  // Ties fall the same way wherever the run starts.
       auto operator<=>(const Cost&) const = default;
     };
     std::vector<Cost> changes(2 * period + 1);
@@ -158,9 +175,9 @@ class Cutter {
     for (int at = 0; at < 2 * period; ++at) {
       costs[at % period].lost += now.lost += changes[at].lost;
       costs[at % period].crossing += now.crossing += changes[at].crossing;
-      costs[at % period].digest = trace_.nodes[begin + at % period].signature->digest;
     }
-    return static_cast<int>(std::ranges::min_element(costs) - costs.begin());
+    const auto best = std::ranges::min_element(costs);
+    return {begin + static_cast<int>(best - costs.begin()), best->crossing > 0};
   }
 
   void propose_between_repeats(const Repeats& repeats, int begin, int end) {
@@ -177,15 +194,65 @@ class Cutter {
         begin = run->end - run->period;
         continue;
       }
-      const int first = begin + best_phase(begin, run->period);
-      const bool recurs = first + 2 * stride <= run->end;
+      const auto [first, is_crossed] = best_phase(begin, run->period);
+      // Independent loops, such as an optimizer's, do better behind one barrier.
+      const auto is_gemm = [](const auto& call) { return call.op->has(trace::kMultiplies); };
+      const bool recurs = first + 2 * stride <= run->end &&
+                          (is_crossed || any_of(begin, begin + run->period, is_gemm));
       // A period may have repeats of its own, as a pass through a network has layers.
       const bool is_long = each >= 4 * kSmallestPiece;
       for (int cut = recurs ? first : begin + stride; cut <= run->end; cut += stride) {
+        // Any other cut would make this turn differ from the others.
+        if (recurs && cut > first) std::fill_n(budgets_.begin() + begin + 1, stride - 1, -1);
         if (recurs) propose(cut, turns * each);
         if (is_long) propose_between_repeats(repeats, begin, cut);
         begin = cut;
       }
+    }
+  }
+
+  // Turns that index with the same operators, as for each of some tables, each have sizes of their
+  // own. One turn's sizes recur far sooner than those of all together.
+  void propose_between_ragged_turns() {
+    const auto indexes = [](const trace::Signature& call) { return !call.requirements.empty(); };
+    if (!any_of(0, count_, indexes)) return;
+    const Repeats repeats =
+        repeats_of([](const auto& call) { return reinterpret_cast<uintptr_t>(call.op); });
+    for (int begin = 0; begin < count_; ++begin) {
+      const std::optional<Repeats::Run> run = repeats.run_at(begin, count_);
+      if (!run) continue;
+      const int period = run->period;
+      const auto is_ragged = [&](int node) {
+        const trace::SignatureRef& call = trace_.nodes[node].signature;
+        return indexes(*call) && call->digest != trace_.nodes[node + period].signature->digest;
+      };
+      const bool ragged = std::ranges::any_of(std::views::iota(begin, run->end - period), is_ragged);
+      const int first = ragged ? best_phase(begin, period).node : count_;
+      for (int cut = first; cut <= run->end; cut += period)
+        propose(cut, units(begin, begin + period));
+      begin = run->end - period;
+    }
+  }
+
+  // An input that is joined into a result, as a KV cache is, will be longer at the next step. Only
+  // the calls from there to its last use have to be planned again.
+  void propose_around_growth() {
+    for (int node = 0; node < count_; ++node) {
+      const auto grown_at = [&](int at) {
+        const std::span<const int32_t> slots = trace_.slots_of(at);
+        const bool grows = trace_.nodes[at].signature->op->has(trace::kJoinsAlongDim) &&
+                           trace_.slots[slots.front()].input && trace_.slots[slots.back()].live;
+        return grows ? liveness_.last_use[slots.back()] : -1;
+      };
+      int last = grown_at(node);
+      if (last < 0 || units(node, last) > 2 * kSmallestPiece) continue;
+      propose(node, kSmallestPiece);
+      // Keys may be copied for each head before attention reads them.
+      const auto goes_on = [&, end = last] {
+        return node + 1 < count_ && !multiplies(node) && units(end, node) < kSmallestPiece;
+      };
+      while (node < last || goes_on()) last = std::max(last, grown_at(++node));
+      propose(node + 1, kSmallestPiece);
     }
   }
 

@@ -41,6 +41,7 @@ struct Event {
   std::shared_ptr<Snapshot> snapshot;
   CompiledRef compiled;
   bool first_run = false;
+  bool is_watched = false;
   int64_t start_ns = 0;
   int64_t run_ns = 0;
   bool was_replayed = false;  // ATen ran it.

@@ -184,7 +184,7 @@ Outcome execute(const trace::Trace& trace, const CompiledRef& compiled, trace::M
   if (watched || first_run) {
     auto snapshot = std::make_shared<Snapshot>(
         Snapshot{trace, compiled->varying, compiled->assumptions.fixed, compiled->settings});
-    outcome.event = {ending, nullptr, std::move(snapshot), compiled, first_run};
+    outcome.event = {ending, nullptr, std::move(snapshot), compiled, first_run, watched};
   }
 
   const metrics::Stopwatch stopwatch(time);

@@ -10,13 +10,18 @@ namespace {
 using trace::Trace;
 
 // The inputs that are not to be packed and kept. A table whose rows are looked up keeps its one
-// plain layout, also if it is an output layer's weight.
+// plain layout, also if it is an output layer's weight. And what goes into arithmetic is no weight:
+// a first layer then has the same key as those whose input is a temporary.
 std::vector<bool> find_unpackable(const Trace& trace) {
   std::vector<bool> found(trace.slots.size());
   for (int slot = 0; slot < length(found); ++slot)
     found[slot] = trace.slots[slot].changing || trace.slots[slot].written;
   for (const Trace::Node& node : trace.nodes) {
-    if (node.signature->op->has(trace::kLooksUp)) found[trace.wiring[node.first_slot]] = true;
+    const trace::Operator& op = *node.signature->op;
+    const bool computes = op.pointwise && node.signature->tensors.size() > 1 && !op.in_place;
+    const size_t count = computes ? node.signature->tensors.size() : op.has(trace::kLooksUp) ? 1 : 0;
+    for (const int slot : std::span(trace.wiring).subspan(node.first_slot, count))
+      found[slot] = true;
   }
   return found;
 }

@@ -12,7 +12,7 @@ namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kMaxVariants = 8;
-constexpr int64_t kCompilesBetweenTrims = 128;
+constexpr int64_t kCompilesBetweenTrims = 512;
 constexpr size_t kMaxRemembered = 8192;
 
 // The graphs of traces that differ only in their params.

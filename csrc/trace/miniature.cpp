@@ -118,6 +118,27 @@ std::optional<Layout> Miniature::grow(const Layout& result) const {
   return copied;
 }
 
+Words Miniature::key() const {
+  Words words{reinterpret_cast<int64_t>(call_->op), static_cast<int64_t>(call_->default_dtype)};
+  const auto add_all = [&](const auto& values) {
+    words.push_back(length(values));
+    words.insert(words.end(), values.begin(), values.end());
+  };
+  const auto add = [&](const auto& self, const Argument& argument) -> void {
+    words.insert(words.end(), {argument.kind, static_cast<int64_t>(argument.layout.dtype),
+                               argument.is_unsigned, length(argument.items)});
+    add_all(argument.ints);
+    add_all(argument.text);
+    for (const Argument& item : argument.items) self(self, item);
+  };
+  for (const Argument& argument : arguments) add(add, argument);
+  for (const Layout& layout : layouts) {
+    add_all(layout.sizes);
+    add_all(layout.strides);
+  }
+  return words;
+}
+
 bool Miniature::is_kept(int dim, int rank) const {
   if (call_->op->has(kAnyPlanes)) return dim >= rank - plane_rank(*call_);
   if (!call_->op->has(kAnyButDim)) return false;

@@ -16,6 +16,9 @@ class Miniature {
   // The real call's result, from the miniature's.
   [[nodiscard]] std::optional<Layout> grow(const Layout& result) const;
 
+  // Equal for miniatures that eager cannot tell apart, but by the values of their numbers.
+  [[nodiscard]] Words key() const;
+
   std::vector<Argument> arguments;
   std::vector<Layout> layouts;  // Of the tensors.
 

@@ -67,13 +67,36 @@ Probe run(const Signature& signature, std::span<const ir::Word> params,
   return found;
 }
 
+// Calls of every size share a few miniatures, so a new shape seldom runs ATen.
+Probe run_or_recall(const Signature& signature, std::span<const ir::Word> params,
+                    const Miniature& miniature) {
+  constexpr size_t kMostRemembered = 2048;
+  static std::mutex mutex;
+  static auto& remembered = *new Lru<Probe>;
+  uint64_t classes = 0;
+  for (const Argument& argument : signature.arguments) {
+    if (argument.is_number())
+      classes = with_class_of(argument.value_of(params[argument.param]), classes);
+  }
+  Words key = miniature.key();
+  key.push_back(static_cast<int64_t>(classes));
+  std::unique_lock lock(mutex);
+  if (const Probe* known = remembered.find(key)) return *known;
+  lock.unlock();
+  Probe found = run(signature, params, miniature.layouts, miniature.arguments);
+  lock.lock();
+  remembered.put(key, found);
+  remembered.trim(kMostRemembered);
+  return found;
+}
+
 std::optional<Probe> run_in_miniature(const Signature& signature,
                                       std::span<const ir::Word> params) {
   const std::optional<Miniature> miniature = Miniature::of(signature);
   if (!miniature) return std::nullopt;
   Probe found;
   try {
-    found = run(signature, params, miniature->layouts, miniature->arguments);
+    found = run_or_recall(signature, params, *miniature);
   } catch (const c10::Error&) {
     return std::nullopt;  // The error should speak of the real sizes.
   }

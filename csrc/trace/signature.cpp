@@ -106,6 +106,7 @@ bool Layout::lies_as(const Layout& other) const {
 }
 
 bool Signature::was_accepted(uint64_t number_classes) const {
+  if (last_accepted_.load(std::memory_order_relaxed) == number_classes) return true;
   const std::scoped_lock lock(accepted_mutex_);
   return contains(accepted_, number_classes);
 }
@@ -115,6 +116,7 @@ void Signature::note_accepted(uint64_t number_classes) const {
   const std::scoped_lock lock(accepted_mutex_);
   if (accepted_.size() == kMaxClasses) accepted_.clear();
   accepted_.push_back(number_classes);
+  last_accepted_.store(number_classes, std::memory_order_relaxed);
 }
 
 const Argument& Signature::operator[](std::string_view name) const {

@@ -119,6 +119,7 @@ struct Signature {
   [[nodiscard]] std::string text() const;
 
  private:
+  mutable std::atomic<uint64_t> last_accepted_ = ~uint64_t{0};  // It is found without the lock.
   mutable std::mutex accepted_mutex_;
   mutable Small<uint64_t> accepted_;
 };
@@ -157,7 +158,7 @@ class SignatureKey {
   // Tensors spelled after the last argument become the results.
   [[nodiscard]] std::shared_ptr<Signature> decode() const;
 
-  Words words;
+  Small<int64_t, 48> words;
 
  private:
   void header(Argument::Kind kind, ScalarType type, size_t count) {

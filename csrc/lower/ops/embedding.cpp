@@ -103,7 +103,7 @@ Values embedding_bag(Call& c) {
 
 // ATen has FBGEMM sum these in registers, where a scatter adds each row to memory.
 bool has_large_plain_bags(const Signature& call) {
-  constexpr int64_t kWorthACall = 1 << 17;
+  constexpr int64_t kWorthACall = 1 << 14;
   const trace::Layout& table = call["weight"].layout;
   return call["mode"].ints[0] != kBagMax && call["padding_idx"].ints[0] < 0 &&
          table.dtype != c10::kDouble && table.rank() == 2 && table.strides[1] == 1 &&

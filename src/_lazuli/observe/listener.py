@@ -17,10 +17,11 @@ _watching: list[Explanation] = []
 
 @hidden_from_dynamo
 def _listen(event: _C.Event) -> None:
-    entries = take_entries()
-    for explanation in list(_watching):
-        explanation._add(event, entries)
-    dump(event)
+    if event.is_watched:
+        entries = take_entries()
+        for explanation in list(_watching):
+            explanation._add(event, entries)
+        dump(event)
     for hook in compile_hooks if event.first_run else ():
         hook(event)
 

@@ -5,6 +5,7 @@ gradients, are single products over the whole sequence.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,20 +60,33 @@ def _by_gate(weight: Tensor) -> Tensor:
     return weight.view(-1, units, units).permute(2, 0, 1)
 
 
-class _Packing:
-    """A packed sequence runs padded, with a mask. Its other products have only the real rows."""
+class _Stretch:
+    """Some positions of a packed sequence. They run padded to the batch of the first, with a mask."""
 
-    def __init__(self, batch_sizes: Tensor, device: torch.device) -> None:
-        mask = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+    def __init__(self, batch_sizes: list[int], device: torch.device) -> None:
+        self.batch, self.rows = batch_sizes[0], sum(batch_sizes)
+        sizes = torch.tensor(batch_sizes, device="cpu")
+        mask = torch.arange(self.batch, device="cpu") < sizes[:, None]
         self.mask = mask[..., None, None].to(device)
         self._rows = mask.flatten().nonzero().flatten().to(device)
 
     def padded(self, rows: Tensor) -> Tensor:
-        blank = rows.new_zeros(self.mask.numel(), rows.size(1))
+        blank = rows.new_zeros(self.mask.numel(), *rows.shape[1:])
         return blank.index_copy(0, self._rows, rows).unflatten(0, self.mask.shape[:2])
 
     def packed(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self._rows)
+
+
+def _stretches(sizes: list[int], device: torch.device) -> list[_Stretch]:
+    """A new one starts where the batch has halved, if that spares much. So the padded rows are at
+    most three times the real ones, and the stretches are few."""
+    starts, rows = [0], sum(sizes)
+    for position, size in enumerate(sizes):
+        idle = sizes[starts[-1]] - size
+        if idle >= size and 2 * idle * (len(sizes) - position) > rows:
+            starts.append(position)
+    return [_Stretch(sizes[a:b], device) for a, b in itertools.pairwise([*starts, len(sizes)])]
 
 
 def _direction(
@@ -80,19 +94,31 @@ def _direction(
     x: Tensor,
     state: Tensor,
     weights: Sequence[Tensor],
-    packing: _Packing | None,
+    stretches: list[_Stretch],
     reverse: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the outputs and the last state."""
     input_bias, bias = (
         (weights[2], weights[3].view(_GATES[cell], -1)) if weights[2:] else (None,) * 2
     )
-    input = F.linear(x, weights[0], input_bias)
-    input = (packing.padded(input) if packing else input).unflatten(2, (_GATES[cell], -1))
-    weight, mask = _by_gate(weights[1].contiguous()), packing.mask if packing else None
-    states = _Recurrence.apply(input, state, weight, bias, mask, cell, reverse)
-    outputs = states[:, :, 0]
-    return packing.packed(outputs) if packing else outputs, states[0 if reverse else -1]
+    input = F.linear(x, weights[0], input_bias).unflatten(-1, (_GATES[cell], -1))
+    weight = _by_gate(weights[1].contiguous())
+
+    def run(input: Tensor, first: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        states = _Recurrence.apply(input, first, weight, bias, mask, cell, reverse)
+        return states[:, :, 0], states[0 if reverse else -1]
+
+    if not stretches:
+        return run(input, state, None)
+    outputs, order = [], -1 if reverse else 1
+    parts = input.split([stretch.rows for stretch in stretches]) if stretches[1:] else [input]
+    for stretch, part in zip(stretches[::order], parts[::order], strict=True):
+        is_whole = stretch.batch == len(state)
+        first = state if is_whole else state[: stretch.batch]
+        output, last = run(stretch.padded(part), first, stretch.mask)
+        outputs.append(stretch.packed(output))
+        state = last if is_whole else torch.cat([last, state[stretch.batch :]])
+    return torch.cat(outputs[::order]) if outputs[1:] else outputs[0], state
 
 
 def _is_traced(tensors: Sequence[Tensor]) -> bool:
@@ -159,13 +185,13 @@ def _layers(cell: str, is_packed: bool, x: Tensor, *arguments: Any) -> tuple[Ten
     if not _fits(cell, x, batch, first, weights, ways):
         return None
 
-    packing = None if batch_sizes is None else _Packing(batch_sizes, x.device)
+    stretches = [] if batch_sizes is None else _stretches(sizes, x.device)
     states, last = torch.stack(first, 2), []
     for layer in range(layers):
         x = torch.dropout(x, dropout, train) if layer > 0 and dropout else x
         outputs = []
         for i in range(layer * ways, (layer + 1) * ways):
-            output, state = _direction(cell, x, states[i], weights[i], packing, i > layer * ways)
+            output, state = _direction(cell, x, states[i], weights[i], stretches, i > layer * ways)
             outputs.append(output)
             last.append(state)
         x = torch.cat(outputs, -1)
