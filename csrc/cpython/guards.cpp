@@ -134,7 +134,8 @@ class Guards {
     if (args.size() != 1) return nullptr;
     PyObject* owner = args[0].ptr();
     if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type)) return &owner->ob_type;
-    const bool gets_dict = PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of;
+    const bool gets_dict =
+        PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of;
     return gets_dict ? _PyObject_GetDictPtr(owner) : nullptr;
   }
 

@@ -36,7 +36,9 @@ bool draw_one_sample(const trace::Operator& op, torch::jit::Stack& stack) {
   for (int64_t i = 0; i < rows; ++i) {
     const std::span scores(times.mutable_data_ptr<float>() + i * choices, choices);
     std::ranges::transform(row(i), scores, scores.begin(), std::divides<>());
-    const auto is_less = [](float a, float b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
+    const auto is_less = [](float a, float b) {
+      return a < b || (std::isnan(b) && !std::isnan(a));
+    };
     samples.mutable_data_ptr<int64_t>()[i] =
         std::ranges::max_element(scores, is_less) - scores.begin();
   }

@@ -122,7 +122,12 @@ struct Encoded {
   }
 };
 
-SignatureRef signature_of(const Encoded& call);
+SignatureRef signature_of(const Encoded& call, bool may_run_at_once = false);
+
+// Probing it would take as long as running it, and nothing could be fused with it.
+bool is_best_run_at_once(const trace::Signature& call) {
+  return call.route != trace::Route::Generated && trace::is_dear_to_probe(call);
+}
 
 // Idle strides can reach eager's results, so the call is probed with them. But a trace holds it
 // without, and so is the same for every width of `x` in `x[:, -1:]`.
@@ -135,11 +140,12 @@ SignatureRef without_idle_strides(Encoded call, const trace::Signature& exact) {
 }
 
 // Null if eager raises on zeros; it may well raise on the real data too.
-SignatureRef signature_of(const Encoded& call) {
+SignatureRef signature_of(const Encoded& call, bool may_run_at_once) {
   SignatureRef known = trace::find_signature(call.key);
   if (known && (!known->traceable || known->was_accepted(call.number_classes))) return known;
   const std::shared_ptr<trace::Signature> fresh = known ? nullptr : call.key.decode();
   if (fresh) lower::classify(*fresh);
+  if (fresh && may_run_at_once && is_best_run_at_once(*fresh)) return fresh;
   try {
     if (known || fresh->traceable) {
       trace::Probe found = probe(known ? *known : *fresh, call.params);
@@ -278,7 +284,10 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
     gather_on_device(op, arguments);
     call = Encoded(op, arguments);
   }
-  SignatureRef signature = call.traceable ? signature_of(call) : nullptr;
+  const bool may_run_at_once = recording == nullptr && settings::backend.number() != settings::kXla;
+  SignatureRef signature = call.traceable ? signature_of(call, may_run_at_once) : nullptr;
+  if (signature && may_run_at_once && is_best_run_at_once(*signature))
+    return run_now_counted(op, *stack, op.library || signature->route == trace::Route::Library);
   if (signature && !signature->resized.empty()) {
     for (const auto& [tensor, layout] : signature->resized)
       set_layout(*call.tensors[tensor], layout.sizes, layout.strides);

@@ -8,6 +8,8 @@
 #include <torch/library.h>
 
 #include "device/device.h"
+#include "runtime/event.h"
+#include "runtime/ledger.h"
 #include "trace/invoke.h"
 
 namespace lazuli::device {
@@ -38,7 +40,11 @@ bool serves_sparse_tensors(std::string_view name) {
 
 template <DispatchKey key>
 void run_on_parts(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  // Reports have no other sign that a step has sparse tensors.
+  const bool is_noted = runtime::is_watched() && serves_sparse_tensors(handle.schema().name());
+  const Source* source = is_noted ? runtime::ledger::reach_line() : nullptr;
   handle.redispatchBoxed(c10::DispatchKeySet(key), stack);
+  if (is_noted) runtime::ledger::end_lap(runtime::ledger::Library, handle.schema().name(), source);
 }
 
 // Whether `sparse` holds some rows of a tensor like `dense`, as an embedding's gradient does.
@@ -64,8 +70,8 @@ bool record_as_indexing(const trace::Operator& op, torch::jit::Stack& stack) {
     result.index_add_(0, parts[0][0], parts[1], arguments[2].toScalar());
   } else {
     result = at::_sparse_coo_tensor_with_dims_and_tensors(
-        1, sparse.dense_dim(), sparse.sizes(), parts[0].clone(), result.index_select(0, parts[0][0]),
-        sparse.options(), true);
+        1, sparse.dense_dim(), sparse.sizes(), parts[0].clone(),
+        result.index_select(0, parts[0][0]), sparse.options(), true);
   }
   torch::jit::drop(stack, op.parameters.size());
   stack.emplace_back(std::move(result));

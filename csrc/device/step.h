@@ -6,7 +6,8 @@
 #include "runtime/event.h"
 
 // The pending step: the operators that this thread has recorded since its last one ended. Where a
-// storage is in another thread's step, that ends first. An error is raised in its operator's thread.
+// storage is in another thread's step, that ends first. An error is raised in its operator's
+// thread.
 namespace lazuli::device::step {
 
 using runtime::Ending;

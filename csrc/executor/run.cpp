@@ -136,8 +136,8 @@ class Run {
     }
     if (spare_bytes > 0) spare_ = memory::workspace(spare_bytes);
     for (char* own = arena + plan.arena_bytes; Frame& frame : frames_) {
-      frame = {kernels,           arguments.inputs, arguments.outputs, arguments.params,
-               arguments.weights, arena, spare_.get()};
+      frame = {kernels, arguments.inputs, arguments.outputs, arguments.params, arguments.weights,
+               arena,   spare_.get()};
       frame.counters = std::bit_cast<int64_t*>(own);
       frame.scratch = frame.free = own + counter_bytes(plan);
       own += counter_bytes(plan) + plan.scratch_bytes;

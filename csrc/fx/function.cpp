@@ -190,7 +190,7 @@ class Run {
   Small<at::Tensor, 8> inputs_;
   trace::Memory memory_;
   bool is_remote_;
-  Small<device::BufferRef> buffers_;  // They keep alive what `memory_` points to.
+  Small<device::BufferRef> buffers_;    // They keep alive what `memory_` points to.
   Small<const device::State*> states_;  // Of those, if the back end is remote.
 };
 

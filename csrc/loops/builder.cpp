@@ -1,5 +1,6 @@
 #include "loops/builder.h"
 
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -101,7 +102,44 @@ void Builder::store(Expr destination, Expr value, bool ordered) {
   }
   value.reorder_axes(stride_order(destination.accesses[0].strides));
   value.coalesce();
+  if (!ordered && spread_over_short_axis(value, value.axes() - 1)) value.coalesce();
   emit({.ordered = ordered, .nest = std::move(value)});
+}
+
+bool Builder::spread_over_short_axis(Nest& nest, int axis) {
+  constexpr int kVectorsOfALongAxis = 4;
+  // Each copy is a launch, so it has to be used often, in a nest that takes far longer.
+  constexpr int64_t kFewestUses = 32, kFewestPoints = 8192;
+  if (depth > 0 || axis < 1 || nest.extents[axis] >= kVectorsOfALongAxis * target.lanes() ||
+      nest.points() < kFewestPoints)
+    return false;
+  const auto spread_extents = [&](const Access& access) {
+    Dims extents = nest.extents;
+    for (int i = 0; i < nest.axes(); ++i) {
+      if (access.strides[i] == 0 && i != axis && i != axis - 1) extents[i] = 1;
+    }
+    return extents;
+  };
+  const auto is_uneven = [&](const Access& access) {
+    return access.strides[axis - 1] != access.strides[axis] * nest.extents[axis];
+  };
+  for (const Access& access : nest.accesses) {
+    if (access.indirect || access.variable == kCounter) return false;
+    if (is_uneven(access) && (access.written || access.variable < 0 ||
+                              kFewestUses * product(spread_extents(access)) > nest.points()))
+      return false;
+  }
+  for (Access& access : nest.accesses | std::views::filter(is_uneven)) {
+    Expr copied =
+        Expr::strided(access.variable, access.dtype, spread_extents(access), access.strides);
+    copied.accesses[0].offset = access.offset;
+    copied.accesses[0].moves = access.moves;
+    copy(copied, range(0, copied.rank()));
+    access = {.variable = copied.accesses[0].variable,
+              .dtype = access.dtype,
+              .strides = copied.dim_strides()};
+  }
+  return true;
 }
 
 void Builder::realize(Expr& e) {

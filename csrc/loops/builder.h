@@ -58,6 +58,9 @@ class Builder {
   // The part that starts `scale` times as far in as the slab does, plus `shift`.
   void narrow(Expr& e, int64_t dim, Slab slab, int64_t size, int64_t scale = 1, int64_t shift = 0);
   void store(Expr destination, Expr value, bool ordered = false);
+  // Vectors are wasted on a short innermost axis, such as the channels of a group. If only small
+  // operands keep it from merging with the axis before it, this spreads them over both.
+  [[nodiscard]] bool spread_over_short_axis(Nest& nest, int axis);
 
   // Each of these computes an array into memory, unless it is there in the wanted form already.
   void realize(Expr& e);

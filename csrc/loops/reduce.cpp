@@ -77,11 +77,37 @@ int64_t block_size(const Builder& b, const Nest& nest) {
   return few_rows && reduced > 4 * kRowBlock ? kRowBlock : 0;
 }
 
+// Where short rows lie side by side, as the groups of a channels-last image do, vectors should run
+// across them. This makes their last axis an outer one, and returns whether it could.
+bool keep_short_rows(Builder& b, Nest& nest, int outer) {
+  const int last = nest.axes() - 1;
+  const auto is_side_by_side = [&](const Access& access) {
+    return access.strides[last] == 1 && access.strides[outer - 1] == nest.extents[last] &&
+           nest.reach(access) == nest.points();
+  };
+  if (outer == 0 || last <= outer || nest.extent_of(kReduced) < kMostStreams * nest.extents[last] ||
+      std::ranges::none_of(nest.accesses, is_side_by_side))
+    return false;
+  Nest kept = nest;
+  kept.roles[last] = kOuter;
+  kept.reorder_axes(joined(range(0, outer), Dims{last}, range(outer, last)));
+  if (!b.spread_over_short_axis(kept, outer)) return false;
+  nest = std::move(kept);
+  return true;
+}
+
 // `nest` has its outer axes first. The result is row-major over them.
 int reduce_nest(Builder& b, Nest nest, Op combine, DType dtype) {
   nest.coalesce();
   const int outer = static_cast<int>(std::ranges::count(nest.roles, kOuter));
   const int64_t rows = nest.extent_of(kOuter);
+  if (keep_short_rows(b, nest, outer)) {
+    const int64_t width = nest.extents[outer];
+    const int columns = reduce_nest(b, std::move(nest), combine, dtype);
+    Expr partials = Expr::strided(columns, dtype, {rows, width}, {width, 1});
+    for (Role& role : partials.roles) role = role.dim == 0 ? kOuter : kReduced;
+    return reduce_nest(b, std::move(partials), combine, dtype);
+  }
   Access result{.dtype = dtype, .strides = row_major_strides(DimsRef(nest.extents).first(outer))};
   result.strides.resize(nest.axes(), 0);
   const int64_t block = block_size(b, nest);

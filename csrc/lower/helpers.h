@@ -110,7 +110,7 @@ inline std::vector<trace::Requirement> indices_below(const Argument& index, int6
 // Whether `take` or `put` would copy a tensor into order for a few of its elements.
 inline bool flattens_much_to_reach_little(const Signature& call) {
   // Below this size the copy costs little, and above this share it costs less than the divisions.
-  constexpr int64_t kFewestElements = 1 << 16;
+  constexpr int64_t kFewestElements = 1 << 12;
   constexpr int64_t kElementsPerIndex = 16;
   const trace::Layout& self = call["self"].layout;
   return !is_row_major(self) && self.numel() >= kFewestElements &&

@@ -57,6 +57,31 @@ std::string option_text(const Argument& argument) {
 
 // (name, falls back, tensors and results, which of those are written, options, params).
 // A param is (its label, whether it is a float).
+// The least that a call has to read and write. Of an operand that it indexes, that is what it
+// picks.
+double touched_bytes(const trace::Signature& call) {
+  const auto bytes_of = [](const trace::Layout& layout) {
+    return static_cast<double>(std::min(layout.numel() * layout.item_bytes(), layout.span_bytes()));
+  };
+  double picks = 0, places = 1;
+  for (const trace::Requirement& requirement : call.requirements) {
+    if (requirement.tensor == 0 || requirement.high == INT64_MAX) continue;
+    const trace::Layout& index = call.tensors[requirement.tensor]->layout;
+    // As in gather and scatter.
+    const bool picks_elements = index.rank() > 1 && call["dim"].present();
+    picks = std::max(picks, static_cast<double>(index.numel()));
+    places *= static_cast<double>(picks_elements ? call.tensors[0]->layout.numel()
+                                                 : requirement.high + 1);
+  }
+  double bytes = 0;
+  for (const Argument* tensor : call.tensors) {
+    const double share = tensor->tensor == 0 && picks > 0 ? std::min(picks / places, 1.0) : 1;
+    bytes += share * bytes_of(tensor->layout) * (tensor->written ? 2 : 1);
+  }
+  for (const trace::Layout& result : call.results) bytes += result.defined() ? bytes_of(result) : 0;
+  return bytes;
+}
+
 py::tuple describe(const trace::Signature& signature) {
   py::list layouts;
   py::list written;
@@ -82,7 +107,7 @@ py::tuple describe(const trace::Signature& signature) {
   }
   return py::make_tuple(signature.op->name, signature.route == trace::Route::Fallback,
                         py::tuple(layouts), py::tuple(written), py::tuple(options),
-                        py::tuple(params));
+                        py::tuple(params), touched_bytes(signature));
 }
 
 // For each operator: (its signature, slots, first param, source).

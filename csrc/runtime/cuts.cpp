@@ -19,7 +19,8 @@ constexpr int kSmallestPiece = 48;
 constexpr int64_t kBytesForAUnit = 4 << 10;
 // A value that has to be stored also takes a kernel of its own.
 constexpr int64_t kBytesOfALaunch = 2 << 10;
-constexpr int64_t kUnaffordable = int64_t{1} << 40;
+// An image crosses a cut in eager's layout, and so is transposed twice, outside any epilogue.
+constexpr int64_t kLossOfATransposition = 16;
 // Inputs of this size are worth a cut that spares them a copy.
 constexpr int64_t kBytesWorthACut = 64 << 10;
 
@@ -65,7 +66,7 @@ Words losses_of(const Trace& trace, const Liveness& liveness) {
     const Value& value = values[slot];
     if (info.input || info.live) continue;
     const bool is_stored_anyway = !value.is_scores && (value.is_multiplied || value.readers > 1);
-    losses[slot] = value.is_channels_last ? kUnaffordable
+    losses[slot] = value.is_channels_last ? kLossOfATransposition * (info.bytes + kBytesOfALaunch)
                    : is_stored_anyway     ? 0
                                           : info.bytes + kBytesOfALaunch;
   }
@@ -226,7 +227,8 @@ class Cutter {
         const trace::SignatureRef& call = trace_.nodes[node].signature;
         return indexes(*call) && call->digest != trace_.nodes[node + period].signature->digest;
       };
-      const bool ragged = std::ranges::any_of(std::views::iota(begin, run->end - period), is_ragged);
+      const bool ragged =
+          std::ranges::any_of(std::views::iota(begin, run->end - period), is_ragged);
       const int first = ragged ? best_phase(begin, period).node : count_;
       for (int cut = first; cut <= run->end; cut += period)
         propose(cut, units(begin, begin + period));

@@ -18,7 +18,7 @@ struct Ending {
     Library,   // `op` had to run at once, by design.
     Fallback,  // `op` had to run at once, for want of generated code.
     Collective,
-    Thread,  // Another thread needed one of its storages.
+    Thread,       // Another thread needed one of its storages.
     Capture,      // It is a captured call.
     Compile,      // It is a graph from torch.compile.
     CompileInput  // Such a graph needed its results.

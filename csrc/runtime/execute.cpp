@@ -82,7 +82,10 @@ class StageRunner {
   void take_memory() {
     if (compiled_.has_own_memory()) return;
     bring_to_host(memory_, compiled_.taken_over);
+    const int64_t before = watched_ != nullptr ? bytes_in_use() : 0;
     workspace_ = memory::workspace(compiled_.workspace_bytes);
+    // The block may be far larger than this step needs.
+    if (watched_ != nullptr) bytes_before_ += bytes_in_use() - before - compiled_.workspace_bytes;
     for (const Compiled::Temporary& temporary : compiled_.temporaries)
       memory_.buffers[temporary.slot].data = workspace_.get() + temporary.offset;
   }
@@ -127,7 +130,8 @@ class StageRunner {
       if (watched_ != nullptr)
         std::span(watched_->kernel_ns).last(kernels.size())[kernel] += metrics::now_ns() - start;
     };
-    if (watched_ != nullptr) watched_->kernel_ns.resize(watched_->kernel_ns.size() + kernels.size());
+    if (watched_ != nullptr)
+      watched_->kernel_ns.resize(watched_->kernel_ns.size() + kernels.size());
     if (watched_ != nullptr || at::hasCallbacks()) invocation.around_kernel = observe;
     std::unique_lock lock(host::storage_mutex(), std::defer_lock);
     if (is_remote) lock.lock();

@@ -19,7 +19,9 @@ std::vector<bool> find_unpackable(const Trace& trace) {
   for (const Trace::Node& node : trace.nodes) {
     const trace::Operator& op = *node.signature->op;
     const bool computes = op.pointwise && node.signature->tensors.size() > 1 && !op.in_place;
-    const size_t count = computes ? node.signature->tensors.size() : op.has(trace::kLooksUp) ? 1 : 0;
+    const size_t count = computes                  ? node.signature->tensors.size()
+                         : op.has(trace::kLooksUp) ? 1
+                                                   : 0;
     for (const int slot : std::span(trace.wiring).subspan(node.first_slot, count))
       found[slot] = true;
   }
@@ -54,7 +56,8 @@ class Extractor {
       }
     }
     for (const int slot : piece.slots) own_slot_[slot] = -1;
-    const int last = end < length(whole_.nodes) ? whole_.nodes[end].first_param : length(whole_.params);
+    const int last =
+        end < length(whole_.nodes) ? whole_.nodes[end].first_param : length(whole_.params);
     piece.params.assign(whole_.params.begin() + piece.first_param, whole_.params.begin() + last);
   }
 

@@ -80,6 +80,7 @@ const std::vector<Row>& rows() {
     {kAnySizes, {"dot", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
                  "native_layer_norm", "native_layer_norm_backward", "native_batch_norm_backward"}},
     {kAnySizes | kUpdatesStatistics, {"native_batch_norm", "batch_norm_update_stats"}},
+    {kAnyPositions, {"native_group_norm", "native_group_norm_backward"}},
     // In 16 bits, its kernel's offsets overflow on a large image.
     {kAnySizes, {"grid_sampler_2d", "grid_sampler_2d_backward"}},
     {kHasMeta | kMultiplies, {"quantized_linear"}},

@@ -28,13 +28,14 @@ enum Fact : uint32_t {
   kAnyPlanes = 1 << 12,      // All but the last dimensions, which it pools, resizes or pads.
   kAnyButDim = 1 << 13,      // All but those that `dim` or `dims` names.
   kJoinsAlongDim = 1 << 14,  // Every size; along `dim`, the result has the sum of them.
-  kConvolves = 1 << 15,      // None, but eager can be asked for the layout.
-  kHasMeta = 1 << 16,        // None, but its meta kernel gives the same layouts and errors.
+  kAnyPositions = 1 << 15,   // All but the batch and the channels. `HxW` is their product.
+  kConvolves = 1 << 16,      // None, but eager can be asked for the layout.
+  kHasMeta = 1 << 17,        // None, but its meta kernel gives the same layouts and errors.
 
   // What matters to where a trace is cut.
-  kMultiplies = 1 << 17,  // It is a GEMM, or has one: its operands have to be in memory.
-  kSoftmax = 1 << 18,     // Its result may be attention's weights, which need not be stored.
-  kLooksUp = 1 << 19,     // It reads some rows of its first operand.
+  kMultiplies = 1 << 18,  // It is a GEMM, or has one: its operands have to be in memory.
+  kSoftmax = 1 << 19,     // Its result may be attention's weights, which need not be stored.
+  kLooksUp = 1 << 20,     // It reads some rows of its first operand.
 };
 
 // For a family, such as "add" for all forms and overloads of aten::add.

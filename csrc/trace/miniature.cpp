@@ -22,20 +22,6 @@ int plane_rank(const Signature& call) {
   return family[family.find_first_of("123")] - '0';
 }
 
-bool is_small(const Signature& call) {
-  int64_t elements = 0;
-  double outer_product = 1;
-  for (const Argument* tensor : call.tensors) {
-    elements += tensor->layout.numel();
-    outer_product *= static_cast<double>(tensor->layout.numel());
-  }
-  for (int i = 0; i < length(call.arguments); ++i) {
-    if (holds_sizes(call.op->parameters[i]))
-      outer_product *= static_cast<double>(product(call.arguments[i].ints));
-  }
-  return elements <= kSmallOperands && outer_product <= kSmallOuterProduct;
-}
-
 // Keeps the order of the strides, their ties, and whether each is below, at or above the stride
 // that would leave no gap. Empty if elements overlap.
 std::optional<Layout> with_sizes(const Layout& old, const Dims& sizes, bool allows_gaps) {
@@ -63,13 +49,29 @@ std::optional<Layout> with_sizes(const Layout& old, const Dims& sizes, bool allo
 
 }  // namespace
 
-std::optional<Miniature> Miniature::of(const Signature& call) {
-  const Operator& op = *call.op;
+bool Miniature::is_small(const Signature& call) {
+  int64_t elements = 0;
+  double outer_product = 1;
+  for (const Argument* tensor : call.tensors) {
+    elements += tensor->layout.numel();
+    outer_product *= static_cast<double>(tensor->layout.numel());
+  }
+  for (int i = 0; i < length(call.arguments); ++i) {
+    if (holds_sizes(call.op->parameters[i]))
+      outer_product *= static_cast<double>(product(call.arguments[i].ints));
+  }
+  return elements <= kSmallOperands && outer_product <= kSmallOuterProduct;
+}
+
+bool Miniature::may_shrink(const Operator& op) {
   // An out= tensor's stand-in would not be the sum of the parts'.
   const bool joins = op.has(kJoinsAlongDim) && op.returned_parameters[0] < 0;
-  if (!(op.pointwise || joins || op.has(kAnySizes | kAnyPlanes | kAnyButDim)) || is_small(call)) {
-    return std::nullopt;
-  }
+  return op.pointwise || joins || op.has(kAnySizes | kAnyPlanes | kAnyButDim | kAnyPositions);
+}
+
+std::optional<Miniature> Miniature::of(const Signature& call) {
+  const Operator& op = *call.op;
+  if (!may_shrink(op) || is_small(call)) return std::nullopt;
   Miniature miniature(call);
   Small<Dims*> size_arguments;
   for (int i = 0; i < length(call.arguments); ++i) {
@@ -92,6 +94,13 @@ std::optional<Miniature> Miniature::of(const Signature& call) {
     const auto layout = with_sizes(tensor->layout, miniature.shrunk(tensor->layout.sizes), true);
     if (!layout) return std::nullopt;
     miniature.layouts.push_back(*layout);
+  }
+  for (int i = 0; i < length(call.arguments) && op.has(kAnyPositions); ++i) {
+    if (op.parameters[i].name != "HxW") continue;
+    const auto positions = [](const Dims& sizes) { return product(DimsRef(sizes).subspan(2)); };
+    const Dims& sizes = call["input"].layout.sizes;
+    if (sizes.size() < 2 || call.arguments[i].ints[0] != positions(sizes)) return std::nullopt;
+    miniature.arguments[i].ints[0] = positions(miniature.shrunk(sizes));
   }
   return miniature;
 }
@@ -141,6 +150,7 @@ Words Miniature::key() const {
 
 bool Miniature::is_kept(int dim, int rank) const {
   if (call_->op->has(kAnyPlanes)) return dim >= rank - plane_rank(*call_);
+  if (call_->op->has(kAnyPositions)) return dim < 2;
   if (!call_->op->has(kAnyButDim)) return false;
   const Dims& named = (*call_)[(*call_)["dim"].present() ? "dim" : "dims"].ints;
   return contains(named, dim) || contains(named, dim - rank);

@@ -197,6 +197,11 @@ Probe probe(const Signature& signature, std::span<const ir::Word> params) {
   return found ? *found : run_at_full_size(signature, params);
 }
 
+bool is_dear_to_probe(const Signature& signature) {
+  return !signature.op->has(kHasMeta) && !Miniature::may_shrink(*signature.op) &&
+         !Miniature::is_small(signature);
+}
+
 uint64_t with_class_of(double number, uint64_t classes) {
   constexpr std::array kEdges{
       -0x1.FFFFFEp127, -0x1.FEp127, -0x1p63, -0x1p31,    -65504.,       -32768., -255.,

@@ -15,6 +15,9 @@ struct Probe {
 // Throws what eager throws.
 Probe probe(const Signature& signature, std::span<const ir::Word> params);
 
+// Whether its probe would do all the work of a large call.
+bool is_dear_to_probe(const Signature& signature);
+
 // Eager refuses some numbers, such as 300 for a byte. Numbers of one class fare alike. This adds a
 // number's class to those of the numbers before it.
 uint64_t with_class_of(double number, uint64_t classes);

@@ -158,6 +158,7 @@ class Event:
     source: tuple[str, str, int]
     snapshot: Snapshot
     first_run: bool
+    is_watched: bool
     was_evicted: bool
     compile_start_ns: int
     compile_ns: int

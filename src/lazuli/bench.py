@@ -4,13 +4,21 @@ import argparse
 import functools
 import sys
 
-from _lazuli.bench import driver, operator_sweep, package_race, pattern_race, text_race
+from _lazuli.bench import (
+    driver,
+    operator_sweep,
+    package_race,
+    pattern_race,
+    program_race,
+    text_race,
+)
 
 _COMMANDS = {
     "generation": text_race,
     "operators": operator_sweep,
     "packages": package_race,
     "patterns": pattern_race,
+    "programs": program_race,
 }
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ _COUNTERS = (
     "captured_calls",
     "audits",
     "traces_compiled",
+    "pieces_planned",
+    "pieces_reused",
     "cache_hits",
     "cache_evictions",
     "kernels_compiled",

@@ -46,3 +46,21 @@ def test_a_draw_that_only_fills_lets_the_step_go_on():
         return x
 
     check_on_device(program)
+
+
+@pytest.mark.parametrize("shape", [(1,), (5,), (3, 17), (64, 64), (2, 5000)])
+@pytest.mark.parametrize("replacement", [False, True])
+def test_one_sample_of_a_multinomial(shape, replacement):
+    def program(device):
+        weights = torch.rand(shape).to(device)
+        weights[..., 1::3] = 0
+        samples = [torch.multinomial(weights, 1, replacement) for _ in range(20)]
+        return samples, torch.rand(3)
+
+    check_on_device(program, 0)
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, torch.nan], [1, torch.inf]])
+def test_weights_that_a_multinomial_refuses(weights):
+    with pytest.raises(RuntimeError, match="probabilit"):
+        torch.multinomial(torch.tensor(weights, dtype=torch.float32).to("lazuli"), 1).item()

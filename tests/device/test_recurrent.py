@@ -94,6 +94,24 @@ def test_inference_before_and_after_the_weights_are_packed(kind, batch):
     assert_same(later, [first] * 2, 0)
 
 
+@each_kind
+def test_packed_sequences_take_memory_by_their_rows(kind):
+    lengths = [300] + [3] * 100 + [40, 41, 7]
+
+    def program(device):
+        model = KINDS[kind](4, 32, bidirectional=True).to(device)
+        x = torch.randn(sum(lengths), 4).split(lengths)
+        packed = nn.utils.rnn.pack_sequence(x, enforce_sorted=False).to(device)
+        y, last = model(packed)
+        y.data.square().sum().backward()
+        return y.data, last, [parameter.grad for parameter in model.parameters()]
+
+    with lazuli.explain() as explanation:
+        check_on_device(program, 1e-3)
+    padded_result = max(lengths) * len(lengths) * 64 * 4
+    assert explanation.peak_bytes < 1.5 * padded_result
+
+
 def test_neither_the_trace_nor_its_plan_grows_with_the_sequence():
     model = nn.LSTM(8, 16).to("lazuli")
     sizes = []

@@ -100,3 +100,18 @@ def test_devices_do_not_mix():
         with pytest.raises(RuntimeError, match="same device"):
             torch.sparse.mm(a, b)
     assert_same(x.to("lazuli").to_dense(), torch.eye(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_rows_are_added_and_picked_inside_the_step(dtype):
+    def program(device):
+        table = torch.randint(9, (20, 3, 2)).to(dtype).to(device)
+        rows, values = torch.tensor([[4, 0, 4, 19]]), torch.randint(9, (4, 3, 2)).to(dtype)
+        update = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=True).to(
+            device
+        )
+        masks = update, update.coalesce()
+        return dense(table.add_(update, alpha=-2), *map(table.sparse_mask, masks))
+
+    check_on_device(program, 0)
+    assert ("aten::add_" in lazuli.metrics.library_calls()) == (dtype == torch.bfloat16)

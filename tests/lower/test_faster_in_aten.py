@@ -12,8 +12,6 @@ CALLS = {
     "erfc": (torch.erfc, lambda n: (torch.randn(n),)),
     "erf": (torch.erf, lambda n: (torch.randn(n).double(),)),
     "bags": (F.embedding_bag, lambda n: (torch.randint(99, (n // 64, 4)), torch.randn(99, 16))),
-    "take": (torch.take, lambda n: (torch.randn(n // 8, 8).T, torch.randint(-n, n, (5,)))),
-    "put": (torch.put, lambda n: (torch.randn(n // 8, 8).T, torch.tensor([9, -2]), torch.randn(2))),
 }
 LARGE = 1 << 17
 

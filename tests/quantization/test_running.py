@@ -8,11 +8,11 @@ import torch
 import transformers as hf
 
 import lazuli
+from _lazuli.export.program import export
 from _lazuli.quantization.experts import routed_product
 from _lazuli.quantization.layers import QuantizedLayer
 from _lazuli.quantization.operator import quantized_linear
 from _lazuli.quantization.search import search
-from _lazuli.export.program import export
 from support.compare import assert_same, compile_with_lazuli, count
 from support.quantized import TOKENS, TOYS, Net, assert_alike, error_of, logits, matrices, toy
 

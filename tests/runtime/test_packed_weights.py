@@ -81,3 +81,23 @@ def test_slices_of_a_weight_keep_two_forms_at_most():
         settled(F.linear, x, weight[:rows])
     assert count("weights_packed") == 11
     assert _C.host_bytes_in_use() - before < 1.3 * weight.nbytes
+
+
+def test_fewer_rows_keep_a_weight_packed():
+    x, weight = torch.randn(16, 1024), torch.randn(1024, 1024)
+    there = x.to("lazuli"), weight.to("lazuli")
+    for rows in (16, 8, 16, 5, 12, 16):
+        assert_same(settled(F.linear, there[0][:rows], there[1]), F.linear(x[:rows], weight))
+    assert count("weights_packed") == 1
+
+
+def test_a_tied_embedding_is_held_once():
+    before = _C.host_bytes_in_use()
+    tokens, weight = torch.randint(4096, (16,)), torch.randn(4096, 256)
+
+    def tied(tokens, weight):
+        return F.linear(F.embedding(tokens, weight).tanh(), weight)
+
+    there = tokens.to("lazuli"), weight.to("lazuli")
+    assert_same(settled(tied, *there, runs=6), tied(tokens, weight))
+    assert _C.host_bytes_in_use() - before < 1.2 * weight.nbytes

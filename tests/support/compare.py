@@ -91,6 +91,18 @@ def assuming_cache(size):
         _C.clear_trace_cache()
 
 
+@contextlib.contextmanager
+def cutting_every(calls):
+    """Cuts each step into pieces of this many calls, or where it would be cut anyway if 0."""
+    _C.clear_trace_cache()
+    _C.force_cuts(calls)
+    try:
+        yield
+    finally:
+        _C.force_cuts(0)
+        _C.clear_trace_cache()
+
+
 def cases(module, prefix):
     """Runs a test once for each function of `module` whose name starts so, given as `case`."""
     names = [name for name in vars(module) if name.startswith(prefix)]

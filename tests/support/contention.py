@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import lazuli
+from support import handovers
 
 
 def main():
@@ -26,6 +27,8 @@ def main():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(400)))
     print(lazuli.metrics.counter("cache_evictions"), "evictions")
+    for seed in range(20):
+        handovers.check(seed)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ CALLS = {
     "losses": lambda x: (F.mse_loss(x, x * 2, reduction="none"), F.huber_loss(x, x * 2)),
     "activations": lambda x: (F.logsigmoid(x), F.prelu(x, x[0, :, 0, 0]), F.softplus(x)),
     "layer norm": lambda x: F.layer_norm(x, x.shape[2:], x[0, 0], x[0, 0]),
+    "group norm": lambda x: (F.group_norm(x, 1), F.group_norm(x, x.size(1), x[0, :, 0, 0])),
     "pooling": lambda x: (F.max_pool2d(x, 3, 2), F.avg_pool2d(x, 3)),
     "adaptive": lambda x: (F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (4, 1))),
     "resizing": lambda x: (F.interpolate(x, (3, 4)), F.interpolate(x, None, 1.5, "bilinear")),

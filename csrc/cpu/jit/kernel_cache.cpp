@@ -86,8 +86,9 @@ LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
     kernel.bytes = image.bytes.size();
     kernel.code = executor::load(image);
   };
-  executor::Team::gather(executor::openmp_crew(), missing.size() > 1 ? target.threads : 1,
-                         [&](executor::Team& team) { team.run(team.size(), length(missing), make); });
+  executor::Team::gather(
+      executor::openmp_crew(), missing.size() > 1 ? target.threads : 1,
+      [&](executor::Team& team) { team.run(team.size(), length(missing), make); });
   LoadedKernels loaded;
   for (const std::shared_ptr<Loaded>& kernel : kernels) {
     loaded.code.emplace_back(kernel, kernel->code.get());

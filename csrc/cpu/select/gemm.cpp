@@ -216,9 +216,8 @@ class GemmSelector {
 
   void request_kernel(int vectors) {
     // Fetching ahead slows a GEMM whose operand stays near the core from one run to the next.
-    const bool fetches_ahead =
-        p.kernels.along_depth && is_b_dense() &&
-        (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
+    const bool fetches_ahead = p.kernels.along_depth && is_b_dense() &&
+                               (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
     p.kernels.by_vectors.push_back(s.result.kernels.request(
         MicroKernel{a_.dtype, b_.dtype, vectors, work_.paired, fetches_ahead, work_.coding,
                     p.kernels.matrix_words > 0}));

@@ -118,16 +118,14 @@ void add_indexing(Registry& r) {
      const Value index = at_least_1d(c.stored("index").to(DType::I64));
      return gather(x, {index}, indexing(x.rank(), c.dim("dim", x.rank())), index.shape());
    }).requiring(index_fits);
-  r.add({"take"},
-        [](Call& c) {
-          const Value x = c.stored("self");
-          const Value index = wrap_index(c.stored("index"), x.numel());
-          if (!flattens_much_to_reach_little(c.signature)) return take_along(flatten(x), 0, index);
-          return gather(x, unravel(index, x.shape()), Dims(x.rank(), -1), index.shape());
-        })
-      .requiring([](const Signature& call) {
-        return indices_below(call["index"], call["self"].layout.numel(), true);
-      });
+  r.add({"take"}, [](Call& c) {
+     const Value x = c.stored("self");
+     const Value index = wrap_index(c.stored("index"), x.numel());
+     if (!flattens_much_to_reach_little(c.signature)) return take_along(flatten(x), 0, index);
+     return gather(x, unravel(index, x.shape()), Dims(x.rank(), -1), index.shape());
+   }).requiring([](const Signature& call) {
+    return indices_below(call["index"], call["self"].layout.numel(), true);
+  });
 
   r.add({"index", "_unsafe_index"},
         [](Call& c) {

@@ -115,20 +115,18 @@ void add_scattering(Registry& r) {
       .when([](const Signature& call) { return call["self"].layout.item_bytes() >= 4; })
       .checked();
 
-  r.add({"put"},
-        [](Call& c) {
-          const Value source = flatten(c.stored("source"));
-          const Value base = widen_if_smaller(c.stored("self"), source.numel());
-          const Value index = flatten(wrap_index(c.stored("index"), base.numel()));
-          const Op combine = c.flag("accumulate") ? Op::Add : ir::kReplace;
-          if (!flattens_much_to_reach_little(c.signature))
-            return put_along(flatten(base), 0, index, source.to(base.dtype()), combine);
-          return scatter(base, source.to(base.dtype()), unravel(index, base.shape()),
-                         Dims(base.rank(), -1), combine);
-        })
-      .requiring([](const Signature& call) {
-        return indices_below(call["index"], call["self"].layout.numel(), true);
-      });
+  r.add({"put"}, [](Call& c) {
+     const Value source = flatten(c.stored("source"));
+     const Value base = widen_if_smaller(c.stored("self"), source.numel());
+     const Value index = flatten(wrap_index(c.stored("index"), base.numel()));
+     const Op combine = c.flag("accumulate") ? Op::Add : ir::kReplace;
+     if (!flattens_much_to_reach_little(c.signature))
+       return put_along(flatten(base), 0, index, source.to(base.dtype()), combine);
+     return scatter(base, source.to(base.dtype()), unravel(index, base.shape()),
+                    Dims(base.rank(), -1), combine);
+   }).requiring([](const Signature& call) {
+    return indices_below(call["index"], call["self"].layout.numel(), true);
+  });
 
   r.add({"masked_scatter"}, [](Call& c) {
      const auto spread = [&](Name name) {

@@ -10,6 +10,7 @@ from _lazuli.observe.causes import CAUSES, HABITS, LEAST_SHARE, Cause
 from _lazuli.observe.findings import Advice, Cost, Findings, Part, Recompile, Step
 from _lazuli.observe.outline import Ending
 from _lazuli.observe.places import Place, at
+from _lazuli.observe.words import size
 
 # What has happened fewer times is no habit: a longer run would not pay more for it. It is worth
 # curing only if it alone is a wait.
@@ -28,6 +29,7 @@ class _Charge(NamedTuple):
     seconds: float
     times: int = 1
     group: str = ""  # Charges of one cause are added up if this is the same too.
+    more_to_do: str = ""
 
 
 def is_a_piece(recompile: Recompile) -> bool:
@@ -103,6 +105,18 @@ def _cuts(steps: Sequence[Step], inside: Ending) -> tuple[Ending, Ending | None,
     return whole, cuts.most_common(1)[0][0], 1 + round(share)
 
 
+def _for_capture(steps: list[Step]) -> str:
+    """What else these steps need if they are to be captured."""
+    traces = {step.trace._outline for step in steps}
+    endings = {step.ending.cause for step in steps}
+    needs = {
+        " Keep host reads, such as .item(), outside it.": "host_read" in endings,
+        " Give a distribution validate_args=False.": any(map(patterns.ends_in_validation, traces)),
+        " Give an optimizer capturable=True, if it takes that.": "optimizer" in endings,
+    }
+    return "".join(need for need, applies in needs.items() if applies)
+
+
 def _of_python(steps: Sequence[Step], repeated: list[Step]) -> _Charge:
     """The Python of steps that have run before."""
     seconds: Counter[Ending] = Counter()
@@ -110,7 +124,11 @@ def _of_python(steps: Sequence[Step], repeated: list[Step]) -> _Charge:
         seconds[step.ending] += step.recording_seconds  # type: ignore[assignment]
     whole, cut, pieces = _cuts(steps, max(seconds, key=seconds.__getitem__))
     charge = _Charge("python", whole.place, "", sum(seconds.values()), len(repeated))
-    if cut is not None and pieces >= _FEWEST_PIECES:
+    if any(step.has_sparse_tensors for step in steps):
+        charge = charge._replace(cause="sparse_step")
+    elif all(step.ending.cause != "compile" for step in repeated):
+        charge = charge._replace(more_to_do=_for_capture(repeated))
+    if cut is not None and pieces >= _FEWEST_PIECES and charge.cause == "python":
         cause = "graph_breaks" if cut.cause == "compile" else "pieces"
         what = f"each step runs as {pieces} traces, most often cut by {cut}"
         return charge._replace(cause=cause, place=cut.place, what=what)
@@ -169,6 +187,10 @@ def _of_costs(costs: list[Cost]) -> Iterator[_Charge]:
         elif cost.part is Part.LIBRARY and cost.name in _DRAWS:
             what = f"{cost.name} draws eager's own stream, one number at a time"
             yield charge._replace(cause="draws", what=what)
+        elif cost.needless_bytes:
+            moved, needed = cost.bytes / cost.calls, (cost.bytes - cost.needless_bytes) / cost.calls
+            what = f"a kernel moves {size(moved)}, where its operators touch {size(needed)}"
+            yield _Charge("traffic", cost.place, what, cost.needless_seconds, cost.calls)
         elif cost.part is Part.PYTHON and cost.calls >= _FEWEST_TIMES:
             each = cost.seconds / cost.calls * 1e3
             what = f"{cost.calls:,} times, {each:,.1f} ms passed with no work for Lazuli"
@@ -192,7 +214,6 @@ def advise(findings: Findings) -> list[Advice]:
         chief = max(by_place.values(), key=lambda same: sum(c.seconds for c in same))[-1]
         cause: Cause = (CAUSES | HABITS)[name]
         title = cause.title + at(chief.place)
-        advice.append(
-            Advice(name, chief.place.line, seconds, share, title, chief.what, cause.advice)
-        )
+        cure = cause.advice + chief.more_to_do
+        advice.append(Advice(name, chief.place.line, seconds, share, title, chief.what, cure))
     return sorted(advice, key=lambda item: -item.seconds)

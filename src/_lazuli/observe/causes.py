@@ -18,7 +18,11 @@ class Cause(NamedTuple):
 
 
 CAUSES = {
-    "shape": Cause("a changed shape", "Pad to a few fixed sizes, or drop the last short batch."),
+    "shape": Cause("a changed shape", "Pad to a few fixed sizes."),
+    "slice": Cause(
+        "a slice of changing size",
+        "Work on the whole tensor, and choose the part with a mask and torch.where.",
+    ),
     "dtype": Cause("a changed dtype", "Convert the data to one dtype before it reaches the step."),
     "strides": Cause("changed strides", "Pass it in one layout, for example with .contiguous()."),
     "option": Cause("a changed argument", "Keep sizes, dimensions and flags fixed across steps."),
@@ -84,6 +88,11 @@ HABITS = {
     "python": Cause(
         "Python, in the step that ends", "Wrap the step in lazuli.capture, which runs it once."
     ),
+    "sparse_step": Cause(
+        "Python, in a step with sparse gradients",
+        "lazuli.capture cannot hold those. Look the rows up outside it, capture the dense part, "
+        "and have that return the rows' gradient for rows.backward().",
+    ),
     "generation": Cause(
         "the model's Python, in generate",
         "Pass custom_generate=lazuli.generate, which runs it once.",
@@ -97,6 +106,10 @@ HABITS = {
     ),
     "slow_fallback": Cause(
         "a slow fallback", "Write it with operators that have generated code, or call it less."
+    ),
+    "traffic": Cause(
+        "needless memory traffic",
+        "Take out the rows that change, work on those, and put them back with index_copy_.",
     ),
     "draws": Cause(
         "random masks", 'For dropout, set lazuli.config.dropout = "counter"; the masks then differ.'

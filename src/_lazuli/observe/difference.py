@@ -202,6 +202,10 @@ class _Comparison:
             what = f"had strides [{was.strides}], now [{now.strides}]"
             return Difference("strides", new.place, f"{self._name(new, k)}, {now}, {what}")
         cause = "shape" if was.dtype == now.dtype else "dtype"
+        # Where only the rows differ, it is a batch.
+        is_a_box = was.sizes.partition(",")[2] != now.sizes.partition(",")[2]
+        if cause == "shape" and is_a_box and was.strides == now.strides:
+            cause = "slice"
         return Difference(cause, new.place, f"{self._name(new, k)} was {was}, now {now}")
 
     def _of_slots(self, old_slot: int, call: Call, k: int) -> Iterator[Difference]:

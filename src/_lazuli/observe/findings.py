@@ -32,6 +32,11 @@ class Cost:
     seconds: float = 0
     flops: float = 0
     bytes: float = 0
+    needless_bytes: float = 0  # Of those, what its operators did not have to touch.
+
+    @property
+    def needless_seconds(self) -> float:
+        return self.seconds * self.needless_bytes / max(self.bytes, 1)
 
     def add(self, calls: int, seconds: float) -> None:
         self.calls += calls
@@ -114,6 +119,10 @@ class Step(NamedTuple):
     tracing_seconds: float
     compile_seconds: float
     replay_seconds: float
+
+    @property
+    def has_sparse_tensors(self) -> bool:
+        return any("sparse" in operator for operator, _ in self.calls_before)
 
 
 class Memory(NamedTuple):

@@ -70,6 +70,7 @@ class Signature(NamedTuple):
     written: tuple[bool, ...]  # For each operand.
     options: tuple[str, ...]
     params: tuple[tuple[str, bool], ...]  # A label, and whether it is a float.
+    touched_bytes: float  # The least that it has to read and write.
 
 
 class Call(NamedTuple):

@@ -9,6 +9,7 @@ from _lazuli.observe.outline import Call, Layout, Outline, Phase
 from _lazuli.observe.places import Place
 
 _SORTS = ("aten::topk", "aten::sort")
+_ALL_TRUE = ("aten::all", "aten::_is_all_true")
 
 
 @functools.cache
@@ -34,6 +35,11 @@ def continues(first: Outline, second: Outline) -> bool:
     return any(slot.is_input and slot.bytes in made for slot in second.slots)
 
 
+def ends_in_validation(trace: Outline) -> bool:
+    """As each distribution of torch.distributions does."""
+    return trace.ending.cause == "host_read" and trace.calls[-1].operator in _ALL_TRUE
+
+
 def has_backward(trace: Outline) -> bool:
     return any(call.phase == Phase.BACKWARD for call in trace.calls)
 
@@ -52,7 +58,7 @@ def _is_one_longer(old: Layout, new: Layout) -> bool:
 def growth(old: Outline, new: Outline, found: Difference) -> tuple[Place, str] | None:
     """Where something is longer at each step, and in words what."""
     # Under torch.compile, the position that is written changes an option first.
-    if found.cause not in ("shape", "option"):
+    if found.cause not in ("shape", "slice", "option"):
         return None
     results = {(call.place, str(call.signature.layouts[-1])) for call in _joins(old)}
     grown = []

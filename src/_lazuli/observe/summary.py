@@ -76,7 +76,8 @@ def of_peak(findings: Findings, cost: Cost) -> str:
         peak = measure_peak(findings.threads)
     except MemoryError:
         return "unknown"
-    return f"{min(peak.share(cost.flops, cost.bytes, cost.seconds), 1):.0%}"
+    useful = cost.bytes - cost.needless_bytes
+    return f"{min(peak.share(cost.flops, useful, cost.seconds), 1):.0%}"
 
 
 def costliest(findings: Findings, full: bool) -> list[Cost]:

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 
-from support.compare import assuming_cache
+from support.compare import assuming_cache, cutting_every
 from support.fuzzer import aliasing, networks
 from support.fuzzer.judge import EagerRefuses, difference
 
@@ -12,6 +12,8 @@ KINDS = {"aliasing": aliasing.generate, "network": networks.generate}
 THREADS = (1, 2, 7)
 # The host's, and one so small that a network's arrays are as a large model's.
 CACHES = (0, 8 << 10)
+# Where a step is cut by itself, and before every few calls.
+CUTS = (0, 0, 1, 0, 4)
 
 
 def shrink(lines, fails):
@@ -31,6 +33,7 @@ def check(kind, seed, front_end="device"):
     """
     threads = THREADS[seed % len(THREADS)]
     cache = CACHES[seed // len(THREADS) % len(CACHES)]
+    cuts = CUTS[seed // len(THREADS) % len(CUTS)]
 
     def fault_in(lines):
         try:
@@ -38,12 +41,13 @@ def check(kind, seed, front_end="device"):
         except EagerRefuses:
             return None
 
-    with warnings.catch_warnings(action="ignore"), assuming_cache(cache):
+    with warnings.catch_warnings(action="ignore"), assuming_cache(cache), cutting_every(cuts):
         whole = KINDS[kind](seed)
         if difference(whole, front_end, threads) is None:
             return None
         lines = shrink(whole.lines, fault_in)
         title = f"# {kind} {seed}, {front_end}, {threads} threads, cache {cache or 'of the host'}"
+        title += f", cut every {cuts} calls" if cuts else ""
         return f"{title}\n{dataclasses.replace(whole, lines=lines)}\n# {fault_in(lines)}"
 
 

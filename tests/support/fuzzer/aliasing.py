@@ -177,9 +177,8 @@ class Writer:
         if overlaps_itself(x):
             return "sync()"
         other = self.partner(part, apart=True)
-        size = x.shape[0] if x.dim() else 1
-        count = rng.randint(1, max(size, 1))
-        rows = self.inputs.declare("i", f"distinct_indices({count}, {size}, {rng.randrange(999)})")
+        if part.dim() and rng.random() < 0.35:
+            return self.indexed_write(target, part)
         return rng.choice(
             [
                 f"{target}.{rng.choice(['add_', 'sub_', 'mul_'])}({other})",
@@ -188,8 +187,31 @@ class Writer:
                 f"{target}.{rng.choice(['zero_', 'neg_', 'relu_'])}()",
                 f"{target}.masked_fill_({other} > 0, 2)",
                 f"torch.add({target}, {other}, out={target})",
-                f"{name}[{rows}] = {self.number()}",
-                f"{name}[{rows}] += 1",
+            ]
+        )
+
+    def indexed_write(self, target, part):
+        rng = self.rng
+        dim, seed = rng.randrange(part.dim()), rng.randrange(999)
+        size = part.shape[dim]
+        shape = list(part.shape)
+        shape[dim] = count = rng.randint(1, max(size, 1))
+        rows = self.inputs.declare("i", f"distinct_indices({count}, {size}, {seed})")
+        places = self.inputs.declare("i", f"indices({shape}, {size}, {seed})")
+        flat = self.inputs.declare("i", f"distinct_indices({count}, {part.numel()}, {seed})")
+        values = self.fresh(shape, str(part.dtype).removeprefix("torch."))
+        chosen = f"{target}[{':, ' * dim}{rows}]"
+        return rng.choice(
+            [
+                f"{chosen} = {rng.choice([self.number(), values])}",
+                f"{chosen} += 1",
+                f"{target}.{rng.choice(['index_copy_', 'index_add_'])}({dim}, {rows}, {values})",
+                f"{target}.index_fill_({dim}, {rows}, 2)",
+                f"{target}.scatter_({dim}, {places}, 1)",
+                f"{target}.scatter_add_({dim}, {places}, {values})",
+                f"{target}.scatter_reduce_({dim}, {places}, {values}, 'amax', "
+                f"include_self={rng.random() < 0.5})",
+                f"{target}.put_({flat}, {values}.flatten()[:{count}], {rng.random() < 0.5})",
             ]
         )
 

@@ -1,6 +1,7 @@
 """Writes a whole program."""
 
 import functools
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
