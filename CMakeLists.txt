@@ -107,6 +107,9 @@ target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Di
 file(GLOB interpreter_sources csrc/cpython/*.cpp)
 set_source_files_properties(${interpreter_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                               SKIP_PRECOMPILE_HEADERS ON)
+# Its loops are written for the vectorizer.
+set_source_files_properties(csrc/trace/draws.cpp PROPERTIES COMPILE_OPTIONS -O3
+                            SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
 # PyTorch is imported first, so its libraries are loaded already and need no search path.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 # The build id keys the disk cache. LLVM stays hidden, since other packages bring their own.

@@ -20,7 +20,7 @@ set(layers
     "xla ir passes stablehlo"
     "trace ir torch"
     "lower ir trace torch"
-    "runtime ir passes cpu stablehlo xla trace lower torch"
+    "runtime ir passes executor cpu stablehlo xla trace lower torch"
     "device ir trace lower runtime torch"
     "fx ir passes packager stablehlo trace lower runtime device torch"
     "cpython torch"

@@ -24,6 +24,10 @@ struct Release {
 using Block = std::unique_ptr<char, Release>;
 
 inline Block block(size_t bytes) { return Block(static_cast<char*>(allocate(bytes))); }
+// Where sizes keep changing, few results would find a block of just their size.
+inline Block result(size_t bytes) {
+  return Block(static_cast<char*>(allocate(bytes, bytes + bytes / 4)));
+}
 // For the length of one run. A step of a new size then works in the pages of an earlier one.
 inline Block workspace(size_t bytes) {
   constexpr size_t kMostTimesLarger = 16;

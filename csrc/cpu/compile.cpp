@@ -167,14 +167,16 @@ bool has_bf16_products(const CompileOptions& options) {
   return host(options.vector_bits).multiplies_pairs;
 }
 
-std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options) {
+Plan plan_for(const ir::Graph& graph, const CompileOptions& options) {
   static auto& fused_inplace = metrics::counter("fused_inplace");
   const Target target = target_for(options);
   Planned planned = make_plan(graph, target);
   fused_inplace += planned.program.fused_in_place;
   if (settings::debug.number() >= 4) std::cerr << to_text(planned.program);
   if (settings::debug.number() >= 3) std::cerr << to_text(planned.selection.plan);
-  return std::make_unique<CpuExecutable>(graph, std::move(planned.selection), target);
+  return [&graph, target, selection = std::move(planned.selection)]() mutable {
+    return std::make_unique<CpuExecutable>(graph, std::move(selection), target);
+  };
 }
 
 std::string listing(const ir::Graph& graph, const CompileOptions& options, const std::string& form,

@@ -1,6 +1,8 @@
 // The CPU back end, from a graph to something that runs.
 #pragma once
 
+#include <llvm/ADT/FunctionExtras.h>
+
 #include <atomic>
 
 #include "ir/executable.h"
@@ -22,7 +24,15 @@ inline std::atomic<int64_t> assumed_cache_bytes = 0;
 bool outgrows_caches(int64_t bytes);
 bool has_bf16_products(const CompileOptions& options);
 
-std::unique_ptr<ir::Executable> compile(const ir::Graph& graph, const CompileOptions& options);
+// Plans on the calling thread. The function that it returns gets the kernels, on all threads, and
+// needs the graph to be still there.
+using Plan = llvm::unique_function<std::unique_ptr<ir::Executable>()>;
+Plan plan_for(const ir::Graph& graph, const CompileOptions& options);
+
+inline std::unique_ptr<ir::Executable> compile(const ir::Graph& graph,
+                                               const CompileOptions& options) {
+  return plan_for(graph, options)();
+}
 
 // `form` is "loops" or "plan"; or "llvm" or "assembly", for each distinct kernel under the name of
 // the first launch that uses it. With `example`, the first two are for the same processor on every

@@ -67,10 +67,6 @@ bool run_as_cuda_would(const trace::Operator& op, torch::jit::Stack& stack);
 // complex.cpp: records one of a few complex operators, or returns false and does nothing.
 bool record_in_real_parts(const trace::Operator& op, torch::jit::Stack& stack);
 
-// multinomial.cpp: draws one sample from each row of valid weights on the CPU. For any other
-// call it returns false, and has drawn nothing.
-bool draw_one_sample(const trace::Operator& op, torch::jit::Stack& stack);
-
 // fourier.cpp: the same for a Fourier transform, if the back end is off the host.
 bool record_fourier(const trace::Operator& op, torch::jit::Stack& stack);
 

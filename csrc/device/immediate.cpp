@@ -12,6 +12,7 @@
 #include "observe/metrics.h"
 #include "runtime/ledger.h"
 #include "runtime/routes.h"
+#include "trace/draws.h"
 #include "trace/invoke.h"
 #include "trace/versions.h"
 
@@ -157,7 +158,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
   const Source* source = runtime::ledger::reach_line();
   {
     const trace::PlainDispatch plain;
-    if (!draw_one_sample(op, stack)) op.handle->callBoxed(stack);
+    if (!trace::draw_faster(op, stack)) op.handle->callBoxed(stack);
   }
   twins.write_back(op);
   const std::span<c10::IValue> returns = std::span(stack).last(op.returned_parameters.size());

@@ -100,4 +100,11 @@ class Team {
   std::exception_ptr error_;
 };
 
+// Calls `work(i)` for each i below `count`, on a team of OpenMP's threads.
+inline void in_parallel(int threads, int64_t count, const auto& work) {
+  Team::gather(openmp_crew(), count > 1 ? threads : 1, [&](Team& team) {
+    team.run(team.size(), count, [&](int64_t i, int /*thread*/) { work(i); });
+  });
+}
+
 }  // namespace lazuli::executor

@@ -89,7 +89,9 @@ class Fuser {
     memory::reserve(done_, statements);
   }
 
-  void add(Statement statement, bool joins_readers) {
+  // What is computed for a check must not come to wait for a write to an input, which has to wait
+  // for all checks. So it joins no other reader of its operand, and takes on no new dependence.
+  void add(Statement statement, bool is_checked) {
     for (int& earlier : statement.after) earlier = placed_[earlier];
     statement.for_each_use([&](int variable, bool written) {
       // Pieces of one variable do not wait for each other, but an update waits for what it updates.
@@ -100,7 +102,7 @@ class Fuser {
     if (statement.kind == Statement::Loop && !statement.ordered) {
       hosts.append(statement.after.begin(), statement.after.end());
       for (const Access& read : statement.nest.accesses) {
-        if (read.variable < 0 || read.written || !joins_readers) continue;
+        if (read.variable < 0 || read.written || is_checked) continue;
         const int sibling = users_[read.variable].last_reader;
         const bool large = statement.nest.reach(read) == statement.nest.points();
         if (sibling >= 0 && large && !contains(hosts, sibling)) hosts.push_back(sibling);
@@ -108,6 +110,7 @@ class Fuser {
     }
     const auto* host = std::ranges::find_if(hosts, [&](int at) { return try_fuse(at, statement); });
     placed_.push_back(host != hosts.end() ? *host : append(std::move(statement)));
+    if (is_checked) checked_[placed_.back()] = true;
   }
 
   Seq finish() { return std::move(done_); }
@@ -145,6 +148,10 @@ class Fuser {
 
   bool try_fuse(int into, const Statement& statement) {
     Statement& host = done_[into];
+    const auto is_new = [&](int earlier) {
+      return earlier != into && !contains(host.after, earlier);
+    };
+    if (checked_[into] && std::ranges::any_of(statement.after, is_new)) return false;
     // A scan keeps its order if it only takes on work that is done at each point.
     const bool host_scans = std::ranges::count(host.nest.code, Instr::Scan, &Instr::kind) > 0;
     if (host_scans && (contains(statement.nest.roles, kReduced) ||
@@ -234,6 +241,7 @@ class Fuser {
     done_.push_back(std::move(statement));
     followers_.emplace_back();
     searched_.push_back(0);
+    checked_.push_back(false);
     link(length(done_) - 1, done_.back());
     return length(done_) - 1;
   }
@@ -244,6 +252,7 @@ class Fuser {
   std::vector<int> placed_;            // Where in `done_` each statement that was added is.
   std::vector<Small<int>> followers_;  // For each statement, those that must come after it.
   std::vector<int> searched_;          // For each statement, the last search that reached it.
+  std::vector<bool> checked_;
   int searches_ = 0;
 };
 
@@ -284,10 +293,8 @@ void fuse_body(Seq& body, std::vector<Users>& users, const Target& target) {
     statement.for_each_body([&](Seq& inner) { fuse_body(inner, users, target); });
   Fuser fuser(body.size(), users, target);
   for (int i = 0; i < length(body); ++i) {
-    // What is computed for a check joins no other reader of its operand. That one may be about to
-    // overwrite it, as with a cache's counter, and so has to wait for all checks.
     const bool is_checked = i + 1 < length(body) && body[i + 1].kind == Statement::Check;
-    fuser.add(std::move(body[i]), !is_checked);
+    fuser.add(std::move(body[i]), is_checked);
   }
   body = fuser.finish();
   for (const Statement& statement : body)

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "executor/team.h"
 #include "ir/interpreter.h"
 #include "observe/metrics.h"
 #include "passes/passes.h"
@@ -40,20 +41,29 @@ std::vector<int> donated_slots(const trace::Trace& trace) {
   return slots;
 }
 
-ProgramRef make_program(const trace::Trace& trace, const std::vector<bool>& varying,
-                        const cpu::CompileOptions& options) {
-  lower::Lowered lowered = timed_graph(trace, varying);
-  if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
+// A program but for its kernels.
+struct Draft {
+  lower::Lowered lowered;
+  cpu::Plan plan;
+
+  void make(const trace::Trace& trace, const std::vector<bool>& varying,
+            const cpu::CompileOptions* options = nullptr) {
+    lowered = timed_graph(trace, varying);
+    if (settings::debug.number() >= 2) std::cerr << to_text(lowered.graph);
+    if (options != nullptr) plan = cpu::plan_for(lowered.graph, *options);
+  }
+};
+
+ProgramRef make_program(const trace::Trace& trace, Draft& draft) {
+  lower::Lowered& lowered = draft.lowered;
   Program program{nullptr, std::move(lowered.output_slots), std::move(lowered.assumptions)};
-  switch (settings::backend.number()) {
-    case settings::kInterpreter:
-      program.executable = ir::make_interpreter(std::move(lowered.graph));
-      break;
-    case settings::kXla:
-      program.executable =
-          xla::compile(std::move(lowered.graph), donated_slots(trace), matmul_precision());
-      break;
-    default: program.executable = cpu::compile(lowered.graph, options);
+  if (draft.plan) {
+    program.executable = draft.plan();
+  } else if (backend_has_own_memory()) {
+    program.executable =
+        xla::compile(std::move(lowered.graph), donated_slots(trace), matmul_precision());
+  } else {
+    program.executable = ir::make_interpreter(std::move(lowered.graph));
   }
   program.signatures.reserve(trace.nodes.size());
   for (const trace::Trace::Node& node : trace.nodes) {
@@ -67,7 +77,9 @@ std::vector<Compiled::Stage> compile_whole(const trace::Trace& trace,
                                            const std::vector<bool>& varying) {
   std::vector<int> slots(trace.slots.size());
   std::iota(slots.begin(), slots.end(), 0);
-  return {{make_program(trace, varying, {}), 0, 0, length(trace.params), std::move(slots)}};
+  Draft draft;
+  draft.make(trace, varying);
+  return {{make_program(trace, draft), 0, 0, length(trace.params), std::move(slots)}};
 }
 
 std::vector<Compiled::Stage> compile_pieces(const trace::Trace& trace,
@@ -75,20 +87,32 @@ std::vector<Compiled::Stage> compile_pieces(const trace::Trace& trace,
   static auto& planned = metrics::counter("pieces_planned");
   static auto& reused = metrics::counter("pieces_reused");
   const cpu::CompileOptions options = cpu_options(trace);
-  auto [forms, pieces] = cut_into_pieces(trace, varying);
+  Pieces cut = cut_into_pieces(trace, varying);
+  std::vector<Pieces::Form>& forms = cut.forms;
   for (Pieces::Form& form : forms)
     form.key.push_back(fingerprint() << 1 | static_cast<int64_t>(options.streams_inputs));
   std::vector<ProgramRef> latest(forms.size());
+  std::vector<Draft> drafts(forms.size());
+  std::vector<int> missing;
+  for (int i = 0; i < length(forms); ++i) {
+    latest[i] = piece_cache::find(forms[i].key, forms[i].trace.params);
+    if (!latest[i]) missing.push_back(i);
+  }
+  executor::in_parallel(settings::debug ? 1 : options.threads, length(missing), [&](int64_t i) {
+    drafts[missing[i]].make(forms[missing[i]].trace, forms[missing[i]].varying, &options);
+  });
   std::vector<Compiled::Stage> stages;
-  for (Pieces::Piece& piece : pieces) {
+  for (Pieces::Piece& piece : cut.pieces) {
     Pieces::Form& form = forms[piece.form];
     ProgramRef& program = latest[piece.form];
-    if (!program || !program->assumptions.hold(piece.params))
+    if (program && !program->assumptions.hold(piece.params)) {
       program = piece_cache::find(form.key, piece.params);
+      form.trace.params = piece.params;
+      if (!program) drafts[piece.form].make(form.trace, form.varying, &options);
+    }
     ++(program ? reused : planned);
     if (!program) {
-      form.trace.params = piece.params;
-      program = make_program(form.trace, form.varying, options);
+      program = make_program(form.trace, drafts[piece.form]);
       piece_cache::add(form.key, program);
     }
     stages.push_back({program, piece.first_node, piece.first_param, length(piece.params),

@@ -6,6 +6,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "base/error.h"
+#include "trace/draws.h"
 
 namespace lazuli::trace {
 namespace {
@@ -143,7 +144,7 @@ Small<at::Tensor> invoke(const Signature& signature, std::span<const ir::Word> p
   for (const Argument& argument : arguments.empty() ? signature.arguments : arguments) {
     stack.push_back(value_of(argument, params, tensors));
   }
-  signature.op->handle->callBoxed(stack);
+  if (!draw_faster(*signature.op, stack)) signature.op->handle->callBoxed(stack);
   Small<at::Tensor> results;
   for (int i = 0; i < length(stack); ++i) {
     if (signature.op->returned_parameters[i] >= 0) continue;

@@ -6,7 +6,7 @@ namespace {
 // Up to this many elements, the real thing is as quick as a miniature.
 constexpr int64_t kSmallOperands = 4096;
 // Small operands can still have a large result, though none larger than their outer product.
-constexpr double kSmallOuterProduct = 1 << 18;
+constexpr double kSmallOuterProduct = 1 << 14;
 
 // Integer arguments that give the sizes of a tensor.
 bool holds_sizes(const Operator::Parameter& parameter) {
@@ -20,6 +20,20 @@ int plane_rank(const Signature& call) {
   if (call["pad"].present()) return length(call["pad"].ints) / 2;
   const std::string& family = call.op->family;
   return family[family.find_first_of("123")] - '0';
+}
+
+bool is_small(const Signature& call) {
+  int64_t elements = 0;
+  double outer_product = 1;
+  for (const Argument* tensor : call.tensors) {
+    elements += tensor->layout.numel();
+    outer_product *= static_cast<double>(tensor->layout.numel());
+  }
+  for (int i = 0; i < length(call.arguments); ++i) {
+    if (holds_sizes(call.op->parameters[i]))
+      outer_product *= static_cast<double>(product(call.arguments[i].ints));
+  }
+  return elements <= kSmallOperands && outer_product <= kSmallOuterProduct;
 }
 
 // Keeps the order of the strides, their ties, and whether each is below, at or above the stride
@@ -48,20 +62,6 @@ std::optional<Layout> with_sizes(const Layout& old, const Dims& sizes, bool allo
 }
 
 }  // namespace
-
-bool Miniature::is_small(const Signature& call) {
-  int64_t elements = 0;
-  double outer_product = 1;
-  for (const Argument* tensor : call.tensors) {
-    elements += tensor->layout.numel();
-    outer_product *= static_cast<double>(tensor->layout.numel());
-  }
-  for (int i = 0; i < length(call.arguments); ++i) {
-    if (holds_sizes(call.op->parameters[i]))
-      outer_product *= static_cast<double>(product(call.arguments[i].ints));
-  }
-  return elements <= kSmallOperands && outer_product <= kSmallOuterProduct;
-}
 
 bool Miniature::may_shrink(const Operator& op) {
   // An out= tensor's stand-in would not be the sum of the parts'.

@@ -13,7 +13,6 @@ class Miniature {
   // Empty if the operator or a layout allows none, or if the call is small already.
   static std::optional<Miniature> of(const Signature& call);
   static bool may_shrink(const Operator& op);
-  static bool is_small(const Signature& call);
 
   // The real call's result, from the miniature's.
   [[nodiscard]] std::optional<Layout> grow(const Layout& result) const;

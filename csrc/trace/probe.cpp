@@ -198,8 +198,12 @@ Probe probe(const Signature& signature, std::span<const ir::Word> params) {
 }
 
 bool is_dear_to_probe(const Signature& signature) {
-  return !signature.op->has(kHasMeta) && !Miniature::may_shrink(*signature.op) &&
-         !Miniature::is_small(signature);
+  // Below this, ending a step costs more than a second call does.
+  constexpr int64_t kFewestElements = 4096;
+  int64_t elements = 0;
+  for (const Argument* tensor : signature.tensors) elements += tensor->layout.numel();
+  return elements > kFewestElements && !signature.op->has(kHasMeta) &&
+         !Miniature::may_shrink(*signature.op);
 }
 
 uint64_t with_class_of(double number, uint64_t classes) {

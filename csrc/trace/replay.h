@@ -12,7 +12,7 @@ struct Memory {
   explicit Memory(size_t slots) : buffers(slots), made(slots) {}
 
   char* make(int slot, int64_t bytes) {
-    made[slot].block = memory::block(bytes);
+    made[slot].block = memory::result(bytes);
     return buffers[slot].data = made[slot].block.get();
   }
 

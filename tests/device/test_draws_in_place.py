@@ -64,3 +64,18 @@ def test_one_sample_of_a_multinomial(shape, replacement):
 def test_weights_that_a_multinomial_refuses(weights):
     with pytest.raises(RuntimeError, match="probabilit"):
         torch.multinomial(torch.tensor(weights, dtype=torch.float32).to("lazuli"), 1).item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("p", [0.0, 1e-3, 0.5, 0.9, 1.0])
+def test_large_masks_leave_the_generator_as_eager_does(p, dtype):
+    def program(device):
+        masks = []
+        for before, size in [(0, 512), (1, 624), (3, 3001), (623, 936), (0, 100_000)]:
+            torch.rand(before)
+            mask = torch.zeros(size + 5, 2, dtype=dtype, device=device)
+            mask[5:].T.bernoulli_(p)
+            masks += [mask, torch.get_rng_state()]
+        return masks
+
+    check_on_device(program, 0)

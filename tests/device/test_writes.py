@@ -91,6 +91,14 @@ def test_a_write_before_what_may_raise(then):
     assert_traffic_does_not_grow(program)
 
 
+def test_a_write_before_a_lookup_whose_indices_are_checked():
+    def program(base, rows, new):
+        base.view(-1)[7] = 0.5
+        return base.view(-1)[rows] + base[0, rows + 1, 0]
+
+    assert_traffic_does_not_grow(program)
+
+
 def test_a_failure_after_a_write_keeps_that_write_and_no_later_one():
     base = torch.zeros(1 << 12, 16).to("lazuli")
     base[3] += 1 << 20

@@ -77,7 +77,7 @@ LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
     const std::unique_lock lock(kernels[i]->making, std::try_to_lock);
     if (!lock || !kernels[i]->code) missing.push_back(i);
   }
-  const auto make = [&](int64_t task, int /*thread*/) {
+  const auto make = [&](int64_t task) {
     const int i = missing[task];
     Loaded& kernel = *kernels[i];
     const std::scoped_lock lock(kernel.making);
@@ -86,9 +86,7 @@ LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
     kernel.bytes = image.bytes.size();
     kernel.code = executor::load(image);
   };
-  executor::Team::gather(
-      executor::openmp_crew(), missing.size() > 1 ? target.threads : 1,
-      [&](executor::Team& team) { team.run(team.size(), length(missing), make); });
+  executor::in_parallel(target.threads, length(missing), make);
   LoadedKernels loaded;
   for (const std::shared_ptr<Loaded>& kernel : kernels) {
     loaded.code.emplace_back(kernel, kernel->code.get());

@@ -1,0 +1,14 @@
+// Random operators that give eager's numbers from eager's stream, in a fraction of its time.
+#pragma once
+
+#include <ATen/core/stack.h>
+
+#include "trace/operator.h"
+
+namespace lazuli::trace {
+
+// Runs a call on CPU tensors. For any that it does not know it returns false, and has drawn
+// nothing.
+bool draw_faster(const Operator& op, torch::jit::Stack& stack);
+
+}  // namespace lazuli::trace
