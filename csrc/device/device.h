@@ -54,6 +54,7 @@ void gather_on_device(const trace::Operator& op, std::span<c10::IValue> argument
 // memory_ops.cpp
 void set_layout(const at::TensorBase& tensor, DimsRef sizes, DimsRef strides);
 void resize_storage(const c10::Storage& storage, int64_t bytes);
+void copy_bytes(void* to, const void* from, int64_t bytes);
 void add_memory_ops(torch::Library& library);
 
 // composites.cpp: operators written in terms of others.
@@ -75,6 +76,8 @@ void add_sync_batch_norm(torch::Library& library);
 
 // sparse.cpp
 void add_sparse(torch::Library& dense);
+// Coalesces an embedding's gradient on the CPU. For any other call it returns false.
+bool coalesce_rows(const trace::Operator& op, torch::jit::Stack& stack);
 // The dense tensors that hold a tensor's data: its indices and then its values, or itself.
 using Parts = Small<at::Tensor, 3>;
 Parts parts_of(const at::Tensor& tensor);

@@ -1,9 +1,6 @@
 // Calls that cannot wait for the end of the step: the host needs their results, or their shapes.
-#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
-
-#include <cstring>
 
 #include "base/text.h"
 #include "device/device.h"
@@ -41,12 +38,7 @@ at::Tensor same_view(c10::Storage storage, const at::Tensor& model) {
 c10::Storage device_copy(const c10::Storage& cpu) {
   c10::Storage storage = new_storage(static_cast<int64_t>(cpu.nbytes()));
   const BufferRef buffer = step::acquire({{{&state_of(storage), true}}}, {Ending::HostWrite})[0];
-  constexpr int64_t kBytesWorthAThread = 128 << 10;
-  at::parallel_for(0, static_cast<int64_t>(cpu.nbytes()), kBytesWorthAThread,
-                   [&](int64_t begin, int64_t end) {
-                     std::memcpy(buffer->residence.block.get() + begin,
-                                 static_cast<const char*>(cpu.data()) + begin, end - begin);
-                   });
+  copy_bytes(buffer->residence.block.get(), cpu.data(), static_cast<int64_t>(cpu.nbytes()));
   return storage;
 }
 
@@ -158,7 +150,7 @@ void run_now(const trace::Operator& op, torch::jit::Stack& stack, Ending::Cause 
   const Source* source = runtime::ledger::reach_line();
   {
     const trace::PlainDispatch plain;
-    if (!trace::draw_faster(op, stack)) op.handle->callBoxed(stack);
+    if (!trace::draw_faster(op, stack) && !coalesce_rows(op, stack)) op.handle->callBoxed(stack);
   }
   twins.write_back(op);
   const std::span<c10::IValue> returns = std::span(stack).last(op.returned_parameters.size());

@@ -1,5 +1,6 @@
 // The operators that make, view, resize and transfer storages.
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
@@ -15,6 +16,8 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
+
+#include <cstring>
 
 #include "base/heap.h"
 #include "device/capture.h"
@@ -98,6 +101,17 @@ void count_transfer(const Tensor& to, int64_t start_ns) {
   (is_ours(to) ? to_device : to_host).add(metrics::now_ns() - start_ns);
 }
 
+bool is_plain_copy(const Tensor& to, const Tensor& from) {
+  const auto is_plain = [](const Tensor& x) {
+    return x.is_cpu() && x.layout() == at::kStrided && x.is_contiguous() && !x.is_conj() &&
+           !x.is_neg() && !x.is_quantized() && x.scalar_type() != at::kBool;
+  };
+  return is_plain(to) && is_plain(from) && to.dtype() == from.dtype() &&
+         to.sizes() == from.sizes() && to.numel() > 0 &&
+         (to.const_data_ptr() >= static_cast<const char*>(from.const_data_ptr()) + from.nbytes() ||
+          from.const_data_ptr() >= static_cast<const char*>(to.const_data_ptr()) + to.nbytes());
+}
+
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const host::AtWork at_work;
   const std::span<c10::IValue> arguments = std::span(*stack).last(3);
@@ -126,7 +140,11 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const Tensor source = is_ours(from) ? on_host(from) : from;
     const Tensor target = is_ours(to) ? on_host(to, true) : to;
     const int64_t start_ns = metrics::now_ns();
-    target.copy_(source);
+    if (is_plain_copy(target, source)) {
+      copy_bytes(target.data_ptr(), source.const_data_ptr(), static_cast<int64_t>(target.nbytes()));
+    } else {
+      target.copy_(source);
+    }
     if (is_ours(from) != is_ours(to)) count_transfer(to, start_ns);
   }
   torch::jit::drop(*stack, 2);
@@ -151,6 +169,15 @@ void arange(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 }  // namespace
+
+void copy_bytes(void* to, const void* from, int64_t bytes) {
+  // Less than this has just been made in this core's cache, and is copied before another wakes.
+  constexpr int64_t kBytesWorthAThread = 1 << 20;
+  at::parallel_for(0, bytes, kBytesWorthAThread, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin,
+                end - begin);
+  });
+}
 
 void set_layout(const at::TensorBase& tensor, DimsRef sizes, DimsRef strides) {
   make_room(tensor.storage(), sizes, strides, tensor.storage_offset(), tensor.element_size());

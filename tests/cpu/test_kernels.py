@@ -295,3 +295,16 @@ def test_a_gather_whose_indices_read_more_arrays_than_a_kernel_can():
         return table[tuple(indices)]
 
     check_on_device(program)
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(8, 16), (8, 32), (3, 30), (2, 80)])
+def test_group_norm_after_a_convolution(groups, channels):
+    def program(device):
+        layers = torch.nn.Conv2d(8, channels, 3), torch.nn.GroupNorm(groups, channels)
+        torch.nn.init.normal_(layers[1].weight)
+        x = (torch.randn(2, 8, 31, 27) + 3).to(device).requires_grad_()
+        y = torch.nn.Sequential(*layers, torch.nn.SiLU()).to(device)(x)
+        y.backward(torch.randn(y.shape).to(device))
+        return y, x.grad, [parameter.grad for parameter in layers[1].parameters()]
+
+    check_on_device(program)

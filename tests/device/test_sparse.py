@@ -115,3 +115,15 @@ def test_rows_are_added_and_picked_inside_the_step(dtype):
 
     check_on_device(program, 0)
     assert ("aten::add_" in lazuli.metrics.library_calls()) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize("row", [(), (5,), (3, 2), (0,)])
+@pytest.mark.parametrize("count", [0, 1, 200])
+def test_rows_are_coalesced(count, row):
+    def program(device):
+        rows, values = torch.randint(50, (1, count)), torch.randn(count, *row)
+        x = torch.sparse_coo_tensor(rows, values, (50, *row), check_invariants=True).to(device)
+        x = x.coalesce()
+        return x.indices(), x.values(), x.is_coalesced()
+
+    check_on_device(program, 1e-6)

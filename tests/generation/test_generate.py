@@ -127,17 +127,26 @@ class Compiles(list):
 
 @pytest.mark.parametrize("cache", [None, "static"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
-def test_plain_generate_stops_compiling_and_copies_no_cache(kind, cache):
+def test_a_fixed_cache_stops_compiling_and_is_not_copied(kind, cache):
     models, tokens, seen = pair(kind), prompt(2, 4), Compiles()
     options = {"attention_mask": (tokens > tokens.min()).long().cummax(1).values, "new": 10}
     options |= {"cache_implementation": cache, "repetition_penalty": 1.2}
     assert_same(
-        generate(models[1], tokens, streamer=seen, **options),
+        generate(models[1], tokens, "fixed", streamer=seen, **options),
         generate(models[0], tokens, **options),
     )
     assert seen[3][0] == seen[-1][0]
     if kind != "mixtral":  # Its routing may raise, so nothing is overwritten before that.
         assert seen[-1][1] == seen[2][1]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_only_on_xla_does_plain_generate_swap_the_cache(backend, configure):
+    configure(backend=backend)
+    models, tokens, seen = pair(hidden_size=40), prompt(), Compiles()
+    got = models[1].generate(tokens.to("lazuli"), max_new_tokens=6, streamer=seen)
+    assert_same(got, generate(models[0], tokens))
+    assert (seen[3][0] == seen[-1][0]) == (backend == "xla")
 
 
 def test_a_static_cache_costs_by_what_is_used():

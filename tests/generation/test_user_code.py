@@ -119,7 +119,7 @@ def test_an_abandoned_step_draws_nothing():
         model.model.layers[0].mlp.act_fn = torch.nn.Dropout(0.3)
         return at_length(9, lambda: note_widths(model, notes))
 
-    same_notes(pair(attn_implementation="eager"), "plain", install, new=5)
+    same_notes(pair(attn_implementation="eager"), "fixed", install, new=5)
 
 
 def test_a_step_that_cannot_be_undone_raises():

@@ -1,12 +1,14 @@
 """Toy language models, and their generation on the device beside eager's."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
 
 import lazuli
+from _lazuli.generation import loops
 from support.compare import assert_same, count
 
 SIZES = {
@@ -27,7 +29,8 @@ DECODERS = {
     "mixtral": SIZES | {"num_local_experts": 4},
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
 }
-LOOPS = {"plain": {}, "captured": {"custom_generate": lazuli.generate}}
+# "fixed" is the plain loop with the cache of fixed capacity that it has on XLA.
+LOOPS = {"plain": {}, "fixed": {}, "captured": {"custom_generate": lazuli.generate}}
 DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
 both_loops = pytest.mark.parametrize("loop", LOOPS)
 
@@ -47,7 +50,8 @@ def generate(model, tokens, loop="plain", new=6, **options):
     torch.manual_seed(1)
     options[model.main_input_name] = tokens
     options = {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in options.items()}
-    return model.generate(max_new_tokens=new, **options, **LOOPS[loop])
+    with mock.patch.object(loops, "_compiles_slowly", lambda: loop == "fixed"):
+        return model.generate(max_new_tokens=new, **options, **LOOPS[loop])
 
 
 def check(models, tokens, loop, **options):

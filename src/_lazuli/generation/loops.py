@@ -18,6 +18,7 @@ from _lazuli.generation.cache import has_fixed_shapes
 from _lazuli.generation.conversation import Conversation, Stamp, can_go_on, prompt_of
 from _lazuli.generation.decoding import Decoding, Step, cache_name, why_no_fixed_step
 from _lazuli.generation.lookout import Lookout, Tripwire
+from _lazuli.settings import Config
 
 # Arguments of the loop, and not of the model.
 _OF_THE_LOOP = (
@@ -29,6 +30,11 @@ _OF_THE_LOOP = (
 )
 
 
+def _compiles_slowly() -> bool:
+    """The CPU plans a longer cache in less time than masking the unused part of ours takes."""
+    return Config().backend == "xla"
+
+
 def plain(sample: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's Python runs for every token."""
 
@@ -36,8 +42,11 @@ def plain(sample: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
         with around_python():
             return model(**inputs), False
 
-    reason = why_no_fixed_step(model, kwargs["generation_config"], kwargs)
-    keeps_cache = reason or has_fixed_shapes(kwargs[cache_name(kwargs)])
+    keeps_cache = (
+        not _compiles_slowly()
+        or why_no_fixed_step(model, kwargs["generation_config"], kwargs)
+        or has_fixed_shapes(kwargs[cache_name(kwargs)])
+    )
     return Decoding(model, None if keeps_cache else lambda: step).run(sample, *args, **kwargs)
 
 

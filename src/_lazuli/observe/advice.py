@@ -145,7 +145,7 @@ def _of_python(steps: Sequence[Step], repeated: list[Step]) -> _Charge:
 def _of_generation(repeated: list[Step]) -> _Charge:
     model = max(repeated, key=lambda step: step.trace.operators)
     what = f"the model records {model.trace.operators:,} operators again for each token"
-    seconds = sum(step.recording_seconds for step in repeated)
+    seconds = sum(step.recording_seconds + step.compile_seconds for step in repeated)
     return _Charge("generation", Place(model.ending.line), what, seconds, len(repeated))
 
 
@@ -163,7 +163,11 @@ def _of_steps(findings: Findings) -> Iterator[_Charge]:
                 yield _routing(router, lost + step.recording_seconds)
             routed.add((router[1], step.ending))
         elif recompile is not None:
-            yield from filter(None, [_of_recompile(step, recompile)])
+            charge = _of_recompile(step, recompile)
+            if charge and charge.cause == "growing_cache" and step.is_generating:
+                repeated[True].append(step)
+            elif charge:
+                yield charge
         elif step.is_new or step.ending.cause == "capture":
             continue
         elif step.tracing_seconds:
