@@ -123,6 +123,10 @@ bool record(const trace::SignatureRef& signature, const Tensors& tensors,
     trace::Slot& slot = trace.slots[wire(step, *states[i], signature->tensors[i]->written)];
     slot.changing |= differentiates && slot.input && tensors[i]->requires_grad();
   }
+  for (const trace::Requirement& requirement : signature->requirements) {
+    trace::Slot& slot = trace.slots[step.slot_of(*states[requirement.tensor])];
+    slot.checked = slot.input;
+  }
   for (const c10::Storage& storage : results) wire(step, state_of(storage), true);
   recorded.fetch_add(1, std::memory_order_relaxed);
   if (length(trace.nodes) >= settings::max_pending_ops.number() ||

@@ -133,8 +133,11 @@ void scatter_whole_rows(Nest& nest, const Target& target) {
   const int64_t columns = nest.extents[axis];
   if (columns <= kNarrowestPiece) return;
   const int64_t wanted = ceil_div(target.threads, nest.extent_of(kOuter) / columns);
+  // While the rows are in cache, two threads on narrow halves of them are slower than one.
+  const bool is_cached = nest.points() * size_of(to.dtype) <= 4 * target.l2_bytes;
+  const int64_t narrowest = (is_cached ? 4 : 1) * kNarrowestPiece;
   int64_t pieces = 1;
-  for (int64_t more = 2; pieces < wanted && more * kNarrowestPiece <= columns; ++more) {
+  for (int64_t more = 2; pieces < wanted && more * narrowest <= columns; ++more) {
     if (columns % more == 0) pieces = more;
   }
   if (pieces > 1) nest.split_axis(axis, columns / pieces);

@@ -38,8 +38,6 @@ const Lowering* lowering_of(const Signature& signature, Venue venue) {
 }
 
 void lower_node(Call& call, const trace::SignatureRef& signature, Venue venue) {
-  for (const trace::Requirement& requirement : signature->requirements)
-    add_check(call, requirement);
   const Lowering* lowering = lowering_of(*signature, venue);
   if (lowering == nullptr || (lowering->declines && lowering->declines(call))) {
     lower_as_extern(call, signature);
@@ -81,6 +79,10 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
   for (int node = 0; node < length(trace.nodes); ++node) {
     const ir::Id first = graph.size();
     Call call(graph, params, storages, trace, node);
+    for (const trace::Requirement& requirement : call.signature.requirements) {
+      if (!trace.slots[trace.slots_of(node)[requirement.tensor]].needs_no_check())
+        add_check(call, requirement);
+    }
     lower_node(call, trace.nodes[node].signature, venue);
     for (ir::Id id = first; id < graph.size(); ++id) graph[id].origin = node;
   }

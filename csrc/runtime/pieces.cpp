@@ -73,7 +73,8 @@ class Extractor {
     return {.bytes = info.bytes,
             .input = input,
             .live = is_wanted_from(end),
-            .changing = input && unpackable_[slot]};
+            .changing = input && unpackable_[slot],
+            .checked = info.needs_no_check()};
   }
 
   const Trace& whole_;

@@ -13,7 +13,9 @@ struct Slot {
   bool live = false;      // Its contents are wanted at the end.
   bool changing = false;  // An input that is being trained.
   bool donated = false;   // A dead input, whose memory the back end may take for an output.
+  bool checked = false;   // What it held at the start is known to meet the calls' requirements.
 
+  [[nodiscard]] bool needs_no_check() const { return checked && !written; }
   [[nodiscard]] bool is_output() const { return written && live; }
 };
 
@@ -61,8 +63,8 @@ struct Trace {
     for (const Node& node : nodes) words.push_back(name_of(*node.signature));
     words.insert(words.end(), wiring.begin(), wiring.end());
     for (const Slot& slot : slots) {
-      words.push_back(slot.bytes << 4 | (slot.donated ? 8 : 0) | (slot.input ? 4 : 0) |
-                      (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
+      words.push_back(slot.bytes << 5 | (slot.needs_no_check() ? 16 : 0) | (slot.donated ? 8 : 0) |
+                      (slot.input ? 4 : 0) | (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
     }
   }
 };
