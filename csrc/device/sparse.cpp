@@ -119,17 +119,22 @@ bool coalesce_rows(const trace::Operator& op, torch::jit::Stack& stack) {
   const at::Tensor rows = at::detail::empty_cpu({1, sizes[0]}, at::kLong);
   const at::Tensor sums = at::detail::empty_cpu({sizes.data(), sizes.size()}, at::kFloat);
   auto* const first_row = rows.mutable_data_ptr<int64_t>();
-  auto* const first_sum = sums.mutable_data_ptr<float>();
-  const std::span all(values.const_data_ptr<float>(), values.numel());
+  std::vector<std::pair<int64_t, bool>> places(order.size());  // And whether it is first there.
   for (int64_t i = 0, last = -1; i < length(order); ++i) {
-    const std::span terms = all.subspan(order[i].second * width, width);
     if (is_first(i)) first_row[++last] = order[i].first;
-    const std::span sum(first_sum + last * width, width);
-    if (is_first(i)) {
-      std::ranges::copy(terms, sum.begin());
+    places[order[i].second] = {last, is_first(i)};
+  }
+  // The values have left the cache, so they are read in their order.
+  const float* terms = values.const_data_ptr<float>();
+  auto* const first_sum = sums.mutable_data_ptr<float>();
+  for (const auto& [place, starts] : places) {
+    float* sum = first_sum + place * width;
+    if (starts) {
+      std::copy_n(terms, width, sum);
     } else {
-      std::ranges::transform(sum, terms, sum.begin(), std::plus<>());
+      std::transform(sum, sum + width, terms, sum, std::plus<>());
     }
+    terms += width;
   }
   stack.back() = at::_sparse_coo_tensor_with_dims_and_tensors(1, sparse.dense_dim(), sparse.sizes(),
                                                               rows, sums, sparse.options(), true);

@@ -125,7 +125,7 @@ void lay_picked_rows_flat(Builder& b, Expr& x, DimsRef follows, const Dims& shap
 
 // A scatter whose vectors of columns each went through all the rows would fetch every row many
 // times, a sliver at a time. So the columns run innermost, in just enough pieces for the threads.
-void scatter_whole_rows(Nest& nest, const Target& target) {
+void scatter_whole_rows(Nest& nest, int64_t base_bytes, const Target& target) {
   constexpr int64_t kNarrowestPiece = 16;
   const Access& to = *std::ranges::find_if(nest.accesses, &Access::written);
   const int axis = static_cast<int>(std::ranges::find(to.strides, 1) - to.strides.begin());
@@ -134,7 +134,8 @@ void scatter_whole_rows(Nest& nest, const Target& target) {
   if (columns <= kNarrowestPiece) return;
   const int64_t wanted = ceil_div(target.threads, nest.extent_of(kOuter) / columns);
   // While the rows are in cache, two threads on narrow halves of them are slower than one.
-  const bool is_cached = nest.points() * size_of(to.dtype) <= 4 * target.l2_bytes;
+  const bool is_cached =
+      std::max(nest.points() * size_of(to.dtype), base_bytes) <= 4 * target.l2_bytes;
   const int64_t narrowest = (is_cached ? 4 : 1) * kNarrowestPiece;
   int64_t pieces = 1;
   for (int64_t more = 2; pieces < wanted && more * narrowest <= columns; ++more) {
@@ -242,7 +243,7 @@ Expr scatter(Builder& b, Expr base, Expr updates, std::span<Expr> indices, DimsR
   }
   updates.reorder_axes(stride_order(access.strides));
   updates.coalesce();
-  scatter_whole_rows(updates, b.target);
+  scatter_whole_rows(updates, b.variable_of(result).bytes, b.target);
   b.emit({.ordered = true, .nest = std::move(updates)});
   return result;
 }

@@ -52,9 +52,9 @@ def duel(name: str, eager: Callable[[], object], device: Callable[[], object], r
     return Duel(name, min(pair[0] for pair in times), min(pair[1] for pair in times))
 
 
-def add_arguments(parser: argparse.ArgumentParser, least: float) -> None:
+def add_arguments(parser: argparse.ArgumentParser, least: float, repeat: int = 5) -> None:
     options.add_filter(parser)
-    options.add_timing(parser)
+    options.add_timing(parser, repeat)
     parser.add_argument(
         "--least", type=float, default=least, help="the speed to reach (default: %(default)s)"
     )

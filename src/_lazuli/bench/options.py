@@ -25,5 +25,6 @@ def add_filter(parser: argparse.ArgumentParser) -> None:
 
 def add_timing(parser: argparse.ArgumentParser, repeat: int = 5, threads: int = 2) -> None:
     add = parser.add_argument
-    add("--repeat", type=positive, default=repeat, help="rounds of timing (default: %(default)s)")
+    if repeat:
+        add("--repeat", type=positive, default=repeat, help="rounds (default: %(default)s)")
     add("--threads", type=positive, default=threads, help="(default: %(default)s)")

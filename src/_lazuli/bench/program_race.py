@@ -68,7 +68,7 @@ def _race(name: str, program: Program, seconds: int) -> duel.Duel:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    duel.add_arguments(parser, least=0.95)
+    duel.add_arguments(parser, least=0.95, repeat=0)
     parser.add_argument("--more", action="store_true", help="race the ten from other fields")
     parser.add_argument(
         "--seconds", type=options.positive, default=6, help="for each (default: %(default)s)"
