@@ -1,4 +1,4 @@
-"""A sample of `make architectures`: dense, mixture-of-experts, latent-attention, recurrent, hybrid."""
+"""A sample of `make architectures`: dense, experts, latent attention, recurrent, hybrid."""
 
 import pytest
 

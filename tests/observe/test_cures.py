@@ -1,6 +1,6 @@
 """Each piece of advice is applied, and its cause goes away.
 
-A function here is named after a cause. It makes `step(i)`, as it was or as the advice would have it.
+A function here is named after a cause. It makes `step(i)`, as it was or with the advice applied.
 """
 
 import multiprocessing

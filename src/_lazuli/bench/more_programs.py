@@ -194,7 +194,7 @@ def matrix_factorization(device: str) -> Step:
         who, liked, other = torch.randint(4000, (3, random.randint(500, 1500))).to(device)
         taste = users(who)
         margins = (taste * (items(liked) - items(other))).sum(1)
-        return -F.logsigmoid(margins).mean() + 1e-4 * taste.square().sum(1).mean()  # type: ignore[no-any-return]
+        return -F.logsigmoid(margins).mean() + 1e-4 * taste.square().sum(1).mean()
 
     return training(model, loss)
 

@@ -61,7 +61,7 @@ def _by_gate(weight: Tensor) -> Tensor:
 
 
 class _Stretch:
-    """Some positions of a packed sequence. They run padded to the batch of the first, with a mask."""
+    """Some positions of a packed sequence. They run padded to the first one's batch, masked."""
 
     def __init__(self, batch_sizes: list[int], device: torch.device) -> None:
         self.batch, self.rows = batch_sizes[0], sum(batch_sizes)
