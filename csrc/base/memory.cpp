@@ -148,7 +148,8 @@ struct Pool {
   bool has_room_for(size_t capacity) {
     // Asking takes a small part of the time that it takes to fault in so many pages.
     constexpr size_t kBytesBetweenChecks = size_t{16} << 20;
-    if ((unchecked += capacity) < kBytesBetweenChecks) return true;
+    unchecked += capacity;
+    if (unchecked < kBytesBetweenChecks) return true;
     unchecked = 0;
     const auto fits = [&](size_t margin) {
       const Room room = Room::now();

@@ -133,10 +133,11 @@ class Guards {
   static const void* word_for(py::handle get, const py::tuple& args) {
     if (args.size() != 1) return nullptr;
     PyObject* owner = args[0].ptr();
-    if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type)) return &owner->ob_type;
+    if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type))
+      return static_cast<const void*>(&owner->ob_type);
     const bool gets_dict =
         PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of;
-    return gets_dict ? _PyObject_GetDictPtr(owner) : nullptr;
+    return gets_dict ? static_cast<const void*>(_PyObject_GetDictPtr(owner)) : nullptr;
   }
 
   [[nodiscard]] bool holds(const Guard& guard) const {
