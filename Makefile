@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COMPILERS := g++ cmake ninja-build ccache
-CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h') $(wildcard examples/*.c tests/support/*.c)
+CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h') $(wildcard examples/*.c tests/support/*.c tests/support/*/*.cpp)
 # Most tests keep one core busy, so two run at a time, and their idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/test_math.py \
   tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
 .PHONY: demo check test test-long test-older test-gpu lint docs format bench conformance \
-  architectures fuzz soak sanitize wheel check-packages check-versions compare-plans tools build clean
+  architectures fuzz h100 soak sanitize wheel check-packages check-versions compare-plans tools build clean
 
 demo: tools
 	scripts/install.sh bench
@@ -38,6 +38,9 @@ compare-plans: build
 test-gpu: build
 	$(BIN)/python -m pip install --quiet 'jax[cuda13]'
 	JAX_PLATFORMS=cuda XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest tests/xla
+
+h100: build
+	JAX_PLATFORMS=cpu PYTHONPATH=tests $(BIN)/python -m support.h100 $(ARGS)
 
 soak: build
 	PYTHONPATH=tests $(BIN)/python -m support.soak

@@ -74,8 +74,9 @@ Setting vector_bits("vector_bits", Kind::Choice, "host", "The widest vectors tha
 Setting winograd("winograd", Kind::Flag, "1", "3x3 convolutions may use Winograd's algorithm.");
 Setting dropout("dropout", Kind::Choice, "eager", "Masks are eager's own, or hashed in the kernel.",
                 {"eager", "counter"});
-Setting draws("draws", Kind::Choice, "eager",
-              "Random numbers are eager's own, or hashed in the step.", {"eager", "counter"});
+Setting draws("draws", Kind::Choice, "auto",
+              "Random numbers are eager's own, or hashed in the step, as on an accelerator.",
+              {"auto", "eager", "counter"});
 Setting debug("debug", Kind::Count, "0", "1 logs compiles, 2 also graphs, 3 plans, 4 loops.");
 Setting time_operators("time_operators", Kind::Flag, "0", "Time the recording of each operator.");
 Setting dump_file("dump_file", Kind::Path, "", "Each graph that runs is appended to this file.");

@@ -33,7 +33,7 @@ class Setting {
 };
 
 enum Backend : uint8_t { kCpu, kAten, kInterpreter, kXla };
-enum Draws : uint8_t { kEagerDraws, kCounterDraws };
+enum Draws : uint8_t { kAutoDraws, kEagerDraws, kCounterDraws };
 enum Dropout : uint8_t { kEagerMasks, kCounterMasks };
 
 extern Setting backend;

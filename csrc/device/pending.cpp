@@ -26,9 +26,21 @@ thread_local bool runs_a_step = false;
 // A thread that would otherwise never find the steps settled keeps the others from recording.
 std::atomic<bool> is_closed_to_others = false;
 
+// A few numbers made from nothing, such as the 1 that starts a backward pass, are quicker to upload
+// than to run a program for.
+bool is_a_remote_seed(const trace::Trace& trace) {
+  constexpr int64_t kMostBytes = 64;
+  const auto is_tiny = [](const trace::Slot& slot) {
+    return !slot.input && slot.bytes <= kMostBytes;
+  };
+  return runtime::backend_has_own_memory() && trace.nodes.size() == 1 &&
+         std::ranges::all_of(trace.slots, is_tiny);
+}
+
 bool has_lost_its_use(const Step& step) {
   for (int slot = 0; slot < length(step.states); ++slot) {
-    if (step.trace.slots[slot].written && step.states[slot]->alive) return false;
+    const StateRef& state = step.states[slot];
+    if (step.trace.slots[slot].written && state && state->alive) return false;
   }
   return true;
 }
@@ -118,7 +130,8 @@ void Step::clear() noexcept {
                          std::memory_order_relaxed);
   }
   states.clear();
-  unchecked.clear();
+  may_raise = false;
+  previews = 0;
   trace.nodes.clear();
   trace.wiring.clear();
   trace.params.clear();
@@ -206,7 +219,8 @@ void Steps::end(Step& step, Ending ending) {
       step.is_running = runs_a_step = false;
       step.is_running.notify_all();
     });
-    const bool is_short = aten_runs_short_steps && length(trace.nodes) <= kShortStep;
+    const bool is_short = (aten_runs_short_steps && length(trace.nodes) <= kShortStep) ||
+                          (ending.cause == Ending::CompileInput && is_a_remote_seed(trace));
     compiled = is_short ? runtime::find_if_compiled(trace) : runtime::find_or_compile(trace);
     outcome = runtime::execute(trace, compiled, results, ending);
   }

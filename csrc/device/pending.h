@@ -12,7 +12,8 @@ namespace lazuli::device {
 struct Step {
   trace::Trace trace;
   std::vector<StateRef> states;  // By slot. A captured call has none for its temporaries.
-  std::vector<int> unchecked;    // Nodes that may yet raise.
+  bool may_raise = false;
+  int previews = 0;  // The host reads that have not ended it.
   int64_t start_ns = 0;
   std::exception_ptr error;  // Of a run by another thread, until its own thread has raised it.
   std::atomic<int64_t> orphaned_bytes = 0;  // Of the buffers that only it keeps alive.
@@ -62,5 +63,7 @@ class Steps {
 
 // See step::leave_short_steps_to_aten.
 inline thread_local bool aten_runs_short_steps = false;
+// See step::leave_replays_pending.
+inline thread_local bool replays_stay_pending = false;
 
 }  // namespace lazuli::device

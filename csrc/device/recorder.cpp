@@ -10,6 +10,7 @@
 #include "device/step.h"
 #include "lower/lower.h"
 #include "observe/host.h"
+#include "runtime/platform.h"
 #include "runtime/routes.h"
 #include "trace/invoke.h"
 #include "trace/overlap.h"
@@ -226,7 +227,7 @@ bool overlaps(const trace::Signature& signature, const step::Tensors& tensors) {
 bool draw_by_counter(const Operator& op, torch::jit::Stack& stack) {
   // In a capture, that operator draws its key on the device.
   thread_local bool is_inside = false;
-  if (settings::draws.number() != settings::kCounterDraws || is_inside) return false;
+  if (is_inside || !runtime::draws_by_counter()) return false;
   const std::string name = op.name.substr(op.name.find("::"));
   const std::optional<c10::OperatorHandle> twin = c10::Dispatcher::singleton().findSchema(
       {"lazuli_counter" + name, op.handle->schema().overload_name()});
@@ -284,7 +285,7 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
     gather_on_device(op, arguments);
     call = Encoded(op, arguments);
   }
-  const bool may_run_at_once = recording == nullptr && settings::backend.number() != settings::kXla;
+  const bool may_run_at_once = recording == nullptr && !runtime::backend_has_own_memory();
   SignatureRef signature = call.traceable ? signature_of(call, may_run_at_once) : nullptr;
   if (signature && may_run_at_once && is_best_run_at_once(*signature))
     return run_now_counted(op, *stack, op.library || signature->route == trace::Route::Library);

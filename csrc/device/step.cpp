@@ -12,6 +12,7 @@
 #include "observe/metrics.h"
 #include "runtime/ledger.h"
 #include "trace/invoke.h"
+#include "trace/preview.h"
 
 namespace lazuli::device::step {
 namespace {
@@ -25,7 +26,6 @@ void make_room(Step& step, std::span<State* const> operands, size_t results, siz
     if (items.capacity() - items.size() < more) items.reserve(2 * items.size() + more);
   };
   grow(step.trace.nodes, 1);
-  grow(step.unchecked, 1);
   grow(step.trace.params, params);
   grow(step.trace.wiring, operands.size() + results);
   grow(step.trace.slots, operands.size() + results);
@@ -60,8 +60,32 @@ bool overwrites(const Signature& signature, const State& state) {
 Step* in_the_way(const Steps& steps, const State& state, bool written) {
   Step& own = steps.own();
   // An error comes before any later read, and keeps later writes from happening.
-  if (!own.unchecked.empty() && state.buffer) return &own;
+  if (own.may_raise && state.buffer) return &own;
   return (written || state.is_pending) && !state.users.empty() ? state.users[0].first : nullptr;
+}
+
+// Makes what checks it can without running the step, and finds what a slot will hold if it can.
+memory::Block preview(Step& step, int slot = -1) {
+  const bool is_remote = runtime::backend_has_own_memory();
+  // A remote step is previewed again at its end, for the indices that the host is to keep.
+  trace::Trace copy = is_remote ? step.trace : trace::Trace();
+  trace::Trace& trace = is_remote ? copy : step.trace;
+  trace::Memory inputs = step.memory();
+  trace::Preview preview(trace, inputs, is_remote, slot);
+  step.may_raise = std::ranges::any_of(trace.nodes, &trace::Trace::Node::may_raise);
+  return slot < 0 || step.may_raise ? nullptr : preview.take(slot);
+}
+
+// Libraries read masks and positions in the middle of a step. To end it there would be to wait.
+BufferRef read_ahead(Steps& steps, const State& state) {
+  // Each goes through the whole step again.
+  constexpr int kMostPreviews = 8;
+  steps.settle([] { return nullptr; }, {Ending::HostRead});
+  Step& step = steps.own();
+  const int slot = state.is_pending ? step.slot_of(state) : -1;
+  if ((slot < 0 && !step.may_raise) || ++step.previews > kMostPreviews) return nullptr;
+  memory::Block contents = preview(step, slot);
+  return contents ? std::make_shared<Buffer>(Residence{std::move(contents)}) : nullptr;
 }
 
 }  // namespace
@@ -69,10 +93,10 @@ Step* in_the_way(const Steps& steps, const State& state, bool written) {
 bool record(const trace::SignatureRef& signature, const Tensors& tensors,
             std::span<const ir::Word> params, Small<c10::Storage, 3>& results) {
   static auto& recorded = metrics::counter("operators_recorded");
-  bool unchecked = signature->may_fail;
+  const bool may_raise = signature->may_fail || !signature->requirements.empty();
   const Source* source = runtime::is_watched() ? runtime::ledger::reach_line()
-                         : unchecked || !signature->requirements.empty() ? host::source(false)
-                                                                         : nullptr;
+                         : may_raise           ? host::source(false)
+                                               : nullptr;
   Small<State*, 8> states;
   for (const at::TensorBase* tensor : tensors) states.push_back(&state_of(tensor->storage()));
   for (const trace::Layout& layout : signature->results) {
@@ -98,11 +122,12 @@ bool record(const trace::SignatureRef& signature, const Tensors& tensors,
                 signature->op->name, ": a tensor reaches beyond its storage of ", states[i]->bytes,
                 " bytes");
   }
+  bool checked = may_raise;
   for (const trace::Requirement& requirement : signature->requirements) {
     const State& state = *states[requirement.tensor];
     const Argument& argument = *signature->tensors[requirement.tensor];
     if (state.is_pending || !state.buffer) {
-      unchecked = true;
+      checked = false;
     } else if (!is_met(requirement, argument.layout,
                        state.buffer->residence.fetch() +
                            params[argument.param] * argument.layout.item_bytes())) {
@@ -114,18 +139,14 @@ bool record(const trace::SignatureRef& signature, const Tensors& tensors,
   make_room(step, states, results.size(), params.size());
   trace::Trace& trace = step.trace;
   if (trace.nodes.empty()) step.start_ns = metrics::now_ns();
-  if (unchecked) step.unchecked.push_back(length(trace.nodes));
-  trace.nodes.push_back({signature, length(trace.wiring), length(trace.params), source});
+  trace.nodes.push_back({signature, length(trace.wiring), length(trace.params), source, checked});
+  step.may_raise |= trace.nodes.back().may_raise();
   trace.params.insert(trace.params.end(), params.begin(), params.end());
   const bool differentiates = c10::GradMode::is_enabled();
   for (int i = 0; i < length(states); ++i) {
     states[i]->error = nullptr;
     trace::Slot& slot = trace.slots[wire(step, *states[i], signature->tensors[i]->written)];
     slot.changing |= differentiates && slot.input && tensors[i]->requires_grad();
-  }
-  for (const trace::Requirement& requirement : signature->requirements) {
-    trace::Slot& slot = trace.slots[step.slot_of(*states[requirement.tensor])];
-    slot.checked = slot.input;
   }
   for (const c10::Storage& storage : results) wire(step, state_of(storage), true);
   recorded.fetch_add(1, std::memory_order_relaxed);
@@ -189,7 +210,12 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
       step.use(slot);
       if (step.trace.slots[slot].written) step.write(slot);
     }
-    steps.end_own({Ending::Capture});
+    const auto draws = [](const trace::Trace::Node& node) { return node.signature->op->random; };
+    if (replays_stay_pending && std::ranges::none_of(step.trace.nodes, draws)) {
+      step.may_raise = std::ranges::any_of(step.trace.nodes, &trace::Trace::Node::may_raise);
+    } else {
+      steps.end_own({Ending::Capture});
+    }
   } catch (...) {
     if (step.start_ns != start_ns) throw;  // An observer has begun another.
     // If it has not run, it cannot stay pending: its draws would come out of turn.
@@ -203,24 +229,25 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
 
 bool leave_short_steps_to_aten(bool on) { return std::exchange(aten_runs_short_steps, on); }
 
+bool leave_replays_pending(bool on) { return std::exchange(replays_stay_pending, on); }
+
 void resolve_checks() {
   const host::AtWork at_work;
   Steps steps;
   steps.settle([] { return nullptr; }, {Ending::Check});
   Step& step = steps.own();
-  if (step.unchecked.empty()) return;
-  trace::Memory memory = step.memory();
-  if (requirements_hold(step.trace, step.unchecked, memory)) {
-    step.unchecked.clear();
-  } else {
-    steps.end_own({Ending::Check});
-  }
+  if (step.may_raise) preview(step);
+  if (step.may_raise) steps.end_own({Ending::Check});
 }
 
 Small<BufferRef> acquire(std::span<const Use> uses, Ending ending) {
   if (Recording* recording = Recording::active()) recording->interrupt(ending);
   const host::AtWork at_work;
   Steps steps;
+  if (ending.cause == Ending::HostRead && runtime::backend_has_own_memory() && uses.size() == 1 &&
+      !uses[0].written) {
+    if (BufferRef known = read_ahead(steps, *uses[0].state)) return {known};
+  }
   const auto next = [&]() -> Step* {
     for (const Use& use : uses) {
       if (Step* step = in_the_way(steps, *use.state, use.written)) return step;
@@ -252,7 +279,7 @@ void share(State& state, c10::Storage memory) {
   const host::AtWork at_work;
   Steps steps;
   const auto next = [&] {
-    return steps.own().unchecked.empty() ? in_the_way(steps, state, true) : &steps.own();
+    return steps.own().may_raise ? &steps.own() : in_the_way(steps, state, true);
   };
   steps.settle(next, {Ending::HostWrite});
   if (state.error) std::rethrow_exception(state.error);
@@ -270,7 +297,7 @@ c10::Storage shared_memory(const State& state) {
 
 bool is_involved(const State& state) {
   const Steps steps;
-  return !state.users.empty() || (!steps.own().unchecked.empty() && state.buffer != nullptr);
+  return !state.users.empty() || (steps.own().may_raise && state.buffer != nullptr);
 }
 
 bool has_contents(const State& state) {
@@ -293,7 +320,8 @@ trace::Trace pending_trace(std::span<State* const> states) {
   trace::Trace trace = step.trace;
   for (int slot = 0; slot < length(trace.slots); ++slot) {
     State* state = step.states[slot].get();
-    trace.slots[slot].live = states.empty() ? state->alive.load() : wanted.contains(state);
+    trace.slots[slot].live =
+        states.empty() ? state != nullptr && state->alive : wanted.contains(state);
   }
   return trace;
 }

@@ -30,6 +30,10 @@ void run(trace::Trace trace, std::vector<StateRef> states);
 // returns what it was.
 bool leave_short_steps_to_aten(bool on);
 
+// While it is on, `run` leaves its trace pending, unless that draws random numbers. What is
+// recorded next then joins it in one program. It returns what it was.
+bool leave_replays_pending(bool on);
+
 // Raises now whatever error the pending work would raise. It ends the step only if it has to.
 void resolve_checks();
 

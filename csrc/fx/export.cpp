@@ -77,7 +77,9 @@ std::pair<std::string, std::vector<int>> export_stablehlo(const Template& graph,
     function.results[i].shape = outputs[i].bind(values).sizes;
   if (!checks.empty()) function.results.back().shape = {};
   function.num_params = 0;
-  return {emit(pure, function, {runtime::matmul_precision(), trace.params}), std::move(checks)};
+  stablehlo::Options options = runtime::precisions(lower::Venue::OffHost);
+  options.params = trace.params;
+  return {emit(pure, function, options), std::move(checks)};
 }
 
 }  // namespace lazuli::fx

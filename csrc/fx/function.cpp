@@ -11,6 +11,7 @@
 #include "observe/host.h"
 #include "observe/metrics.h"
 #include "runtime/execute.h"
+#include "runtime/inputs.h"
 #include "runtime/routes.h"
 #include "trace/invoke.h"
 #include "trace/overlap.h"
@@ -56,11 +57,13 @@ class Run {
   Run(const Function::Binding& binding, std::span<const at::Tensor> given)
       : derived_(watch(given, binding.watched)),
         binding_(binding),
-        trace_(binding.trace),
+        fitted_(binding.compiled ? trace::Trace() : binding.trace),
+        trace_(binding.compiled ? binding.trace : fitted_),
         given_(given),
         inputs_(given.begin(), given.end()),
         memory_(binding.trace.slots.size()),
-        is_remote_(binding.compiled->has_own_memory()) {
+        is_remote_(!binding.compiled) {
+    for (trace::Slot& slot : fitted_.slots) slot.live |= slot.input;  // None may be donated.
     for (int k = 0; k < length(derived_); ++k) {
       const int i = binding.watched[k].input;
       memory_.buffers[i].derived = derived_[k].get();
@@ -89,7 +92,7 @@ class Run {
     if (!on_device.empty()) acquire(on_device);
     for (const Function::Output& output : outputs) {
       const int slot = output.view.slot;
-      const trace::Slot& info = trace_.slots[slot];
+      const trace::Slot& info = binding_.trace.slots[slot];
       if (!info.input && (!info.written || info.bytes == 0) && !memory_.made[slot].has_contents()) {
         memory_.make(slot, info.bytes);
       }
@@ -101,16 +104,30 @@ class Run {
     if (binding_.written.empty()) return false;
     Small<trace::Extent, 8> extents;
     for (int i = 0; i < length(inputs_); ++i) {
-      if (memory_.buffers[i].residence != nullptr) continue;  // No other input shares its storage.
+      if (memory_.buffers[i].data == nullptr) continue;  // Its whole storage is one slot.
       const auto begin = reinterpret_cast<uintptr_t>(memory_.buffers[i].data);
       extents.push_back({begin, begin + trace_.slots[i].bytes, i, trace_.slots[i].written});
     }
     return any_clash(std::move(extents), [](const auto& /*a*/, const auto& /*b*/) { return true; });
   }
 
-  void execute(const runtime::CompiledRef& compiled) {
+  // Returns what it ran.
+  runtime::CompiledRef execute(runtime::CompiledRef compiled) {
+    std::optional<runtime::FittedInputs> fitted;
+    const auto finish = [&] {
+      if (!fitted) return;
+      const std::scoped_lock lock(host::storage_mutex());
+      fitted.reset();
+    };
+    if (!compiled) {
+      std::unique_lock lock(host::storage_mutex());
+      fitted.emplace(fitted_, memory_);
+      lock.unlock();
+      compiled = runtime::find_or_compile(fitted_);
+    }
     runtime::Outcome outcome =
         runtime::execute(trace_, compiled, memory_, {runtime::Ending::Compile});
+    finish();
     for (int k = 0; is_remote_ && k < length(buffers_); ++k) {
       const std::scoped_lock lock(host::storage_mutex());
       // Its storage and this run are all that refer to it.
@@ -121,6 +138,7 @@ class Run {
       if (!inputs_[i].is_same(given_[i])) trace::copy_into(given_[i], inputs_[i]);
     }
     runtime::conclude(std::move(outcome));
+    return compiled;
   }
 
   Small<at::Tensor> results(std::span<const Function::Output> outputs) {
@@ -158,40 +176,69 @@ class Run {
 
   void acquire(std::span<const int> on_device) {
     Small<device::step::Use> uses;
-    llvm::SmallDenseMap<const device::State*, int> users;
     for (const int i : on_device) {
       uses.push_back({&device::state_of(inputs_[i].storage()), trace_.slots[i].written});
-      if (!is_remote_) continue;
-      ++users[uses.back().state];
+      uses.back().anywhere = is_remote_;
       states_.push_back(uses.back().state);
     }
-    // Only a whole storage can stay with the back end, and only if no other input shares it.
-    for (int k = 0; is_remote_ && k < length(uses); ++k) {
-      uses[k].anywhere =
-          uses[k].state->bytes == trace_.slots[on_device[k]].bytes && users[uses[k].state] == 1;
-    }
     buffers_ = device::step::acquire(uses, {runtime::Ending::CompileInput});
+    llvm::SmallDenseMap<const device::State*, int> first_slots;
+    std::vector<Part> parts;
     for (int k = 0; k < length(uses); ++k) {
+      const int i = on_device[k];
       device::Buffer& buffer = *buffers_[k];
-      const int64_t offset = byte_offset(inputs_[on_device[k]]);
-      memory_.buffers[on_device[k]] =
-          uses[k].anywhere && !buffer.shared
-              ? ir::InputBuffer{nullptr, &buffer.derived, 0, &buffer.residence}
-              : ir::InputBuffer{buffer.residence.block.get() + offset,
-                                buffer.shared ? nullptr : &buffer.derived, offset};
+      const int64_t offset = byte_offset(inputs_[i]);
+      if (!is_remote_ || buffer.shared) {
+        memory_.buffers[i] = {buffer.residence.block.get() + offset,
+                              buffer.shared ? nullptr : &buffer.derived, offset};
+        continue;
+      }
+      const int whole = first_slots.try_emplace(states_[k], i).first->second;
+      memory_.buffers[i] = {};
+      memory_.buffers[whole] = {nullptr, &buffer.derived, 0, &buffer.residence};
+      if (whole != i || states_[k]->bytes != trace_.slots[i].bytes)
+        parts.push_back({i, whole, offset, states_[k]->bytes});
+    }
+    if (!parts.empty()) widen_to_storages(parts);
+  }
+
+  struct Part {
+    int slot, whole;
+    int64_t offset, bytes_of_whole;
+  };
+
+  // The back end holds whole storages, so that is what the trace has to read and write.
+  void widen_to_storages(std::span<const Part> parts) {
+    std::vector<const Part*> part_of(fitted_.slots.size());
+    for (const Part& part : parts) {
+      part_of[part.slot] = &part;
+      const bool written = std::exchange(fitted_.slots[part.slot], {}).written;
+      trace::Slot& whole = fitted_.slots[part.whole];
+      whole = {part.bytes_of_whole, true, written || whole.written, true};
+    }
+    for (const trace::Trace::Node& node : fitted_.nodes) {
+      for (const trace::Argument* tensor : node.signature->tensors) {
+        int32_t& slot = fitted_.wiring[node.first_slot + tensor->tensor];
+        const Part* part = part_of[slot];
+        if (part == nullptr) continue;
+        fitted_.params[node.first_param + tensor->param] +=
+            part->offset / tensor->layout.item_bytes();
+        slot = part->whole;
+      }
     }
   }
 
   // It comes first, since `watch` counts the references to the inputs.
   Small<std::shared_ptr<Derived>, 0> derived_;
   const Function::Binding& binding_;
+  trace::Trace fitted_;
   const trace::Trace& trace_;
   std::span<const at::Tensor> given_;
   Small<at::Tensor, 8> inputs_;
   trace::Memory memory_;
   bool is_remote_;
   Small<device::BufferRef> buffers_;    // They keep alive what `memory_` points to.
-  Small<const device::State*> states_;  // Of those, if the back end is remote.
+  Small<const device::State*> states_;  // Of those.
 };
 
 }  // namespace
@@ -232,11 +279,16 @@ Function::BindingRef Function::bind(const Words& key, std::span<const at::Tensor
   binding->trace = graph_.bind(values, views, unsigned_terms);
   binding->values = std::move(values);
   // Tracing lets a number pass that overflows its type. The replay raises at that operator.
-  binding->compiled = has_refused_number(binding->trace) ? runtime::replayed()
-                                                         : runtime::find_or_compile(binding->trace);
+  if (has_refused_number(binding->trace)) {
+    binding->compiled = runtime::replayed();
+  } else if (!runtime::backend_has_own_memory()) {
+    binding->compiled = runtime::find_or_compile(binding->trace);
+  }
   for (int i = 0; i < length(inputs_); ++i) {
-    if (binding->trace.slots[i].written) binding->written.push_back(i);
-    if (inputs_[i].is_weight && !binding->rearranged[i] && binding->compiled->derives_from(i))
+    const bool written = binding->trace.slots[i].written;
+    if (written) binding->written.push_back(i);
+    const bool is_copied = binding->compiled ? binding->compiled->derives_from(i) : !written;
+    if (inputs_[i].is_weight && !binding->rearranged[i] && is_copied)
       binding->watched.push_back({i, inputs_[i].frozen});
   }
   for (const trace::Trace::Node& node : binding->trace.nodes) {
@@ -257,18 +309,20 @@ Small<at::Tensor> Function::run(const Binding& binding, std::span<const at::Tens
   static std::atomic<int64_t> calls = 0;
   if (++calls % kCallsBetweenSweeps == 0) forget_dead_storages();
   for (const trace::SignatureRef& signature : binding.run_by_aten) runtime::announce(*signature);
-  runtime::report_defect(*binding.compiled);
+  if (binding.compiled) runtime::report_defect(*binding.compiled);
 
   Run run(binding, tensors);
   bool overlapping = false;
+  runtime::CompiledRef ran;
   unlocked([&] {
     const host::AtWork at_work;
     const trace::PlainDispatch plain;
     run.find_memory(outputs_);
     overlapping = run.written_inputs_overlap();
     stopwatch.reset();
-    run.execute(overlapping ? runtime::replayed() : binding.compiled);
+    ran = run.execute(overlapping ? runtime::replayed() : binding.compiled);
   });
+  if (!binding.compiled) runtime::report_defect(*ran);
   if (overlapping)
     runtime::count_route(trace::Route::Fallback, "lazuli::overlap",
                          "a graph that writes an input which overlaps another");

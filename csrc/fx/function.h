@@ -28,6 +28,7 @@ class Function {
   struct Binding {
     Words values;
     trace::Trace trace;
+    // Null for a back end with memory of its own, to which each call fits the trace.
     runtime::CompiledRef compiled;
     std::vector<trace::Layout> input_layouts;
     std::vector<bool> rearranged;  // Inputs that arrive with other strides than were traced.

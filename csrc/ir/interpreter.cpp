@@ -270,6 +270,7 @@ class Run {
       case Op::CodedDot: coded_dot(node, out); break;
       case Op::Conv:
       case Op::ConvFilterGrad: convolve(node, out); break;
+      case Op::ConvInputGrad:
       case Op::Softmax:
       case Op::SoftmaxGrad:
       case Op::Attention:

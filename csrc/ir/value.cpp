@@ -213,6 +213,12 @@ Value conv_filter_grad(Value x, Value grad, const Dims& kernel, const Sliding& s
                     joined(sliding.strides, sliding.dilations, sliding.before));
 }
 
+Value conv_input_grad(Value grad, Value filter, const Dims& sizes, const Sliding& sliding) {
+  return product_of(Op::ConvInputGrad, grad, filter,
+                    joined({grad.size(0), grad.size(1), filter.size(2)}, sizes),
+                    joined(sliding.strides, sliding.dilations, sliding.before));
+}
+
 Value softmax(Value x, int64_t dim, bool safe) {
   return derive(Op::Softmax, x.shape(), {x}, {dim, safe ? 1 : 0});
 }

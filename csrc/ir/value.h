@@ -129,6 +129,8 @@ struct Sliding {
 Value conv(Value x, Value filter, const Dims& positions, const Sliding& sliding);
 // The gradient of conv for its filter.
 Value conv_filter_grad(Value x, Value grad, const Dims& kernel, const Sliding& sliding);
+// And for its input. It is only made for a back end that is off the host.
+Value conv_input_grad(Value grad, Value filter, const Dims& sizes, const Sliding& sliding);
 
 // attrs: the position in Graph::externs, the number of results
 Value extern_call(Graph& graph, std::shared_ptr<const ExternCall> call, const Values& operands,

@@ -90,8 +90,10 @@ class Verifier {
     require(is_float(node_.dtype) && operand(0).dtype == operand(1).dtype, "one float type");
     const Dims& a = operand(0).shape;
     const Dims& b = operand(1).shape;
-    if (node_.op == Op::Conv) {
-      require(a.size() == b.size() && a[1] == b[0] && a[2] == b[2], "groups and channels agree");
+    if (node_.op == Op::Conv || node_.op == Op::ConvInputGrad) {
+      const int64_t channels = b[node_.op == Op::Conv ? 2 : 1];
+      require(a.size() == b.size() && a[1] == b[0] && a[2] == channels,
+              "groups and channels agree");
     } else if (node_.op == Op::ConvFilterGrad) {
       require(a.size() == b.size() && a[0] == b[0] && a[1] == b[1], "batch and groups agree");
     } else {
@@ -179,6 +181,7 @@ class Verifier {
         break;
       case Op::Dot:
       case Op::Conv:
+      case Op::ConvInputGrad:
       case Op::ConvFilterGrad: product_operands(); break;
       case Op::CodedDot: coded_operands(); break;
       case Op::Attention:

@@ -49,9 +49,10 @@ ScalarType promoted_type(const Signature& signature) {
 }
 
 Call::Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages,
-           const trace::Trace& trace, int node)
+           const trace::Trace& trace, int node, bool is_off_host)
     : graph(graph),
       signature(*trace.nodes[node].signature),
+      is_off_host(is_off_host),
       params(params),
       storages_(storages),
       slots_(trace.slots_of(node)),
@@ -181,7 +182,15 @@ Registry& Registry::off_host() {
   static Registry* const registry = [] {
     auto* all = new Registry;
     add_library_calls(*all);
-    add_quantized_off_host(*all);
+    return all;
+  }();
+  return *registry;
+}
+
+Registry& Registry::cudnn() {
+  static Registry* const registry = [] {
+    auto* all = new Registry;
+    add_cudnn(*all);
     return all;
   }();
   return *registry;

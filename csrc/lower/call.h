@@ -23,10 +23,11 @@ using Name = std::string_view;
 class Call {
  public:
   Call(ir::Graph& graph, Params& params, std::vector<Storage>& storages, const trace::Trace& trace,
-       int node);
+       int node, bool is_off_host);
 
   ir::Graph& graph;
   const Signature& signature;
+  const bool is_off_host;
 
   // What PyTorch promotes the operands to.
   [[nodiscard]] DType common() const { return common_; }
@@ -143,8 +144,9 @@ class Registry {
 
   Lowering* find(const std::string& family);
   static Registry& instance();
-  // Those that a back end off the host prefers, or has in place of library calls.
+  // Those that a back end off the host has in place of library calls.
   static Registry& off_host();
+  static Registry& cudnn();
 
  private:
   Lowering& insert(Names families, std::function<Values(Call&)> build);
@@ -162,7 +164,7 @@ class Registry {
 LAZULI_FAMILIES(X)
 #undef X
 void add_library_calls(Registry& r);
-void add_quantized_off_host(Registry& r);
+void add_cudnn(Registry& r);
 
 // Hands the call to ATen, at its place in the graph.
 void lower_as_extern(Call& call, const trace::SignatureRef& signature);

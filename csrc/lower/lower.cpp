@@ -30,7 +30,7 @@ bool serves(const Lowering* lowering, const Signature& signature) {
 
 const Lowering* lowering_of(const Signature& signature, Venue venue) {
   const std::string& family = signature.op->family;
-  const Lowering* own = venue == Venue::OffHost ? Registry::off_host().find(family) : nullptr;
+  const Lowering* own = venue >= Venue::OffHost ? Registry::off_host().find(family) : nullptr;
   if (serves(own, signature)) return own;
   const Lowering* usual = Registry::instance().find(family);
   const bool only_slower = venue != Venue::Host && serves(usual, signature);
@@ -39,6 +39,10 @@ const Lowering* lowering_of(const Signature& signature, Venue venue) {
 
 void lower_node(Call& call, const trace::SignatureRef& signature, Venue venue) {
   const Lowering* lowering = lowering_of(*signature, venue);
+  if (venue == Venue::Cudnn && goes_to_cudnn(*signature)) {
+    const Lowering* fused = Registry::cudnn().find(signature->op->family);
+    if (!fused->declines(call)) lowering = fused;
+  }
   if (lowering == nullptr || (lowering->declines && lowering->declines(call))) {
     lower_as_extern(call, signature);
     return;
@@ -78,10 +82,9 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
   }
   for (int node = 0; node < length(trace.nodes); ++node) {
     const ir::Id first = graph.size();
-    Call call(graph, params, storages, trace, node);
+    Call call(graph, params, storages, trace, node, venue >= Venue::OffHost);
     for (const trace::Requirement& requirement : call.signature.requirements) {
-      if (!trace.slots[trace.slots_of(node)[requirement.tensor]].needs_no_check())
-        add_check(call, requirement);
+      if (!trace.nodes[node].checked) add_check(call, requirement);
     }
     lower_node(call, trace.nodes[node].signature, venue);
     for (ir::Id id = first; id < graph.size(); ++id) graph[id].origin = node;
@@ -97,6 +100,10 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
 
 bool is_lowered(const Signature& signature, Venue venue) {
   return lowering_of(signature, venue) != nullptr;
+}
+
+bool goes_to_cudnn(const Signature& signature) {
+  return serves(Registry::cudnn().find(signature.op->family), signature);
 }
 
 void classify(Signature& signature) {

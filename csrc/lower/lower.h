@@ -33,6 +33,8 @@ enum class Venue : uint8_t {
   Host,
   Package,  // It has no ATen, not even for calls that ATen runs faster.
   OffHost,  // A back end to which a library call is a round trip.
+  Cuda,     // Such a one on an NVIDIA GPU.
+  Cudnn,    // The same, with cuDNN's attention.
 };
 
 // Turns reads and writes of storages into a pure graph. `varying` marks params that have been seen
@@ -41,6 +43,8 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
 
 // Whether a call becomes primitives, and is not handed to ATen.
 bool is_lowered(const trace::Signature& signature, Venue venue);
+
+bool goes_to_cudnn(const trace::Signature& signature);
 
 // Fills in a signature's route, its requirements, and whether it may fail.
 void classify(trace::Signature& signature);

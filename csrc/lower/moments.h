@@ -27,6 +27,22 @@ inline Moments moments_around(Value guess, Value x, const Dims& dims) {
 // In the type of `x`, which takes a pass of its own for the guess.
 inline Moments moments(Value x, const Dims& dims) { return moments_around(mean(x, dims), x, dims); }
 
+// In one pass, for a back end on which fp64 is slow. The guess is the median of three elements,
+// which one outlier cannot move far.
+inline Moments moments_in_one_pass(Value x, const Dims& dims) {
+  if (x.numel() == 0) return moments(x, dims);
+  const auto element = [&](int64_t eighths) {
+    Box box = Box::whole(x.shape());
+    for (const int64_t dim : dims) {
+      box.starts[dim] = x.size(dim) * eighths / 8;
+      box.sizes[dim] = 1;
+    }
+    return slice(x, box);
+  };
+  const Value a = element(1), b = element(4), c = element(7);
+  return moments_around(maximum(minimum(a, b), minimum(maximum(a, b), c)), x, dims);
+}
+
 // In fp64, where no square of a narrower type overflows or underflows. Its digits to spare let any
 // element serve as the guess, so one pass is enough.
 inline Moments moments_in_fp64(Value x, const Dims& dims) {

@@ -45,6 +45,14 @@ void add_patches_in_place(ir::Graph& graph);
 // computed again long after its last use stays so: that is how `checkpoint` saves memory.
 void merge_common_subexpressions(ir::Graph& graph);
 
+// Drops the checks that cannot fail, as that of an argmax as an index.
+void drop_proven_checks(ir::Graph& graph);
+
+// Has a product of 16-bit floats give those itself, with its bias added, where nothing else reads
+// its sums. That is how cuBLAS and cuDNN are called. The graph is then only fit to become
+// StableHLO.
+void narrow_products(ir::Graph& graph);
+
 // Removes what no output, check or effect needs. The other passes leave such nodes behind.
 void remove_dead_code(ir::Graph& graph);
 

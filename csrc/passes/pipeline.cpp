@@ -21,6 +21,7 @@ void optimize(ir::Graph& graph, const AttentionSupport& support,
   run("spell_out_attention", spell_out_attention, support);
   run("fold_constants", fold_constants);
   run("simplify", simplify);
+  run("drop_proven_checks", drop_proven_checks);
   run("add_patches_in_place", add_patches_in_place);
   run("merge_common_subexpressions", merge_common_subexpressions);
   run("remove_dead_code", remove_dead_code);

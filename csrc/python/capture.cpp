@@ -83,6 +83,7 @@ void bind_capture(pybind11::module_& module) {
              }));
   module.def("has_accumulator_hooks", &has_accumulator_hooks);
   module.def("is_capturing", [] { return Recording::active() != nullptr; });
+  module.def("leave_replays_pending", &device::step::leave_replays_pending);
   module.def("leave_short_steps_to_aten", &device::step::leave_short_steps_to_aten);
 }
 

@@ -12,6 +12,7 @@
 #include "lower/lower.h"
 #include "python/bindings.h"
 #include "runtime/cuts.h"
+#include "runtime/platform.h"
 #include "runtime/routes.h"
 #include "runtime/trace_cache.h"
 #include "trace/versions.h"
@@ -53,6 +54,8 @@ void bind_machine(py::module_& module) {
   });
   module.def("write_disk_cache", &cpu::disk_cache::write);
   module.def("assume_cache_bytes", [](int64_t bytes) { cpu::assumed_cache_bytes = bytes; });
+  module.def("assume_platform", &runtime::assume_platform);
+  module.def("draws_by_counter", &runtime::draws_by_counter);
   module.def("force_cuts", [](int interval) { runtime::forced_cut_interval = interval; });
   module.def("assume_system_root", [](const std::string& path) { memory::system_root() = path; });
   module.def("clear_disk_cache", [] { cpu::disk_cache::trim(0); });

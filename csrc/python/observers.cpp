@@ -149,7 +149,8 @@ void bind_snapshot(py::module_& module) {
              }
              return slots;
            })
-      .def("graph_listing", &runtime::graph_listing, Unlocked())
+      .def("graph_listing", &runtime::graph_listing, py::arg("format"), py::arg("title"),
+           py::arg("passes"), py::arg("platform") = "", Unlocked())
       .def("cpu_listing", &runtime::cpu_listing, py::arg("form"), py::arg("example") = false,
            Unlocked());
 }

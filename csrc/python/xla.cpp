@@ -74,7 +74,9 @@ class Array final : public xla::Array {
 
   void download(char* to) const override {
     static auto& bytes = metrics::counter("xla_bytes_downloaded");
+    static auto& downloads = metrics::counter("xla_downloads");
     bytes += type.bytes();
+    ++downloads;
     const py::gil_scoped_acquire gil;
     function("download")(array.get(), py::memoryview::from_memory(to, type.bytes()));
   }
@@ -91,8 +93,10 @@ class Program final : public xla::Program {
   [[nodiscard]] std::vector<xla::ArrayRef> run(
       std::span<const xla::ArrayRef> arguments,
       std::span<const xla::ArrayType> types) const override {
+    static auto& programs = metrics::counter("xla_programs");
+    ++programs;
     const py::gil_scoped_acquire gil;
-    refuse_if_forked();
+    function("wait_for_room")();
     queuing_process = getpid();
     Held::release_dropped();
     if (!handlers_) {
@@ -102,12 +106,12 @@ class Program final : public xla::Program {
       // Another thread may have made them meanwhile.
       if (!handlers_) handlers_.emplace(std::move(handlers));
     }
-    py::list arrays;
-    for (const xla::ArrayRef& argument : arguments) {
-      arrays.append(static_cast<const Array&>(*argument).array.get());
-    }
-    const py::list outputs = executable_.get().attr("execute_sharded")(arrays).attr(
-        "consume_with_handlers")(handlers_->get());
+    const py::list arrays(arguments.size());
+    for (int i = 0; i < length(arguments); ++i)
+      arrays[i] = static_cast<const Array&>(*arguments[i]).array.get();
+    const py::object queued = executable_.get().attr("execute_sharded")(arrays, true);
+    py::handle(pjrt).attr("queued").attr("append")(queued.attr("consume_token")());
+    const py::list outputs = queued.attr("consume_with_handlers")(handlers_->get());
     std::vector<xla::ArrayRef> results;
     results.reserve(types.size());
     for (int i = 0; i < length(types); ++i) {
@@ -125,6 +129,20 @@ class Program final : public xla::Program {
 
 class Client final : public xla::Client {
  public:
+  std::string platform() override {
+    const py::gil_scoped_acquire gil;
+    return function("platform")().cast<std::string>();
+  }
+
+  std::string disagreement(const std::string& tried, const std::string& reference,
+                           std::span<const xla::ArrayType> arguments) override {
+    const py::gil_scoped_acquire gil;
+    py::list types;
+    for (const xla::ArrayType& type : arguments)
+      types.append(py::make_tuple(name(type.dtype), type.count));
+    return function("disagreement")(tried, reference, types).cast<std::string>();
+  }
+
   std::unique_ptr<xla::Program> compile(const std::string& stablehlo) override {
     const py::gil_scoped_acquire gil;
     return std::make_unique<Program>(function("compile")(stablehlo));

@@ -1,7 +1,6 @@
 // From a trace to an executable of the back end that the settings name.
 #include "runtime/compile.h"
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 
@@ -22,15 +21,16 @@
 namespace lazuli::runtime {
 namespace {
 
-passes::AttentionSupport attention_support() {
-  if (backend_has_own_memory()) return passes::AttentionSupport::off_host();
+passes::AttentionSupport attention_support(lower::Venue venue) {
+  if (venue >= lower::Venue::OffHost) return passes::AttentionSupport::off_host();
   return {settings::backend.number() == settings::kCpu, cpu::has_bf16_products(cpu_options())};
 }
 
 lower::Lowered timed_graph(const trace::Trace& trace, const std::vector<bool>& varying) {
   static auto& time = metrics::timer("lower");
+  const bool avoids_cudnn = venue() == lower::Venue::Cudnn && !cudnn_agrees(trace);
   const metrics::Stopwatch stopwatch(time);
-  return optimized(trace, varying);
+  return optimized(trace, varying, avoids_cudnn ? lower::Venue::Cuda : venue());
 }
 
 std::vector<int> donated_slots(const trace::Trace& trace) {
@@ -61,7 +61,7 @@ ProgramRef make_program(const trace::Trace& trace, Draft& draft) {
     program.executable = draft.plan();
   } else if (backend_has_own_memory()) {
     program.executable =
-        xla::compile(std::move(lowered.graph), donated_slots(trace), matmul_precision());
+        xla::compile(std::move(lowered.graph), donated_slots(trace), precisions(venue()));
   } else {
     program.executable = ir::make_interpreter(std::move(lowered.graph));
   }
@@ -124,20 +124,19 @@ std::vector<Compiled::Stage> compile_pieces(const trace::Trace& trace,
 }  // namespace
 
 lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying,
+                         lower::Venue venue,
                          llvm::function_ref<void(const ir::Graph&, const char* pass)> after) {
-  lower::Lowered lowered = lower::lower(trace, varying, venue());
+  lower::Lowered lowered = lower::lower(trace, varying, venue);
   const auto show = [&](const char* pass) {
     if (after) after(lowered.graph, pass);
   };
   show(nullptr);
-  passes::optimize(lowered.graph, attention_support(), show);
+  passes::optimize(lowered.graph, attention_support(venue), show);
+  if (venue >= lower::Venue::Cuda) {
+    passes::narrow_products(lowered.graph);
+    show("narrow_products");
+  }
   return lowered;
-}
-
-bool backend_has_own_memory() { return settings::backend.number() == settings::kXla; }
-
-lower::Venue venue() {
-  return backend_has_own_memory() ? lower::Venue::OffHost : lower::Venue::Host;
 }
 
 cpu::CompileOptions cpu_options() {
@@ -154,24 +153,14 @@ cpu::CompileOptions cpu_options(const trace::Trace& whole) {
   return options;
 }
 
-stablehlo::Precision matmul_precision() {
-  const auto allowed = [](at::Float32Backend backend) {
-    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
-  };
-  if (allowed(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) {
-    return stablehlo::Precision::Default;
-  }
-  return allowed(at::Float32Backend::CUDA) == at::Float32Precision::TF32
-             ? stablehlo::Precision::High
-             : stablehlo::Precision::Highest;
-}
-
 int64_t fingerprint() {
-  const bool rounds = settings::backend.number() == settings::kXla;
+  const stablehlo::Options allowed =
+      backend_has_own_memory() ? precisions(lower::Venue::Cuda) : stablehlo::Options();
   // A plan says how many threads do each launch.
   const int64_t threads = settings::backend.number() == settings::kCpu ? at::get_num_threads() : 0;
-  return threads << 32 | settings::fingerprint() << 2 |
-         (rounds ? static_cast<int64_t>(matmul_precision()) : 0);
+  return threads << 32 | settings::fingerprint() << 4 |
+         static_cast<int64_t>(allowed.of_convolutions) << 2 |
+         static_cast<int64_t>(allowed.of_matmuls);
 }
 
 std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying) {

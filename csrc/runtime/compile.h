@@ -2,8 +2,7 @@
 
 #include "cpu/compile.h"
 #include "ir/executable.h"
-#include "lower/lower.h"
-#include "stablehlo/builder.h"
+#include "runtime/platform.h"
 
 namespace lazuli::runtime {
 
@@ -65,11 +64,8 @@ using CompiledRef = std::shared_ptr<const Compiled>;
 // The graph that a back end is given. `after` sees it as lowered, with no name, and after each
 // pass.
 lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying,
+                         lower::Venue venue,
                          llvm::function_ref<void(const ir::Graph&, const char* pass)> after = {});
-
-// Whether the back end that the settings name keeps arrays in memory of its own.
-bool backend_has_own_memory();
-lower::Venue venue();
 
 // For the back end that the settings name. `varying` is as for lower::lower.
 std::shared_ptr<Compiled> compile(const trace::Trace& trace, const std::vector<bool>& varying);
@@ -82,8 +78,6 @@ CompiledRef uncompiled();
 cpu::CompileOptions cpu_options();
 // For the pieces of this trace.
 cpu::CompileOptions cpu_options(const trace::Trace& whole);
-// What torch.set_float32_matmul_precision allows.
-stablehlo::Precision matmul_precision();
 
 // Whatever decides what a trace compiles to, ours and PyTorch's, as one word of a cache key.
 int64_t fingerprint();

@@ -1,8 +1,10 @@
 #include "runtime/inputs.h"
 
+#include <cstring>
 #include <unordered_set>
 
 #include "runtime/compile.h"
+#include "trace/preview.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -68,6 +70,14 @@ std::vector<Read> find_stretches(trace::Trace& trace, std::vector<Stretch>& stre
 FittedInputs::FittedInputs(trace::Trace& trace, trace::Memory& memory) {
   if (backend_has_own_memory()) {
     mark_donations(trace);
+    if (std::ranges::none_of(trace.nodes, &trace::Trace::Node::may_raise)) return;
+    trace::Preview preview(trace, memory, true);
+    for (int slot = 0; slot < length(trace.slots); ++slot) {
+      Residence* home =
+          trace.slots[slot].input ? memory.buffers[slot].residence : &memory.made[slot];
+      if (memory::Block copy = preview.take(slot); copy && home != nullptr)
+        copies_.emplace_back(home, std::move(copy));
+    }
     return;
   }
   std::vector<Stretch> stretches(trace.slots.size());
@@ -84,6 +94,15 @@ FittedInputs::FittedInputs(trace::Trace& trace, trace::Memory& memory) {
 
 FittedInputs::~FittedInputs() {
   for (const auto& [place, value] : changes_) *place = value;
+  for (auto& [home, copy] : copies_) {
+    if (home->on_host) continue;  // The back end has not run the trace.
+    if (home->block) {
+      std::memcpy(home->block.get(), copy.get(), home->remote->bytes());
+    } else {
+      home->block = std::move(copy);
+    }
+    home->on_host = true;
+  }
 }
 
 }  // namespace lazuli::runtime

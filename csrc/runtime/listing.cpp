@@ -10,8 +10,9 @@
 namespace lazuli::runtime {
 
 std::string graph_listing(const Snapshot& snapshot, const std::string& format,
-                          const std::string& title, bool passes) {
+                          const std::string& title, bool passes, const std::string& platform) {
   const host::AtWork at_work;
+  const lower::Venue where = platform.empty() ? venue() : venue_of(platform);
   std::vector<std::string> notes;
   notes.reserve(snapshot.trace.nodes.size());
   for (const trace::Trace::Node& node : snapshot.trace.nodes) {
@@ -22,14 +23,16 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
     if (format == "stablehlo") {
       ir::Graph plain = graph;
       passes::spell_out_attention(plain, passes::AttentionSupport::off_host());
+      stablehlo::Options options = precisions(where);
+      options.notes = notes;
       return (heading.empty() ? "" : "// " + on_one_line(heading) + "\n") +
-             emit(plain, stablehlo::whole(plain), {matmul_precision(), {}, notes});
+             emit(plain, stablehlo::whole(plain), options);
     }
     return format == "dot" ? to_dot(graph, notes, heading) : to_text(graph, notes, heading);
   };
-  if (!passes) return print(optimized(snapshot.trace, snapshot.varying).graph, title);
+  if (!passes) return print(optimized(snapshot.trace, snapshot.varying, where).graph, title);
   std::string text;
-  optimized(snapshot.trace, snapshot.varying, [&](const ir::Graph& graph, const char* pass) {
+  optimized(snapshot.trace, snapshot.varying, where, [&](const ir::Graph& graph, const char* pass) {
     text += print(graph, pass == nullptr ? title + ", as lowered" : str(title, ", after ", pass));
   });
   return text;
@@ -49,7 +52,8 @@ std::string cpu_listing(const Snapshot& snapshot, const std::string& form, bool 
       text += str(form == "llvm" ? "; " : "# ", "a piece of ", forms[i].trace.nodes.size(),
                   " operators, from operator ", join(starts, ", "), "\n");
     }
-    text += cpu::listing(optimized(forms[i].trace, forms[i].varying).graph, options, form, example);
+    text += cpu::listing(optimized(forms[i].trace, forms[i].varying, venue()).graph, options, form,
+                         example);
   }
   return text;
 }

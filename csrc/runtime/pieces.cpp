@@ -43,8 +43,8 @@ class Extractor {
     trace.slots.clear();
     for (int node = begin; node < end; ++node) {
       const Trace::Node& call = whole_.nodes[node];
-      trace.nodes.push_back(
-          {call.signature, length(trace.wiring), call.first_param - piece.first_param});
+      trace.nodes.push_back({call.signature, length(trace.wiring),
+                             call.first_param - piece.first_param, nullptr, call.checked});
       for (int k = 0; const int slot : whole_.slots_of(node)) {
         if (own_slot_[slot] < 0) {
           own_slot_[slot] = length(piece.slots);
@@ -73,8 +73,7 @@ class Extractor {
     return {.bytes = info.bytes,
             .input = input,
             .live = is_wanted_from(end),
-            .changing = input && unpackable_[slot],
-            .checked = info.needs_no_check()};
+            .changing = input && unpackable_[slot]};
   }
 
   const Trace& whole_;

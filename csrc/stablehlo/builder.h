@@ -94,6 +94,7 @@ Tensor fft(Builder& b, const Tensor& pairs);
 Tensor reduce(Builder& b, const ir::Node& node, const Tensor& x);
 Tensor scan(Builder& b, const ir::Node& node, const Tensor& x);
 Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precision);
-Tensor conv(Builder& b, const ir::Node& node, const Tensors& x);
+Tensor conv(Builder& b, const ir::Node& node, const Tensors& x, Precision precision);
+Tensor conv_input_grad(Builder& b, const ir::Node& node, const Tensors& x, Precision precision);
 
 }  // namespace lazuli::stablehlo

@@ -1,8 +1,10 @@
 #include "stablehlo/emit.h"
 
+#include <iomanip>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "ir/custom_call.h"
 #include "ir/value.h"
 
 namespace lazuli::stablehlo {
@@ -75,6 +77,29 @@ class Emitter {
                  str("call_target_name = \"", target, "\", has_side_effect = true"));
   }
 
+  // Its name is that of all its results.
+  Tensor kernel_call(const ir::CustomCall& call, const Tensors& x) {
+    const auto layout = [](Dims order) {
+      std::ranges::reverse(order);
+      return str("dense<", list_of(order), "> : tensor<", order.size(), "xindex>");
+    };
+    std::vector<std::string> names, from, to, operand_layouts, result_layouts;
+    for (const Tensor& operand : x) {
+      names.push_back(operand.name);
+      from.push_back(type_of(operand.dtype, operand.shape));
+      operand_layouts.push_back(layout(range(0, operand.rank())));
+    }
+    for (const auto& [dtype, shape, order] : call.results) {
+      to.push_back(type_of(dtype, shape));
+      result_layouts.push_back(layout(order));
+    }
+    return {b_.typed_op("custom_call", join(names, ", "), join(from, ", "), to,
+                        str("call_target_name = \"", call.target, "\", api_version = 2 : i32, ",
+                            "backend_config = ", std::quoted(call.descriptor),
+                            ", operand_layouts = [", join(operand_layouts, ", "),
+                            "], result_layouts = [", join(result_layouts, ", "), "]"))};
+  }
+
   Tensor compute(const ir::Node& node) {
     Tensors x;
     for (const ir::Id id : node.operands) x.push_back(values_.at(id));
@@ -82,6 +107,9 @@ class Emitter {
       b_.comment("the step raises if " + x[0].name + " is true");
       return {};
     }
+    if (const auto* call = ir::CustomCall::of(graph_, node)) return kernel_call(*call, x);
+    if (node.op == Op::Result && ir::CustomCall::of(graph_, graph_[node.operands[0]]) != nullptr)
+      return {str(x[0].name, "#", node.attrs[0]), node.dtype, node.shape};
     if (node.op == Op::Extern) return custom_call(graph_.externs[node.attrs[0]]->name(), node, x);
     if (node.numel() == 0) return b_.constant(node.dtype, 0, node.shape);
     switch (node.op) {
@@ -104,9 +132,10 @@ class Emitter {
       case Op::Scan: return scan(b_, node, x[0]);
       case Op::Argsort: return argsort(b_, node, x[0]);
       case Op::Fft: return fft(b_, x[0]);
-      case Op::Dot: return dot(b_, node, x, options_.precision);
+      case Op::Dot: return dot(b_, node, x, options_.of_matmuls);
       case Op::Conv:
-      case Op::ConvFilterGrad: return conv(b_, node, x);
+      case Op::ConvFilterGrad: return conv(b_, node, x, options_.of_convolutions);
+      case Op::ConvInputGrad: return conv_input_grad(b_, node, x, options_.of_convolutions);
       default: break;
     }
     LAZULI_ASSERT(is_elementwise(node.op));

@@ -23,13 +23,13 @@ struct Function {
 };
 
 struct Options {
-  Precision precision = Precision::Highest;
+  Precision of_matmuls = Precision::Highest, of_convolutions = Precision::Highest;
   std::span<const ir::Word> params;    // Compiled in, for a function that does not take them.
   std::span<const std::string> notes;  // A comment for each origin, or nothing.
 };
 
-// A module with the function as its `main`. Checks become comments, and extern calls become custom
-// calls, which are for reading: no platform runs them.
+// A module with the function as its `main`. Checks become comments, and ATen's calls become custom
+// calls that are only for reading.
 std::string emit(const ir::Graph& graph, const Function& function, const Options& options);
 
 // All of a graph, with flat arguments and results.

@@ -78,7 +78,7 @@ Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precisi
 
 // A filter's gradient is a convolution of the input with the result's gradient, in which batch and
 // channels trade places, and so do strides and dilations.
-Tensor conv(Builder& b, const ir::Node& node, const Tensors& x) {
+Tensor conv(Builder& b, const ir::Node& node, const Tensors& x, Precision precision) {
   if (x[0].numel() == 0 || x[1].numel() == 0) return b.constant(node.dtype, 0, node.shape);
   const bool forward = node.op == Op::Conv;
   const ir::Sliding sliding = ir::Sliding::of(node);
@@ -102,7 +102,36 @@ Tensor conv(Builder& b, const ir::Node& node, const Tensors& x) {
                rest, "->", data, rest, ">, window_strides = ", array_of(strides),
                ", rhs_dilation = ", array_of(dilations), ", ", padding(sliding.before, after),
                ", feature_group_count = ", forward ? groups : 1, " : i64, batch_group_count = ",
-               forward ? 1 : groups, " : i64, ", precision_config(x[0].dtype, Precision::Highest)));
+               forward ? 1 : groups, " : i64, ", precision_config(x[0].dtype, precision)));
+  return b.reshape(result, node.shape);
+}
+
+// The reversed filter slides over the gradient, with the stride's gaps in that. XLA knows this form
+// as cuDNN's gradient.
+Tensor conv_input_grad(Builder& b, const ir::Node& node, const Tensors& x, Precision precision) {
+  if (x[0].numel() == 0 || x[1].numel() == 0) return b.constant(node.dtype, 0, node.shape);
+  const ir::Sliding sliding = ir::Sliding::of(node);
+  const int dims = length(sliding.strides);
+  Dims before, after;
+  for (int i = 0; i < dims; ++i) {
+    const int64_t reach = (x[1].shape[3 + i] - 1) * sliding.dilations[i];
+    before.push_back(reach - sliding.before[i]);
+    after.push_back(node.shape[3 + i] + reach - before[i] -
+                    ((x[0].shape[3 + i] - 1) * sliding.strides[i] + 1));
+  }
+  const Tensor by_output = b.transpose(x[1], joined({1, 0}, range(2, x[1].rank())));
+  Tensor filter = b.reshape(by_output, merged(by_output.shape, 1));
+  filter = b.op("reverse", {filter}, filter.dtype, filter.shape,
+                "dimensions = " + array_of(range(2, 2 + dims)));
+  const std::string rest = ", " + join(range(0, dims), ", ") + "]";
+  const Tensor result =
+      b.op("convolution", {b.reshape(x[0], merged(x[0].shape, 1)), filter}, node.dtype,
+           merged(node.shape, 1),
+           str("dimension_numbers = #stablehlo.conv<[b, f", rest, "x[i, o", rest, "->[b, f", rest,
+               ">, lhs_dilation = ", array_of(sliding.strides),
+               ", rhs_dilation = ", array_of(sliding.dilations), ", ", padding(before, after),
+               ", feature_group_count = ", x[0].shape[1], " : i64, batch_group_count = 1 : i64, ",
+               precision_config(x[0].dtype, precision)));
   return b.reshape(result, node.shape);
 }
 

@@ -6,11 +6,6 @@
 #include "trace/invoke.h"
 
 namespace lazuli::trace {
-namespace {
-
-// The elements that requirements_hold may compute: labels and positions, but not a model.
-constexpr int64_t kMaxCheckWork = 1 << 20;
-constexpr int kMaxCheckNodes = 64;
 
 void run_node(const Trace& trace, int node, Memory& memory) {
   const Signature& signature = *trace.nodes[node].signature;
@@ -39,6 +34,8 @@ void run_node(const Trace& trace, int node, Memory& memory) {
     }
   }
 }
+
+namespace {
 
 // Inputs have been written by now, so the failure must be reported even without memory for this.
 void say_where(c10::Error& error, const Trace::Node& node) try {
@@ -71,56 +68,6 @@ std::optional<Failure> replay(const Trace& trace, Memory& memory, int first_node
     }
   }
   return std::nullopt;
-}
-
-bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory& memory) {
-  std::vector<bool> needed(trace.slots.size());
-  std::vector<int> to_run;
-  int64_t work = 0;
-  for (int node = nodes.back(), unseen = length(nodes); node >= 0; --node) {
-    const std::span<const int32_t> slots = trace.slots_of(node);
-    bool runs = false;
-    for (int k = 0; k < length(slots); ++k) runs |= needed[slots[k]] && trace.writes(node, k);
-    const Signature& signature = *trace.nodes[node].signature;
-    if (unseen > 0 && nodes[unseen - 1] == node) {
-      --unseen;
-      if (signature.may_fail) return false;
-      for (const Requirement& requirement : signature.requirements)
-        needed[slots[requirement.tensor]] = true;
-    }
-    if (!runs) continue;
-    to_run.push_back(node);
-    for (const int slot : slots) needed[slot] = true;
-    for (const Argument* tensor : signature.tensors) work += tensor->layout.numel();
-    if (work > kMaxCheckWork || length(to_run) > kMaxCheckNodes) return false;
-  }
-
-  const PlainDispatch plain;
-  for (int slot = 0; slot < length(trace.slots); ++slot) {
-    const Slot& info = trace.slots[slot];
-    if (!needed[slot] || !info.input) continue;
-    const char* original = memory.fetch(slot);
-    if (info.written) std::memcpy(memory.make(slot, info.bytes), original, info.bytes);
-  }
-  const auto run_before = [&](int end) {
-    for (; !to_run.empty() && to_run.back() < end; to_run.pop_back())
-      run_node(trace, to_run.back(), memory);
-  };
-  try {
-    for (const int node : nodes) {
-      run_before(node);
-      const Signature& signature = *trace.nodes[node].signature;
-      for (const Requirement& requirement : signature.requirements) {
-        const Argument& tensor = *signature.tensors[requirement.tensor];
-        const char* data = memory.buffers[trace.slots_of(node)[tensor.tensor]].data;
-        const int64_t offset = trace.params_of(node)[tensor.param] * tensor.layout.item_bytes();
-        if (data == nullptr || !is_met(requirement, tensor.layout, data + offset)) return false;
-      }
-    }
-  } catch (const std::exception&) {
-    return false;
-  }
-  return true;
 }
 
 }  // namespace lazuli::trace

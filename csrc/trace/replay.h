@@ -36,8 +36,7 @@ struct Failure {
 // memory is left as eager would leave it.
 std::optional<Failure> replay(const Trace& trace, Memory& memory, int first_node = 0);
 
-// Whether the requirements of the given nodes are sure to be met. It runs only what their
-// operands need, changes no input, and says no rather than do much work.
-bool requirements_hold(const Trace& trace, const std::vector<int>& nodes, Memory& memory);
+// One call of that. It throws what the operator does.
+void run_node(const Trace& trace, int node, Memory& memory);
 
 }  // namespace lazuli::trace

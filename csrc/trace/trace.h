@@ -13,9 +13,7 @@ struct Slot {
   bool live = false;      // Its contents are wanted at the end.
   bool changing = false;  // An input that is being trained.
   bool donated = false;   // A dead input, whose memory the back end may take for an output.
-  bool checked = false;   // What it held at the start is known to meet the calls' requirements.
 
-  [[nodiscard]] bool needs_no_check() const { return checked && !written; }
   [[nodiscard]] bool is_output() const { return written && live; }
 };
 
@@ -26,6 +24,11 @@ struct Trace {
     int first_slot;   // In `wiring`: the slots of its tensors, then those of its defined results.
     int first_param;  // In `params`.
     const Source* source = nullptr;  // Only where an error or an observer may need it.
+    bool checked = false;            // Its requirements are known to be met.
+
+    [[nodiscard]] bool may_raise() const {
+      return signature->may_fail || (!checked && !signature->requirements.empty());
+    }
   };
 
   std::vector<Node> nodes;
@@ -60,11 +63,12 @@ struct Trace {
 
   void spell(Words& words, const auto& name_of) const {
     words.push_back(length(nodes));
-    for (const Node& node : nodes) words.push_back(name_of(*node.signature));
+    for (const Node& node : nodes)
+      words.push_back(name_of(*node.signature) ^ (node.checked ? 1 : 0));
     words.insert(words.end(), wiring.begin(), wiring.end());
     for (const Slot& slot : slots) {
-      words.push_back(slot.bytes << 5 | (slot.needs_no_check() ? 16 : 0) | (slot.donated ? 8 : 0) |
-                      (slot.input ? 4 : 0) | (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
+      words.push_back(slot.bytes << 4 | (slot.donated ? 8 : 0) | (slot.input ? 4 : 0) |
+                      (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
     }
   }
 };

@@ -33,7 +33,7 @@ using ArrayRef = std::shared_ptr<Array>;
 class Program {
  public:
   virtual ~Program() = default;
-  // Returns as soon as the work is queued.
+  // Returns as soon as the work is queued, which it is once few enough programs are.
   [[nodiscard]] virtual std::vector<ArrayRef> run(std::span<const ArrayRef> arguments,
                                                   std::span<const ArrayType> results) const = 0;
 };
@@ -41,6 +41,11 @@ class Program {
 class Client {
  public:
   virtual ~Client() = default;
+  // "cpu", "cuda", "tpu" or another.
+  virtual std::string platform() = 0;
+  // Runs two programs on the same random floats. Unless they agree, says what the first has done.
+  virtual std::string disagreement(const std::string& tried, const std::string& reference,
+                                   std::span<const ArrayType> arguments) = 0;
   virtual std::unique_ptr<Program> compile(const std::string& stablehlo) = 0;
   // It has copied the data when it returns.
   virtual ArrayRef upload(ArrayType type, const char* data) = 0;

@@ -36,6 +36,9 @@ class Values {
 
   ArrayRef remote(Id id) {
     const ir::Node& node = graph_[id];
+    // A residence keeps its array, and most arguments have one.
+    if (node.op == Op::Input && invocation_.inputs[node.attrs[0]].residence != nullptr)
+      return input(node);
     ArrayRef& array = arrays_[id];
     if (!array) array = node.op == Op::Input ? input(node) : upload(type_of(node), on_host(id));
     return array;
@@ -99,14 +102,14 @@ class LastParams {
 class XlaExecutable final : public ir::Executable {
  public:
   XlaExecutable(ir::Graph graph, const std::vector<int>& dead_inputs,
-                stablehlo::Precision precision)
+                const stablehlo::Options& options)
       : graph_(std::move(graph)),
         stages_(split_into_stages(graph_, dead_inputs)),
         params_(stages_.size()),
         is_kept_(graph_.num_inputs) {
     for (const Stage& stage : stages_) {
       const bool idle = stage.function.results.empty();
-      const std::string text = idle ? "" : emit(graph_, stage.function, {.precision = precision});
+      const std::string text = idle ? "" : emit(graph_, stage.function, options);
       programs_.push_back(idle ? nullptr : client->compile(text));
       // PJRT does not tell what a program costs to keep; it grows with the text.
       bytes_ += kBytesPerProgram + kBytesPerCharacter * text.size();
@@ -129,9 +132,7 @@ class XlaExecutable final : public ir::Executable {
       for (int k = 0; k < length(results); ++k) {
         values.set(stage.function.results[k].value, results[k]);
       }
-      if (std::ranges::any_of(stage.flags, [&](Id id) { return *values.on_host(id) != 0; })) {
-        return false;
-      }
+      if (stage.flag != ir::kNone && *values.on_host(stage.flag) != 0) return false;
       if (stage.call != ir::kNone && !call(stage.call, values, invocation)) return false;
     }
     const std::vector<ArrayRef> outputs = run_program(length(stages_) - 1, values, invocation);
@@ -160,6 +161,7 @@ class XlaExecutable final : public ir::Executable {
     if (!programs_[stage]) return {};
     const Function& function = stages_[stage].function;
     std::vector<ArrayRef> arguments;
+    arguments.reserve(function.arguments.size() + 1);
     for (const Function::Port& argument : function.arguments) {
       arguments.push_back(values.remote(argument.value));
       if (argument.becomes >= 0) ++donations;
@@ -198,8 +200,9 @@ class XlaExecutable final : public ir::Executable {
 }  // namespace
 
 std::unique_ptr<ir::Executable> compile(ir::Graph graph, const std::vector<int>& dead_inputs,
-                                        stablehlo::Precision precision) {
-  return std::make_unique<XlaExecutable>(std::move(graph), dead_inputs, precision);
+                                        const stablehlo::Options& options) {
+  merge_checks(graph);
+  return std::make_unique<XlaExecutable>(std::move(graph), dead_inputs, options);
 }
 
 }  // namespace lazuli::xla

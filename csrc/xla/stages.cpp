@@ -1,5 +1,8 @@
 #include "xla/stages.h"
 
+#include "ir/arithmetic.h"
+#include "ir/custom_call.h"
+
 namespace lazuli::xla {
 namespace {
 
@@ -9,6 +12,10 @@ using stablehlo::Function;
 
 // Repeating it in each stage is cheaper than handing it on.
 bool is_free(const ir::Node& node) { return node.operands.empty() || is_view(node.op); }
+
+bool calls_aten(const ir::Graph& graph, const ir::Node& node) {
+  return node.op == Op::Extern && ir::CustomCall::of(graph, node) == nullptr;
+}
 
 class Splitter {
  public:
@@ -31,7 +38,8 @@ class Splitter {
       wanted.pop_back();
       if (std::exchange(seen_in_[id], number) == number) continue;
       const ir::Node& node = graph_[id];
-      if (comes_from_host(id) || (owner_[id] >= 0 && !is_free(node))) {
+      // A custom call's results cannot be handed on together.
+      if (comes_from_host(id) || (owner_[id] >= 0 && !is_free(node) && node.op != Op::Extern)) {
         function.arguments.push_back(port(id));
         hand_on(id);
       } else {
@@ -55,7 +63,9 @@ class Splitter {
 
  private:
   [[nodiscard]] bool comes_from_host(Id id) const {
-    return graph_[id].op == Op::Input || graph_[id].op == Op::Result;
+    const ir::Node& node = graph_[id];
+    return node.op == Op::Input ||
+           (node.op == Op::Result && calls_aten(graph_, graph_[node.operands[0]]));
   }
 
   void hand_on(Id id) {
@@ -88,16 +98,25 @@ void donate(const ir::Graph& graph, Function& last, const std::vector<int>& dead
 
 }  // namespace
 
+void merge_checks(ir::Graph& graph) {
+  ir::Value any;
+  for (Id id = 0, end = graph.size(); id < end; ++id) {
+    if (graph[id].op != Op::Check) continue;
+    const ir::Value flag(graph, graph[id].operands[0]);
+    graph[id] = {.op = Op::Constant, .dtype = ir::DType::Bool, .attrs = {0}};
+    any = any ? any | flag : flag;
+  }
+  if (any) check(any);
+}
+
 std::vector<Stage> split_into_stages(const ir::Graph& graph, const std::vector<int>& dead_inputs) {
   Splitter splitter(graph);
-  std::vector<Id> flags;
   for (Id id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
-    if (node.op == Op::Check) flags.push_back(node.operands[0]);
-    if (node.op != Op::Extern) continue;
-    splitter.add_for_host({node.operands.begin(), node.operands.end()}).call = id;
+    if (node.op == Op::Check) splitter.add_for_host({node.operands[0]}).flag = node.operands[0];
+    if (calls_aten(graph, node))
+      splitter.add_for_host({node.operands.begin(), node.operands.end()}).call = id;
   }
-  if (!flags.empty()) splitter.add_for_host(flags).flags = flags;
   std::vector<Id> outputs;
   outputs.reserve(graph.outputs.size());
   for (const ir::Output& output : graph.outputs) outputs.push_back(output.value);

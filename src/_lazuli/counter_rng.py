@@ -16,7 +16,6 @@ from torch._ops import OpOverload
 
 from _lazuli import _C
 from _lazuli.callbacks import hidden_from_dynamo
-from _lazuli.settings import Config
 
 aten = torch.ops.aten
 
@@ -240,7 +239,7 @@ def _if_chosen(rule: Callable[..., Tensor]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         types = [kwargs.get("dtype"), *(x.dtype for x in args if torch.is_tensor(x))]
         is_complex = any(dtype is not None and dtype.is_complex for dtype in types)
-        if Config().draws != "counter" or _making_key.get() or is_complex:
+        if not _C.draws_by_counter() or _making_key.get() or is_complex:
             return NotImplemented
         return rule(*args, **kwargs)
 

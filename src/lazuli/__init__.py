@@ -37,6 +37,7 @@ __all__ = [
 __version__ = _build.VERSION
 
 _FORMATS = ("text", "dot", "stablehlo")
+_PLATFORMS = ("cpu", "cuda", "tpu")
 
 _registration.register()
 
@@ -51,10 +52,16 @@ def sync() -> None:
     _C.sync()
 
 
-def ir(*tensors: torch.Tensor, format: str = "text") -> str:
-    """The graph of the work that these tensors wait for; with none, of all pending work."""
+def ir(*tensors: torch.Tensor, format: str = "text", platform: str | None = None) -> str:
+    """The graph of the work that these tensors wait for; with none, of all pending work.
+
+    With a `platform`, it is the graph that XLA would be given there, whatever this process runs on.
+    """
+    if platform is not None and platform not in _PLATFORMS:
+        platforms = ", ".join(_PLATFORMS)
+        raise ValueError(f"lazuli.ir has no platform {platform!r}; the platforms are: {platforms}")
     if format not in _FORMATS:
         formats = ", ".join(_FORMATS)
         raise ValueError(f"lazuli.ir has no format {format!r}; the formats are: {formats}")
     trace = _C.pending_trace(tensors)
-    return trace.graph_listing(format, "", False) if len(trace) else ""
+    return trace.graph_listing(format, "", False, platform or "") if len(trace) else ""

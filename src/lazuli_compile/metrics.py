@@ -32,6 +32,8 @@ _COUNTERS = (
     "bytes_to_device",
     "bytes_to_host",
     "system_allocations",
+    "xla_programs",
+    "xla_downloads",
     "xla_uploads",
     "xla_bytes_uploaded",
     "xla_bytes_downloaded",

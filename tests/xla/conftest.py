@@ -1,6 +1,10 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
 def on_xla(configure):
-    configure(backend="xla")
+    # An accelerator would draw other numbers than eager, and round its convolutions.
+    configure(backend="xla", draws="eager")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -110,6 +110,7 @@ struct Convolution {
   explicit Convolution(Call& c)
       : groups(c.integer("groups")),
         is_transposed(c.flag("transposed")),
+        is_off_host(c.is_off_host),
         x(grouped(c.stored("input"), 1, groups)),
         filter(grouped(c.stored("weight"), 0, groups)) {
     const int dims = x.rank() - 3;
@@ -126,6 +127,8 @@ struct Convolution {
       Convolution wide = *this;
       wide.filter = filter.to(DType::F64);
       y = wide.apply(to.to(DType::F64), shape, backwards).to(DType::I64).to(to.dtype());
+    } else if (backwards && is_off_host) {
+      y = conv_input_grad(to, filter, sizes, sliding);
     } else {
       y = backwards ? input_gradient(to, filter, sizes, sliding) : conv(to, filter, sizes, sliding);
     }
@@ -133,7 +136,7 @@ struct Convolution {
   }
 
   int64_t groups;
-  bool is_transposed;
+  bool is_transposed, is_off_host;
   Value x, filter;
   Sliding sliding;
 };

@@ -11,8 +11,9 @@ struct Statistics {
 };
 
 // `measure` is in the precision that eager uses for the layer.
-Statistics statistics(Value x, const Dims& dims, Value eps, decltype(&moments) measure = moments) {
-  const auto [center, squares] = measure(x, dims);
+Statistics statistics(Call& c, Value x, const Dims& dims, Value eps,
+                      decltype(&moments) measure = moments) {
+  const auto [center, squares] = (c.is_off_host ? moments_in_one_pass : measure)(x, dims);
   const Value variance = squares / count_of(x, dims);
   const Value inverse_deviation = rsqrt(variance + eps.to(variance.dtype()));
   return {center.to(x.dtype()), variance.to(x.dtype()), inverse_deviation.to(x.dtype())};
@@ -72,7 +73,7 @@ void add_layer_norm(Registry& r) {
   };
   r.add({"native_layer_norm"}, [=](Call& c) {
     const Value x = c["input"];
-    const Statistics m = statistics(x, row_dims(c), c.wide("eps"));
+    const Statistics m = statistics(c, x, row_dims(c), c.wide("eps"));
     Value y = (x - m.center) * m.inverse_deviation;
     if (c.has("weight")) y = y * c["weight"];
     if (c.has("bias")) y = y + c["bias"];
@@ -100,7 +101,7 @@ void add_group_norm(Registry& r) {
   };
   r.add({"native_group_norm"}, [=](Call& c) {
     const Value x = by_group(c, "input");
-    const Statistics m = statistics(x, {2, 3}, c.wide("eps"));
+    const Statistics m = statistics(c, x, {2, 3}, c.wide("eps"));
     const Dims channels = kept_shape(x.shape(), {0, 3});
     const Value scale = m.inverse_deviation * shaped(c, "weight", channels, 1);
     return Values{fma(x - m.center, scale, shaped(c, "bias", channels)), m.center,
@@ -127,7 +128,7 @@ Values batch_norm(Call& c) {
   Values running(2);
   const bool training = c.flag("training") || family.starts_with("_batch_norm_with_update");
   if (training) {
-    m = statistics(x, dims, c.stored("eps"), moments_in_fp64);
+    m = statistics(c, x, dims, c.stored("eps"), moments_in_fp64);
     const auto count = static_cast<double>(count_of(x, dims));
     const Value momentum = c.wide("momentum");
     const std::array<std::pair<Name, Value>, 2> updates{

@@ -39,20 +39,30 @@ struct RoundedInput {
   Value step, codes;
 };
 
+// With shifts and no bitcast, so that XLA fuses it into its reader.
 Value dequantized(Call& c, Value weight, bool has_nibbles) {
   const Value header = narrow(weight, 2, 0, 1);
-  const Value words = unsqueeze(narrow(weight, 2, 1, weight.size(2) - 1), 3);
-  Value codes = has_nibbles ? nibbles_of(c, bitcast(words, DType::U8)) : bitcast(words, DType::I8);
+  const Value words = reshape(narrow(weight, 2, 1, weight.size(2) - 1),
+                              {weight.size(0), weight.size(1), weight.size(2) - 1, 1, 1});
+  const Value bits_below = c.positions(4, 4, 5).to(DType::I32) * 8;
+  // A word's low nibbles come first.
+  Value codes = has_nibbles ? words >> (bits_below + c.positions(2, 3, 5).to(DType::I32) * 4) & 15
+                            : words << (24 - bits_below) >> 24;
   codes = reshape(codes, with_size(weight.shape(), 2, codes.numel() / header.numel()));
   const Value scale = reinterpret(header << 16, DType::F32);
   return scale * codes.to(DType::F32) + reinterpret(header & ~int64_t{0xFFFF}, DType::F32);
 }
 
-Value quantized_linear(Call& c, bool has_tiles) {
+Value quantized_linear(Call& c) {
+  // Up to here, decoding the weights for each row costs less than storing them for a matmul.
+  constexpr int64_t kFewRows = 4;
+  const bool has_tiles = !c.is_off_host;
   const Value weight = c.stored("weight");
   const bool has_nibbles = c.integer("bits") == 4;
   const int64_t size = (weight.size(2) - 1) * (has_nibbles ? 8 : 4);
   const auto [step, codes] = RoundedInput(c, weight.size(1), size);
+  if (!has_tiles && codes.size(0) <= kFewRows)
+    return sum(unsqueeze(codes * step, 1) * dequantized(c, weight, has_nibbles), {2, 3});
   if (const bool is_large = size > kLargestIntegerGroup; is_large || !has_tiles) {
     const DType sums = is_large && has_tiles ? DType::F64 : DType::F32;
     const Value right = move_dim(dequantized(c, weight, has_nibbles), 0, 2);
@@ -63,10 +73,10 @@ Value quantized_linear(Call& c, bool has_tiles) {
                    has_nibbles ? Coding::NibbleGroups : Coding::ByteGroups);
 }
 
-Value integer_product(Call& c, bool has_tiles) {
+Value integer_product(Call& c) {
   const Value a = c.stored("self");
   const Value b = transposed(c.stored("mat2"));
-  if (!has_tiles || a.size(1) == 0)
+  if (c.is_off_host || a.size(1) == 0)
     return sum(unsqueeze(a, 1).to(DType::I32) * b.to(DType::I32), {2});
   const auto words = [](Value x) {
     return unsqueeze(bitcast(with_width(x, round_up(x.size(1), 4)), DType::I32), 1);
@@ -120,22 +130,16 @@ bool has_regular_factors(const Signature& call) {
          call["qScaleAndZeros"].layout.sizes == Dims{2 * weight[1] / size, weight[0], 2};
 }
 
-void add_products(Registry& r, bool has_tiles) {
-  r.add({"quantized_linear"}, [=](Call& c) { return quantized_linear(c, has_tiles); });
-  r.add({"_int_mm"}, [=](Call& c) { return integer_product(c, has_tiles); });
-}
-
 }  // namespace
 
 void add_quantized(Registry& r) {
-  add_products(r, true);
+  r.add({"quantized_linear"}, quantized_linear);
+  r.add({"_int_mm"}, integer_product);
   r.add({"_weight_int8pack_mm"}, [](Call& c) {
     const Value x = widen(c.stored("self"));
     return by_rows(x, c.stored("mat2").to(x.dtype())) * widen(c.stored("scales"));
   });
   r.add({"_weight_int4pack_mm_for_cpu"}, int4_product).when(has_regular_factors);
 }
-
-void add_quantized_off_host(Registry& r) { add_products(r, false); }
 
 }  // namespace lazuli::lower

@@ -22,7 +22,8 @@ Values extreme_and_position(Call& c, Op op) {
       dim < 0 ? reshape(iota(c.graph, count), x.shape()) : c.positions(count, dim, x.rank());
   if (count < INT32_MAX) position = position.to(DType::I32);
   const Value extreme = reduce(x, op, dims);
-  return {extreme, reduce(where(is_extreme(x, extreme), position, count), Op::Min, dims)};
+  // Some element is the extreme, so the others may stand for the last position.
+  return {extreme, reduce(where(is_extreme(x, extreme), position, count - 1), Op::Min, dims)};
 }
 
 // The running extreme, and the last position that had it.

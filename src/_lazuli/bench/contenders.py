@@ -35,7 +35,11 @@ def _frozen_inductor(function: Any) -> Any:
     return torch.compile(function)
 
 
-def _captured(function: Any) -> Any:
+def _with_cuda_graphs(function: Any) -> Any:
+    return torch.compile(function, mode="reduce-overhead")
+
+
+def captured(function: Any) -> Any:
     return importlib.import_module("lazuli").capture(function)
 
 
@@ -47,7 +51,7 @@ def _models_of(function: Any) -> list[torch.nn.Module]:
 def _captured_in_int8(function: Any, **options: int) -> Any:
     for model in _models_of(function):
         importlib.import_module("lazuli").quantize(model, "int8", progress=False, **options)
-    return _captured(function)
+    return captured(function)
 
 
 def _exported(load: Callable[[str], Callable[[list[Any]], Any]], function: Any) -> Any:
@@ -116,7 +120,7 @@ def _openvino(path: str) -> Callable[[list[Any]], Any]:
 CONTENDERS = {
     "eager": Contender(),
     "device": Contender(device="lazuli", ours=True),
-    "capture": Contender(_captured, "lazuli", True, inference_only=True, also=("recurrent_loop",)),
+    "capture": Contender(captured, "lazuli", True, inference_only=True, also=("recurrent_loop",)),
     "capture_int8": Contender(_captured_in_int8, "lazuli", ours=True, inference_only=True),
     "capture_int8_128": Contender(
         functools.partial(_captured_in_int8, group_size=128), "lazuli", True, inference_only=True
@@ -126,11 +130,13 @@ CONTENDERS = {
         functools.partial(torch.compile, backend="lazuli", options={"freeze": True}), ours=True
     ),
     "xla": Contender(device="lazuli", ours=True, backend="xla"),
+    "xla_capture": Contender(captured, "lazuli", ours=True, backend="xla"),
     "xla_compile": Contender(
         functools.partial(torch.compile, backend="lazuli"), "lazuli", ours=True, backend="xla"
     ),
     "cuda": Contender(device="cuda"),
     "cuda_inductor": Contender(torch.compile, "cuda"),
+    "cuda_graphs": Contender(_with_cuda_graphs, "cuda"),
     "aot_eager": Contender(functools.partial(torch.compile, backend="aot_eager")),
     "inductor": Contender(torch.compile),
     "inductor_freezing": Contender(_frozen_inductor),

@@ -1,5 +1,6 @@
 """Workloads that check whether a gain is general: other architectures, sizes and types."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from _lazuli.bench.workloads import (
     inference,
     resnet18_config,
     tokens,
+    training,
     with_running_stats,
 )
 from _lazuli.settings import Config
@@ -76,3 +78,17 @@ def gpt_counter_dropout_train(device: str, wrap: Wrap) -> Step:
 @extra
 def gpt_dropout_train(device: str, wrap: Wrap) -> Step:
     return gpt_training(0.1, device, wrap)
+
+
+@extra
+def large_llama_bf16_train(device: str, wrap: Wrap) -> Step:
+    """420 million parameters on 8,192 tokens, which is for a GPU."""
+    sizes: Any = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8}
+    heads: Any = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    model: Any = hf.LlamaForCausalLM(
+        hf.LlamaConfig(vocab_size=16384, use_cache=False, **sizes, **heads)
+    )
+    batch = tokens(4, 2048)
+    batch["labels"] = batch["input_ids"]
+    optimizer = functools.partial(torch.optim.AdamW, lr=1e-5)
+    return training(model.bfloat16(), batch, optimizer, device, wrap)

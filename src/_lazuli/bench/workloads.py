@@ -1,14 +1,17 @@
 """The workloads on which speed is judged: real architectures with seeded random weights.
 
-Each builder takes a device and a `wrap` (identity, or torch.compile with some backend)
+Each builder takes a device and a `wrap` (identity, a capture, or torch.compile)
 and returns `step`, which does one iteration and returns one tensor to check.
 """
 
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers as hf
+
+from _lazuli.bench.contenders import captured
 
 Step = Callable[[], torch.Tensor]
 Wrap = Callable[[Any], Any]
@@ -23,6 +26,15 @@ def workload(build: Builder) -> Builder:
     return build
 
 
+def _as_it_is(function: Any) -> Any:
+    return function
+
+
+def _captures(wrap: Wrap) -> bool:
+    """A capture holds a whole training step, and generation has a loop of its own for it."""
+    return wrap is captured
+
+
 def inference(model: Any, inputs: Batch, device: str, wrap: Wrap) -> Step:
     model = model.eval().to(device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
@@ -34,8 +46,12 @@ def training(model: Any, inputs: Batch, optimizer: Any, device: str, wrap: Wrap)
     model = model.train().to(device)
     inputs = {name: value.to(device) for name, value in inputs.items()}
     optimizer = optimizer(model.parameters())
-    loss_of = wrap(lambda batch: model(**batch).loss)
-    update = wrap(optimizer.step)
+    whole, part = (wrap, _as_it_is) if _captures(wrap) else (_as_it_is, wrap)
+    for group in optimizer.param_groups:
+        if "capturable" in group:
+            group["capturable"] = _captures(wrap)
+    loss_of = part(lambda batch: model(**batch).loss)
+    update = part(optimizer.step)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -44,12 +60,16 @@ def training(model: Any, inputs: Batch, optimizer: Any, device: str, wrap: Wrap)
         update()
         return loss.detach()
 
-    return step
+    return cast(Step, whole(step))
 
 
 def generation(model: Any, device: str, wrap: Wrap) -> Step:
     model = model.eval().to(device)
-    model.forward = wrap(model.forward)
+    options = {"output_logits": True}
+    if _captures(wrap):
+        options["custom_generate"] = importlib.import_module("lazuli").generate
+    else:
+        model.forward = wrap(model.forward)
     prompt = torch.randint(3, 1000, (1, 16)).to(device)
 
     def step() -> torch.Tensor:
@@ -61,7 +81,7 @@ def generation(model: Any, device: str, wrap: Wrap) -> Step:
             min_new_tokens=32,
             max_new_tokens=32,
             return_dict_in_generate=True,
-            output_logits=True,
+            **options,
         )
         return result.logits[-1]
 

@@ -19,6 +19,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from _lazuli import _C
 from _lazuli.capture.observer import Abandoned
 from _lazuli.generation.cache import GrowingCache, has_fixed_shapes, why_unsupported
+from _lazuli.generation.choice import Choice
 from _lazuli.generation.lookout import Lookout, Tripwire
 from _lazuli.settings import Config
 
@@ -67,6 +68,15 @@ def _short_steps_in_aten(on: bool) -> Iterator[None]:
         yield
     finally:
         _C.leave_short_steps_to_aten(before)
+
+
+@contextlib.contextmanager
+def _replays_pending(on: bool) -> Iterator[None]:
+    before = _C.leave_replays_pending(on)
+    try:
+        yield
+    finally:
+        _C.leave_replays_pending(before)
 
 
 def _spare_bytes() -> int:
@@ -130,11 +140,14 @@ class Decoding:
         self._hooks: set[types.CodeType] = set()
         self._is_held = False
         self._inputs_for: Callable[..., Any] = dict
+        self._choice: Choice | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def run(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._say and Config().backend == "xla":
+            self._choice = Choice.take_over(args[0], kwargs)
         kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
         with _short_steps_in_aten(True):
             try:
@@ -189,6 +202,10 @@ class Decoding:
                 self._start(cache)  # Here it costs no compile of its own.
         if not generator.equal(torch.get_rng_state()) and _has_dropout(self._text):
             self._leave("its attention's dropout would draw for the unused part of the cache")
+        if self._choice:
+            self._choice.tokens = args[0]
+            with _short_steps_in_aten(False):
+                self._choice.make(outputs)
         return outputs
 
     def _current_premises(self) -> tuple[Any, ...]:
@@ -222,6 +239,8 @@ class Decoding:
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         self.between_tokens.stop()
+        if self._choice:
+            self._choice.tokens = args[0]
         if self._new_step and self.between_tokens.found:
             self._follow_callbacks()
         # Hooks first show on Transformers' cache what they are given for one token.
@@ -244,12 +263,14 @@ class Decoding:
 
     def __call__(self, **inputs: Any) -> Any:
         _C.sync()
-        with _short_steps_in_aten(False):
+        with _short_steps_in_aten(False), _replays_pending(self._choice is not None):
             if self._step and self._growing and inputs.get(self._name) is self._growing.cache:
                 outputs = self._try_step(self._step, self._growing, inputs)
             else:
                 lookout = Lookout(self._say is not None, inputs)
                 outputs = self._looked_at(lookout, lambda: self._model(**inputs))
+            if self._choice:
+                self._choice.make(outputs)
             _C.sync()
         self._steps += 1
         return outputs

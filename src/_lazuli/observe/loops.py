@@ -14,9 +14,11 @@ from _lazuli.observe.difference import EVICTION, first_difference, share
 from _lazuli.observe.outline import Outline
 from _lazuli.observe.places import Place, at
 from _lazuli.observe.words import duration
+from _lazuli.settings import Config
 
 # A healthy loop compiles its first step, its second, and perhaps a short batch and an evaluation.
 _COMPILES = 8
+_COMPILES_ON_XLA = 4  # Each takes seconds there.
 _LINES_KEPT = 16
 
 _is_generating = contextvars.ContextVar("is_generating", default=False)
@@ -85,7 +87,8 @@ class LoopWatch:
         first, *others = compiles
         lost = sum(compile.nanoseconds for compile in others)
         passed = event.start_ns + event.run_ns - first.start_ns - first.nanoseconds
-        if len(compiles) < _COMPILES or lost < LEAST_SHARE * passed:
+        usual = _COMPILES_ON_XLA if Config().backend == "xla" else _COMPILES
+        if len(compiles) < usual or lost < LEAST_SHARE * passed:
             self._by_place[new.ending.place] = compiles
             for place in list(self._by_place)[:-_LINES_KEPT]:
                 self._by_place.pop(place, None)

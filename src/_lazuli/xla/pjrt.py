@@ -3,6 +3,7 @@
 They change between releases, so the extra bounds the version.
 """
 
+import collections
 import contextlib
 import functools
 import os
@@ -15,13 +16,15 @@ from _lazuli.callbacks import hidden_from_dynamo
 from _lazuli.versions import JAX_RELEASES, array_result_handler
 
 _INSTALL = "pip install 'torch-lazuli[xla]'"
-_OPTIONS = [
+OPTIONS = [
     # A 16-bit result is rounded after each operator, and a maximum keeps NaN, as in eager.
     ("xla_allow_excess_precision", False),
     ("xla_cpu_enable_fast_min_max", False),
     ("xla_gpu_enable_fast_min_max", False),
     # Trying Triton's products beside cuBLAS makes a compile four times as long, for no faster step.
     ("xla_gpu_enable_triton_gemm", False),
+    # To merge the matmuls of one input, it would concatenate their weights at every step.
+    ("xla_gpu_dot_merger_threshold_mb", 0),
 ]
 _DTYPES = {
     "bool": "bool",
@@ -32,6 +35,12 @@ _DTYPES = {
 }
 
 latest: Any = None  # A result of the last program that ran. The extension sets it.
+# A token for each of the last programs, which the extension adds.
+queued: collections.deque[Any] = collections.deque()
+# Each holds its inputs and results. A compiled training step is three, and two steps keep XLA busy.
+MOST_QUEUED = 8
+# Of the reference's norm: a few roundings to 16 bits.
+_MOST_ERROR = 0.02
 
 
 @functools.cache
@@ -65,6 +74,12 @@ def device() -> Any:
     return devices[int(rank) % len(devices)]
 
 
+@hidden_from_dynamo
+def platform() -> str:
+    client = device().client
+    return "cuda" if "cuda" in client.platform_version.lower() else str(client.platform)
+
+
 @functools.cache
 def _compiler_identity() -> str:
     """All but the program that decides what XLA makes of it."""
@@ -73,7 +88,7 @@ def _compiler_identity() -> str:
     chosen = device()
     client = chosen.client.platform, chosen.client.platform_version, jaxlib.__version__
     machine = chosen.id, chosen.device_kind, _C.host_processor()
-    flags = _OPTIONS, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
+    flags = OPTIONS, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
     return repr((client, machine, flags))
 
 
@@ -83,7 +98,7 @@ def compile(stablehlo: str) -> Any:
     from jaxlib import xla_client
 
     options = xla_client.CompileOptions()
-    options.env_option_overrides = _OPTIONS
+    options.env_option_overrides = OPTIONS
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[chosen.id]]))
     key = _compiler_identity() + stablehlo
     if (stored := _C.read_disk_cache(key)) is not None:
@@ -131,10 +146,39 @@ def download(array: Any, to: memoryview) -> None:
     np.frombuffer(to, np.uint8)[:] = np.asarray(alias).reshape(-1).view(np.uint8)
 
 
+@hidden_from_dynamo
+def disagreement(tried: str, reference: str, types: list[tuple[str, int]]) -> str:
+    random = np.random.default_rng(0)
+    arguments = [put(random.standard_normal(n, np.float32).astype(_DTYPES[t])) for t, n in types]
+
+    def results(stablehlo: str) -> list[np.ndarray]:
+        arrays = compile(stablehlo).execute_sharded(arguments)
+        return [
+            np.asarray(x, np.float32) for (x,) in arrays.disassemble_into_single_device_arrays()
+        ]
+
+    try:
+        found = results(tried)
+    except RuntimeError as error:
+        return f"fails ({str(error).splitlines()[0]})"
+    for got, wanted in zip(found, results(reference), strict=True):
+        if not np.linalg.norm(got - wanted) <= _MOST_ERROR * np.linalg.norm(wanted):
+            return "gives other results"
+    return ""
+
+
+@hidden_from_dynamo
+def wait_for_room() -> None:
+    while len(queued) >= MOST_QUEUED:
+        queued.popleft().block_until_ready()
+
+
 def wait() -> None:
     """Returns once all queued work has run. A device runs programs in order."""
     global latest
     array, latest = latest, None
+    while queued:
+        queued.popleft().block_until_ready()
     if array is not None and not array.is_deleted():
         array.block_until_ready()
 
