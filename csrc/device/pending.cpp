@@ -51,13 +51,12 @@ Step& adopt_a_step() {
   };
   Step* found = nullptr;
   for (Step& step : all_steps()) {
-    if (step.has_thread || step.is_running) continue;
+    if (step.has_thread || step.is_running || step.error) continue;
     if (has_lost_its_use(step)) step.clear();
     if (step.is_empty()) found = &step;
   }
   own_step = found != nullptr ? found : &all_steps().emplace_back();
   own_step->has_thread = true;
-  own_step->error = nullptr;
   thread_local const Farewell farewell;
   return *own_step;
 }
@@ -168,13 +167,32 @@ Small<Step*> Steps::others(bool all) const {
   return found;
 }
 
+void Steps::log_errors_of_the_gone() {
+  const auto holds_one = [](const Step& step) { return step.error && !step.has_thread; };
+  const auto found = std::ranges::find_if(all_steps(), holds_one);
+  if (found == all_steps().end()) return;
+  try {
+    std::rethrow_exception(std::exchange(found->error, nullptr));
+  } catch (const std::exception& error) {
+    let_others_in();
+    lock_.unlock();
+    const auto come_back = c10::make_scope_exit([&] { lock_.lock(); });
+    const auto* of_torch = dynamic_cast<const c10::Error*>(&error);
+    host::warn(
+        str("a thread has ended without reading the result of an operator that raised, and its "
+            "later work is not done: ",
+            of_torch != nullptr ? of_torch->what_without_backtrace() : error.what()));
+  }
+  log_errors_of_the_gone();
+}
+
 void Steps::wait_while(const std::atomic<bool>& flag) {
   lock_.unlock();
   host::without_gil([&] { flag.wait(true); });
   lock_.lock();
 }
 
-void Steps::settle(llvm::function_ref<Step*()> next, Ending ending) {
+void Steps::settle(llvm::function_ref<Step*()> next, Ending ending, bool is_needed) {
   // A writer of a weight may have to end a step of each reader, who meanwhile start new ones.
   constexpr int kPatience = 2;
   for (int rivals = 0;;) {
@@ -187,6 +205,9 @@ void Steps::settle(llvm::function_ref<Step*()> next, Ending ending) {
     } else if (Step* step = next()) {
       if (step != own_ && ++rivals > kPatience) is_closed_to_others = keeps_others_out_ = true;
       end(*step, step == own_ ? ending : Ending{Ending::Thread});
+      // Its own thread will never hear of it, and this one needs what it has failed to write.
+      if (step->error && !step->has_thread && is_needed)
+        std::rethrow_exception(std::exchange(step->error, nullptr));
     } else {
       return;
     }

@@ -46,8 +46,11 @@ class Steps {
   [[nodiscard]] Small<Step*> others(bool all) const;
 
   // Ends the steps that `next` names, until it names none. Then this thread's step is not running,
-  // and has raised any error that it had.
-  void settle(llvm::function_ref<Step*()> next, runtime::Ending ending);
+  // and has raised any error that it had. If their work `is_needed`, it also raises that of a
+  // thread that has gone.
+  void settle(llvm::function_ref<Step*()> next, runtime::Ending ending, bool is_needed = true);
+  // As Python does for a thread that ends with an exception.
+  void log_errors_of_the_gone();
   // Runs this thread's step, which has work.
   void end_own(runtime::Ending ending) { end(*own_, ending); }
 

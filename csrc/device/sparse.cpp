@@ -10,6 +10,7 @@
 
 #include <ranges>
 
+#include "device/capture.h"
 #include "device/device.h"
 #include "runtime/event.h"
 #include "runtime/ledger.h"
@@ -63,12 +64,14 @@ bool record_as_indexing(const trace::Operator& op, torch::jit::Stack& stack) {
   const bool adds = op.name == "aten::add_";
   if (!adds && op.name != "aten::sparse_mask") return false;
   const std::span<c10::IValue> arguments = std::span(stack).last(op.parameters.size());
-  if (!arguments[1].isTensor()) return false;
+  // A capture would not notice that a sparse tensor has got other parts.
+  if (!arguments[1].isTensor() || Recording::active() != nullptr) return false;
   at::Tensor result = arguments[0].toTensor();
   const at::Tensor sparse = arguments[1].toTensor();
   const trace::PlainDispatch plain;
   if (!holds_rows_of(sparse, result) || (!adds && !sparse.is_coalesced())) return false;
   const Parts parts = parts_of(sparse);
+  if (parts[1].is_alias_of(result)) return false;
   if (adds) {
     result.index_add_(0, parts[0][0], parts[1], arguments[2].toScalar());
   } else {

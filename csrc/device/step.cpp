@@ -169,7 +169,8 @@ void end(Ending ending, bool of_all_threads) {
     }
     return nullptr;
   };
-  steps.settle(next, ending);
+  steps.settle(next, ending, false);
+  steps.log_errors_of_the_gone();
 }
 
 void run(trace::Trace trace, std::vector<StateRef> states) {

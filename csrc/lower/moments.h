@@ -27,20 +27,27 @@ inline Moments moments_around(Value guess, Value x, const Dims& dims) {
 // In the type of `x`, which takes a pass of its own for the guess.
 inline Moments moments(Value x, const Dims& dims) { return moments_around(mean(x, dims), x, dims); }
 
-// In one pass, for a back end on which fp64 is slow. The guess is the median of three elements,
-// which one outlier cannot move far.
+// In one pass, for a back end on which fp64 is slow. The guess is Tukey's ninther, a median of
+// three medians of three. Rare outliers cannot move it, and common ones widen the spread as much.
 inline Moments moments_in_one_pass(Value x, const Dims& dims) {
   if (x.numel() == 0) return moments(x, dims);
-  const auto element = [&](int64_t eighths) {
+  // Nineteenths meet no period that is a power of two.
+  const auto element = [&](int64_t i) {
     Box box = Box::whole(x.shape());
     for (const int64_t dim : dims) {
-      box.starts[dim] = x.size(dim) * eighths / 8;
+      box.starts[dim] = x.size(dim) * (2 * i + 1) / 19;
       box.sizes[dim] = 1;
     }
     return slice(x, box);
   };
-  const Value a = element(1), b = element(4), c = element(7);
-  return moments_around(maximum(minimum(a, b), minimum(maximum(a, b), c)), x, dims);
+  const auto median = [](const auto& nth) {
+    const Value a = nth(0), b = nth(1), c = nth(2);
+    return maximum(minimum(a, b), minimum(maximum(a, b), c));
+  };
+  const auto of_three = [&](int64_t i) {
+    return median([&](int64_t k) { return element(i + 3 * k); });
+  };
+  return moments_around(median(of_three), x, dims);
 }
 
 // In fp64, where no square of a narrower type overflows or underflows. Its digits to spare let any

@@ -14,14 +14,20 @@ constexpr int64_t kWorkOfACall = 1 << 14, kWorkOfACallIfRemote = 1 << 10;
 
 bool holds_floats(const Layout& layout) { return c10::isFloatingType(layout.dtype); }
 
-// Whether every back end gives the same bits. They round, break ties and order the writes to a
-// repeated index each in their own way.
+// Whether every back end gives the same bits on integers. Other operators may round inside, break
+// ties, or order the writes to a repeated index.
 bool has_one_result(const Signature& call) {
-  const bool scatters =
-      !call.requirements.empty() &&
-      (call["src"].present() || call["source"].present() || call["values"].present());
-  return call.route == Route::Generated && !scatters &&
-         std::ranges::none_of(call.results, holds_floats);
+  // clang-format off
+  static const std::vector<std::string_view> exact{
+      "all", "amax", "amin", "any", "arange", "cat", "clone", "constant_pad_nd", "copy", "cumsum",
+      "fill", "flip", "full", "full_like", "gather", "index", "index_select", "masked_fill", "max",
+      "min", "new_full", "roll", "stack", "sum", "tril", "triu", "where", "zero"};
+  // clang-format on
+  const auto is_a_float = [](const Argument& x) { return x.is_number() && holds_floats(x.layout); };
+  return call.route == Route::Generated &&
+         (call.op->pointwise || contains(exact, call.op->family)) &&
+         std::ranges::none_of(call.results, holds_floats) &&
+         std::ranges::none_of(call.arguments, is_a_float);
 }
 
 }  // namespace

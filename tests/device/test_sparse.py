@@ -127,3 +127,17 @@ def test_rows_are_coalesced(count, row):
         return x.indices(), x.values(), x.is_coalesced()
 
     check_on_device(program, 1e-6)
+
+
+def test_a_capture_refuses_a_sparse_update():
+    total, update = torch.zeros(3, 1).to("lazuli"), torch.ones(3, 1).to_sparse(1).to("lazuli")
+    with pytest.raises(RuntimeError, match="aten::add_"):
+        lazuli.capture(lambda: total.add_(update))()
+
+
+def test_values_that_lie_in_the_destination():
+    def program(device):
+        x, rows = torch.randn(5, 3).to(device), torch.tensor([[3, 4]]).to(device)
+        return x.add_(torch.sparse_coo_tensor(rows, x[:2], (5, 3), check_invariants=True))
+
+    check_on_device(program)

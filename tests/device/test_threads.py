@@ -61,6 +61,19 @@ def test_an_error_is_raised_in_the_thread_that_caused_it(other, ends_it):
     assert other(lambda: table.sum().item()) == 6
 
 
+@pytest.mark.parametrize("is_read", [True, False])
+def test_the_error_of_a_thread_that_has_gone(is_read, caplog):
+    x, rows = torch.zeros(4).to("lazuli"), torch.tensor([1]).to("lazuli")
+    thread = threading.Thread(target=lambda: x.index_fill_(0, rows + 10, 1).add_(1))
+    thread.start(), thread.join()
+    if is_read:
+        with pytest.raises(IndexError):
+            x.cpu()
+    lazuli.sync()
+    assert ("a thread has ended" in caplog.text) != is_read
+    assert x.tolist() == [0] * 4
+
+
 entered, released = threading.Event(), threading.Event()
 
 

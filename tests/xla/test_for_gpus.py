@@ -208,6 +208,8 @@ def test_norms_use_no_fp64_and_bear_an_offset_and_an_outlier(norm):
     for offset, outlier in ((1e4, 0), (0, 1e3)):
         x = torch.randn(4, 6, 32, 32) + offset
         x[0, :, 0, 0] += outlier
+        x[0, :, 1, 1] += outlier
+        x[2, :, 15, 15] += outlier
         y = function(x.to("lazuli"))
         assert set(re.findall(r"<([\dx]*)f64>", pending(y))) <= {"", "1x"}  # Its numbers.
         assert_same(y.double(), function(x.double()), 2e-3 if offset else 1e-4)

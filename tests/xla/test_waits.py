@@ -163,6 +163,21 @@ def test_a_read_of_pending_integers_does_not_end_the_step():
     assert (x * mask).count_nonzero().item() == 3
 
 
+def test_integers_that_are_rounded_have_one_value():
+    places = torch.linspace(0, 1000, 37, dtype=torch.long, device="lazuli")
+    picked, early = torch.arange(1001.0).to("lazuli")[places], places.tolist()
+    lazuli.sync()
+    assert early == places.tolist() == picked.tolist()
+
+
+def test_a_hook_keeps_the_real_logits():
+    models, tokens, seen = pair(), prompt(), ([], [])
+    for model, loop, outputs in zip(models, ("plain", "captured"), seen, strict=True):
+        model.register_forward_hook(lambda _, __, output, kept=outputs: kept.append(output))
+        generate(model, tokens, loop, 3)
+    assert_same(*([output.logits for output in outputs] for outputs in seen[::-1]))
+
+
 def test_parts_of_a_storage_stay_on_the_device():
     def program(device):
         whole = torch.randn(8, 1 << 14).to(device) * 2

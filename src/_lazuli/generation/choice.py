@@ -37,6 +37,7 @@ def _has_fixed_shapes(processor: Any, prompt: torch.Tensor) -> bool:
 class Choice:
     def __init__(self, processors: list[Any], samples: bool) -> None:
         self.tokens = torch.empty(0)  # So far.
+        self.real_outputs: Any = None  # Of the last call, until the model has been told of them.
         self._processors, self._samples = processors, samples
 
     @classmethod
@@ -54,17 +55,18 @@ class Choice:
         options["logits_processor"] = logits_process.LogitsProcessorList()
         return cls(processors, bool(config.do_sample))
 
-    def make(self, outputs: Any) -> None:
-        """Ends the step, and replaces the logits by ones on the host that mark the tokens."""
+    def make(self, outputs: Any) -> Any:
+        """Ends the step. Gives the loop outputs whose logits, on the host, only mark the tokens."""
         device, width = outputs.logits.device, outputs.logits.shape[-1]
         chosen = self._choose(outputs.logits[:, -1].to(torch.float32, copy=True))
-        outputs.logits = chosen  # Nothing holds the logits now, so they are not stored.
         _C.sync(_C.Cause.CAPTURE)
         chosen = chosen.cpu()
         if chosen.min() < 0:
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
         marks = torch.zeros(len(chosen), width, device="cpu").scatter_(1, chosen, 1)
-        outputs.logits = marks[:, None].to(device)
+        self.real_outputs, marked = outputs, copy.copy(outputs)
+        marked.logits = marks[:, None].to(device)
+        return marked
 
     def _choose(self, scores: torch.Tensor) -> torch.Tensor:
         for processor in self._processors:

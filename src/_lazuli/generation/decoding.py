@@ -205,7 +205,7 @@ class Decoding:
         if self._choice:
             self._choice.tokens = args[0]
             with _short_steps_in_aten(False):
-                self._choice.make(outputs)
+                outputs = self._choice.make(outputs)
         return outputs
 
     def _current_premises(self) -> tuple[Any, ...]:
@@ -224,6 +224,8 @@ class Decoding:
         self._step = self._new_step and self._new_step()
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        if self._choice:
+            args, self._choice.real_outputs = (self._choice.real_outputs, *args[1:]), None
         update = functools.partial(self._model._update_model_kwargs_for_generation, *args, **kwargs)
         updated = update() if self._steps else self._looked_at(Lookout(), update)
         _C.sync()
@@ -270,7 +272,7 @@ class Decoding:
                 lookout = Lookout(self._say is not None, inputs)
                 outputs = self._looked_at(lookout, lambda: self._model(**inputs))
             if self._choice:
-                self._choice.make(outputs)
+                outputs = self._choice.make(outputs)
             _C.sync()
         self._steps += 1
         return outputs
