@@ -40,7 +40,9 @@ def steadily(step, warm_up=3):
 def test_a_workload(name, way):
     programs, downloads = steadily(WORKLOADS[name]("lazuli", WRAPS[way]), 2)
     graphs = lazuli.metrics.timer("graph_inputs")["count"] if way == "compiled" else 1
-    assert (programs, downloads) == (graphs, 0)
+    # A graph break leaves an output unused, and autograd makes zeros for its gradient.
+    zeros = (name, way) == ("gpt_train", "compiled")
+    assert (programs, downloads) == (graphs + zeros, 0)
     assert count("xla_bytes_uploaded") < 1 << 15  # Its numbers.
 
 
