@@ -388,6 +388,12 @@ def a_recurrent_layer(device, capture):
 
 
 @program(replays=2)
+def a_recurrent_layer_on_one_position(device, capture):
+    run = capture(nn.GRU(4, 3).requires_grad_(False).to(device))
+    return [run(x[:1]) for x in batches(device, 4)]
+
+
+@program(replays=2)
 def a_bound_forward(device, capture):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
     model = hf.BertModel(hf.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes))

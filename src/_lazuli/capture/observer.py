@@ -40,7 +40,7 @@ IGNORED_FILES = (
     "<frozen abc>",
     *(os.path.join(package.__path__[0], "") for package in (importlib, logging)),
     *(inspect.getfile(module) for module in (abc, linecache, traceback, typing, warnings)),
-    *(os.path.join(_OURS, name) for name in ("observe", "xla", "counter_rng")),
+    *(os.path.join(_OURS, name) for name in ("observe", "xla", "counter_rng", "recurrent")),
 )
 # After any `torch.compile`, Dynamo notes each live module, even a slice of a `ModuleList`.
 _IGNORED_CLASSES = ("GenerationTracker.", "ExactWeakKeyDictionary.")
