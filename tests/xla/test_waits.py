@@ -172,6 +172,13 @@ def test_integers_that_are_rounded_have_one_value():
     assert early == places.tolist() == picked.tolist()
 
 
+@pytest.mark.parametrize("steps", [7, 37, 50, 99, 301])
+def test_evenly_spaced_integers_are_eagers(steps):
+    for end in range(-300, 5000, 97):
+        made = torch.linspace(0, end, steps, dtype=torch.long, device="lazuli")
+        assert made.tolist() == torch.linspace(0, end, steps, dtype=torch.long).tolist()
+
+
 def test_a_hook_keeps_the_real_logits():
     models, tokens, seen = pair(), prompt(), ([], [])
     for model, loop, outputs in zip(models, ("plain", "captured"), seen, strict=True):

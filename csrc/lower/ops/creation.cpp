@@ -12,6 +12,14 @@ Value arange(Call& c) {
   return c.has("start") ? c.stored("start").to(type) + values : values;
 }
 
+// `x * count + whole`, rounded once without a fused multiply-add. Split at this bit, both parts of
+// x have exact products with a count of up to a million, and the first sum is exact below 2^33.
+Value fma_in_parts(Value x, Value count, Value whole) {
+  constexpr double kSplit = 1 << 20;
+  const Value high = trunc(x * kSplit) / kSplit;
+  return (high * count + whole) + (x - high) * count;
+}
+
 // Each half is counted from its own end, so that both ends are exact.
 Value linspace(Call& c) {
   const DType result = c.result_type();
@@ -20,10 +28,18 @@ Value linspace(Call& c) {
   const Value start = c.stored("start").to(result).to(type);
   const Value end = c.stored("end").to(result).to(type);
   if (steps == 1) return start;
-  const Value step = (end - start) / (steps - 1);
+  // XLA may divide by way of a reciprocal, and round a product before it adds. An integer result
+  // would turn that last bit into a whole unit.
+  const bool compensates = c.is_off_host && !is_float(result);
+  const auto advance = [&](Value x, Value count, Value from) {
+    return compensates ? fma_in_parts(x, count, from) : fma(x, count, from);
+  };
+  const Value gaps = constant(c.graph, type, steps - 1);
+  Value step = (end - start) / gaps;
+  if (compensates) step = step + advance(-step, gaps, end - start) / gaps;
   const Value i = iota(c.graph, steps);
-  return where(i < steps / 2, fma(step, i.to(type), start),
-               fma(-step, ((steps - 1) - i).to(type), end));
+  return where(i < steps / 2, advance(step, i.to(type), start),
+               advance(-step, ((steps - 1) - i).to(type), end));
 }
 
 }  // namespace
