@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include "ir/arithmetic.h"
+#include "ir/repeat.h"
 #include "passes/passes.h"
 #include "runtime/compile.h"
 #include "stablehlo/emit.h"
@@ -60,6 +61,12 @@ std::pair<std::string, std::vector<int>> export_stablehlo(const Template& graph,
   }
   pure.outputs = results;
   passes::optimize(pure, passes::AttentionSupport::off_host());
+  // A lowering may also decline a call for the values of its numbers.
+  for (const ir::Node& node : pure.nodes) {
+    TORCH_CHECK_VALUE(node.op != ir::Op::Extern || ir::Repeat::of(pure, node) != nullptr,
+                      "cannot export ", pure.externs[node.attrs[0]]->name(),
+                      ", which only ATen can run with these arguments");
+  }
   std::vector<int> checks = return_first_failure(pure);
 
   stablehlo::Function function = stablehlo::whole(pure);

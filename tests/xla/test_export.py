@@ -8,11 +8,12 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.export import Dim, export
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lazuli
 from _lazuli.bench.workloads import resnet18_config, with_running_stats
 from support.compare import ROOT, assert_same, printed, run_command
-from support.exporting import Calls, check_exported
+from support.exporting import Calls, check_exported, loaded
 
 LOADER = """
 import runpy, sys
@@ -29,6 +30,25 @@ def loader_command(folder, inputs, scratch):
 def run_with_jax(folder, inputs, scratch):
     printed(*loader_command(folder, inputs, scratch))
     return [torch.from_numpy(array) for array in np.load(scratch / "out.npz").values()]
+
+
+@pytest.mark.parametrize("steps", [37, 99])
+def test_evenly_spaced_integers_are_eagers(steps):
+    def spaced(x):
+        return [x + torch.linspace(0, end, steps, dtype=x.dtype) for end in range(100, 5000, 211)]
+
+    check_exported(spaced, (torch.zeros(steps).long(),))
+
+
+def test_a_call_that_is_declined_for_its_numbers_still_loads(caplog):
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True, scale=-1.0)
+
+    q = torch.randn(1, 2, 4, 8)
+    run = loaded(attend, (q,))
+    assert "only ATen can run with these arguments" in caplog.text
+    with sdpa_kernel(SDPBackend.MATH):  # The CPU's fused kernel scales its mask too, into NaN.
+        assert_same(run((q,)), [attend(q)])
 
 
 class Mixed(nn.Module):
