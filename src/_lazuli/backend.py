@@ -17,7 +17,7 @@ from _lazuli.fx.formulas import without_formulas
 from _lazuli.fx.layouts import pin_layouts
 from _lazuli.fx.savable import SavableGraph
 from _lazuli.fx.tangents import with_dense_tangents
-from _lazuli.quantization.traced import refusing_writes
+from _lazuli.quantization.traced import refusing_later_writes, refusing_writes
 from _lazuli.settings import read_flag
 from _lazuli.versions import savable
 
@@ -82,4 +82,4 @@ def compile_graph(
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(module, example_inputs)
-    return savable(compiled)
+    return refusing_later_writes(module, savable(compiled))

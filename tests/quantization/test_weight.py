@@ -373,6 +373,23 @@ def test_arithmetic_in_place_on_the_buffers_is_refused():
     assert_alike(net(TOKENS), wanted)
 
 
+def after_a_break(weight, use):
+    torch._dynamo.graph_break()
+    return use(weight)
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.data, lambda w: w[1:].t()])
+def test_a_weight_that_crosses_a_graph_break_is_read_or_refused(view):
+    layer = lazuli.quantize(nn.Linear(32, 2))
+    before = layer.weight.clone()
+    run = torch.compile(lambda use: after_a_break(view(layer.weight), use), backend="lazuli")
+    with torch.no_grad():
+        assert_same(run(lambda w: w.clone().add_(1)), view(before) + 1)
+        with pytest.raises(RuntimeError, match="cannot write a quantized layer's weight"):
+            run(lambda w: w.add_(1))
+    assert torch.equal(layer.weight, before)
+
+
 COMPILED_WRITES = {
     "in place": lambda layer: layer.weight.add_(1),
     "through data": lambda layer: layer.weight.data.mul_(2),
