@@ -59,7 +59,7 @@ def refusing_later_writes(module: torch.fx.GraphModule, compiled: Any) -> Any:
     """A weight or a view of one that leaves the graph, as at a graph break, can only be read."""
 
     def storage_of(node: Any) -> StorageWeakRef | None:
-        value = getattr(node, "meta", {}).get("example_value")
+        value: Any = getattr(node, "meta", {}).get("example_value")
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
         return StorageWeakRef(value.untyped_storage()) if is_dense else None
 
