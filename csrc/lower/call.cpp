@@ -167,33 +167,29 @@ Lowering* Registry::find(const std::string& family) {
   return found == lowerings_.end() ? nullptr : found->second.get();
 }
 
-Registry& Registry::instance() {
+namespace {
+
+// Each `add` has a registry of its own, which is never freed.
+template <void (*add)(Registry&)>
+Registry& filled_by() {
   static Registry* const registry = [] {
     auto* all = new Registry;
-#define X(family) add_##family(*all);
-    LAZULI_FAMILIES(X)
+    add(*all);
+    return all;
+  }();
+  return *registry;
+}
+
+void add_families(Registry& r) {
+#define X(family) add_##family(r);
+  LAZULI_FAMILIES(X)
 #undef X
-    return all;
-  }();
-  return *registry;
 }
 
-Registry& Registry::off_host() {
-  static Registry* const registry = [] {
-    auto* all = new Registry;
-    add_library_calls(*all);
-    return all;
-  }();
-  return *registry;
-}
+}  // namespace
 
-Registry& Registry::cudnn() {
-  static Registry* const registry = [] {
-    auto* all = new Registry;
-    add_cudnn(*all);
-    return all;
-  }();
-  return *registry;
-}
+Registry& Registry::instance() { return filled_by<add_families>(); }
+Registry& Registry::off_host() { return filled_by<add_library_calls>(); }
+Registry& Registry::cudnn() { return filled_by<add_cudnn>(); }
 
 }  // namespace lazuli::lower

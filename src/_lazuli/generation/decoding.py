@@ -62,21 +62,16 @@ def _has_dropout(config: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _short_steps_in_aten(on: bool) -> Iterator[None]:
-    before = _C.leave_short_steps_to_aten(on)
+def _switched(switch: Callable[[bool], bool], on: bool) -> Iterator[None]:
+    before = switch(on)
     try:
         yield
     finally:
-        _C.leave_short_steps_to_aten(before)
+        switch(before)
 
 
-@contextlib.contextmanager
-def _replays_pending(on: bool) -> Iterator[None]:
-    before = _C.leave_replays_pending(on)
-    try:
-        yield
-    finally:
-        _C.leave_replays_pending(before)
+_short_steps_in_aten = functools.partial(_switched, _C.leave_short_steps_to_aten)
+_replays_pending = functools.partial(_switched, _C.leave_replays_pending)
 
 
 def _spare_bytes() -> int:
