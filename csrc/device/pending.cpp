@@ -45,9 +45,14 @@ bool has_lost_its_use(const Step& step) {
   return true;
 }
 
+// After a fork, and at its own end, Python says farewell for other threads too.
+void give_up(void* step) {
+  if (step != nullptr && step == own_step) std::exchange(own_step, nullptr)->has_thread = false;
+}
+
 Step& adopt_a_step() {
   struct Farewell {
-    ~Farewell() { own_step->has_thread = false; }
+    ~Farewell() { give_up(own_step); }
   };
   Step* found = nullptr;
   for (Step& step : all_steps()) {
@@ -58,6 +63,7 @@ Step& adopt_a_step() {
   own_step = found != nullptr ? found : &all_steps().emplace_back();
   own_step->has_thread = true;
   thread_local const Farewell farewell;
+  host::at_thread_end(&give_up, own_step);
   return *own_step;
 }
 

@@ -95,6 +95,12 @@ void warn(const std::string& message) {
   py::module_::import("logging").attr("getLogger")("lazuli").attr("warning")("lazuli: %s", message);
 }
 
+void at_thread_end(void (*farewell)(void*), void* argument) {
+  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return;
+  const py::gil_scoped_acquire gil;
+  py::handle{PyThreadState_GetDict()}["lazuli"] = py::capsule(argument, farewell);
+}
+
 void refuse_fallback(const std::string& message) {
   const py::gil_scoped_acquire gil;
   PyErr_SetString(fallback_error, message.c_str());
@@ -112,6 +118,7 @@ void without_gil(host::Work work) {
 void bind_host(py::module_& module) {
   host::source = &source;
   host::warn = &warn;
+  host::at_thread_end = &at_thread_end;
   host::refuse_fallback = &refuse_fallback;
   host::without_gil = &without_gil;
   fx::hands_out_address = &hands_out_address;

@@ -136,9 +136,10 @@ def test_a_fallback_runs_in_the_step_is_counted_and_is_logged_once(caplog):
 def test_indices_that_were_good_when_recorded_are_checked_again_once_written():
     table, rows = torch.arange(4.0).to("lazuli"), torch.tensor([1, 3]).to("lazuli")
     first = table[rows]
-    assert "check" not in lazuli.ir(first)
+    assert "= check " not in lazuli.ir(first)
     rows += 1
     second = table[rows]
+    assert "= check " in lazuli.ir(second)
     with pytest.raises(IndexError):
         second.tolist()
     assert first.tolist() == [1, 3]

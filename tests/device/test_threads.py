@@ -74,6 +74,16 @@ def test_the_error_of_a_thread_that_has_gone(is_read, caplog):
     assert x.tolist() == [0] * 4
 
 
+def test_a_joined_threads_work_is_run_by_sync():
+    x = torch.zeros(4).to("lazuli")
+    for _ in range(300):
+        thread = threading.Thread(target=x.add_, args=(1,))
+        thread.start(), thread.join()
+        lazuli.sync()
+        assert not _C.is_pending(x)
+    assert x.tolist() == [300] * 4
+
+
 entered, released = threading.Event(), threading.Event()
 
 
