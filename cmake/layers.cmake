@@ -21,8 +21,8 @@ set(layers
     "trace ir torch"
     "lower ir trace torch"
     "runtime ir passes executor cpu stablehlo xla trace lower torch"
-    "device ir trace lower runtime torch"
-    "fx ir passes packager stablehlo trace lower runtime device torch"
+    "device ir xla trace lower runtime torch"
+    "fx ir passes packager stablehlo xla trace lower runtime device torch"
     "cpython torch"
     "python cpython ir cpu cpu/jit packager stablehlo xla trace lower runtime device fx llvm torch")
 

@@ -13,6 +13,8 @@ class Remote {
   [[nodiscard]] virtual int64_t bytes() const = 0;
   // Waits until it has been computed.
   virtual void download(char* to) const = 0;
+  // Whether the host should keep a copy that it has, if that is small.
+  [[nodiscard]] virtual bool is_worth_a_copy() const { return true; }
 };
 
 // Whoever lends a residence to a run.
@@ -50,7 +52,8 @@ struct Residence {
 
   // Frees host memory that only repeats the remote array. Nothing may point into it.
   void leave_host() {
-    if (!remote || (on_host && remote->bytes() <= kMostBytesKept)) return;
+    if (!remote || (on_host && remote->bytes() <= kMostBytesKept && remote->is_worth_a_copy()))
+      return;
     block = nullptr;
     on_host = false;
   }

@@ -57,10 +57,18 @@ class Finished final : public c10d::Work {
   std::vector<at::Tensor> results_;
 };
 
-void run_on_host(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+void run_collective(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = handle.schema();
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
   const c10::IValue first = arguments[0];  // NOLINT(performance-*): it is replaced below.
+  if (run_among_replicas(handle, arguments)) {
+    const bool broadcasts = schema.name() == "c10d::broadcast_";
+    torch::jit::drop(*stack, arguments.size());
+    return torch::jit::push(*stack, first,
+                            WorkRef(c10::make_intrusive<Finished>(
+                                broadcasts ? c10d::OpType::BROADCAST : c10d::OpType::ALLREDUCE,
+                                first.toTensorVector())));
+  }
   const bool sends = schema.name() == "c10d::send";
   const bool transfers = sends || schema.name().starts_with("c10d::recv");
   const trace::PlainDispatch plain;
@@ -112,7 +120,7 @@ void add_collectives(torch::Library& library) {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (!name.name.starts_with("c10d::") || !dispatcher.findSchema(name)) continue;
     library.impl(c10::toString(name).c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+                 torch::CppFunction::makeFromBoxedFunction<&run_collective>());
   }
 }
 

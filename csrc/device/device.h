@@ -85,6 +85,23 @@ Parts parts_of(const at::Tensor& tensor);
 at::Tensor map_parts(const at::Tensor& tensor,
                      llvm::function_ref<at::Tensor(const at::Tensor&)> change);
 
+// sharding.cpp
+void define_sharding_ops();
+// Shards a tensor's storage, and the gradients that it will get. `wanted` is by its dimensions.
+void shard(const at::Tensor& tensor, const ir::Sharding& wanted, bool with_gradients);
+// By the tensor's dimensions. Empty if it is on no mesh, or its dimensions cannot say how.
+std::optional<ir::Sharding> sharding_of(const at::Tensor& tensor);
+// Gives a tensor the sharding of another of its shape, if that has one.
+void shard_like(const at::Tensor& tensor, const at::Tensor& model);
+// The same, for one that is new and is about to be filled.
+void inherit_sharding(const at::Tensor& fresh, const at::Tensor& model);
+// Hands what the host has written back to the devices, if the tensor is sharded.
+void return_to_mesh(const at::Tensor& tensor);
+
+// replicas.cpp: records a collective into the step, and ends that. It returns false, and does
+// nothing, if the host has to do it.
+bool run_among_replicas(const c10::OperatorHandle& handle, std::span<const c10::IValue> arguments);
+
 // collectives.cpp
 void add_collectives(torch::Library& library);
 

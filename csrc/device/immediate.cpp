@@ -176,6 +176,8 @@ void run_now_counted(const trace::Operator& op, torch::jit::Stack& stack, bool l
     return;
   const std::string call = library ? "" : describe(op, std::span(stack).last(op.parameters.size()));
   run_now(op, stack, library ? Ending::Library : Ending::Fallback);
+  if (op.in_place && !op.returned_parameters.empty() && stack.back().isTensor())
+    return_to_mesh(stack.back().toTensor());
   if (!library) runtime::refuse_if_strict(call);
   runtime::count_route(library ? trace::Route::Library : trace::Route::Fallback, op.name, call);
 }

@@ -8,6 +8,7 @@
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -56,6 +57,14 @@ Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarTy
   check_options(device, pinned);
   return at::detail::empty_strided_generic(size, stride, allocator(), kKeys,
                                            c10::dtype_or_default(dtype));
+}
+
+Tensor empty_like(const Tensor& self, optional<at::ScalarType> dtype, optional<at::Layout> layout,
+                  optional<c10::Device> device, optional<bool> pinned,
+                  optional<at::MemoryFormat> format) {
+  Tensor fresh = at::native::empty_like(self, dtype, layout, device, pinned, format);
+  inherit_sharding(fresh, self);
+  return fresh;
 }
 
 // The zero-tensor shortcut has no storage, and real zeros cost nothing here until they are needed.
@@ -120,6 +129,7 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (is_ours(to) && is_ours(from) && trace::ir_type(to.scalar_type()) &&
       trace::ir_type(from.scalar_type()) && !to.is_neg() && !from.is_neg() &&
       !from._is_zerotensor()) {
+    inherit_sharding(to, from);
     return record(op, stack);
   }
   // A model is moved parameter by parameter, and drops each original.
@@ -135,7 +145,9 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     at::view_as_real(to).copy_(at::view_as_real(from));
   } else if (!is_ours(from) && step::is_involved(state_of(to.storage()))) {
     // The data is taken now, and reaches its place in its turn.
-    to.copy_(at::empty_like(from, to.options()).copy_(from));
+    const Tensor taken = at::empty_like(from, to.options());
+    inherit_sharding(taken, to);
+    to.copy_(taken.copy_(from));
   } else if (!to.is_meta()) {
     const Tensor source = is_ours(from) ? on_host(from) : from;
     const Tensor target = is_ours(to) ? on_host(to, true) : to;
@@ -147,6 +159,7 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
     if (is_ours(from) != is_ours(to)) count_transfer(to, start_ns);
   }
+  if (Recording::active() == nullptr) return_to_mesh(to);
   torch::jit::drop(*stack, 2);
 }
 
@@ -199,6 +212,7 @@ void resize_storage(const c10::Storage& storage, int64_t bytes) {
 void add_memory_ops(torch::Library& library) {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("empty_like", TORCH_FN(empty_like));
   library.impl("_efficientzerotensor", TORCH_FN(zeros));
   library.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   library.impl("view", TORCH_FN(at::native::view));

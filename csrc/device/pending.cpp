@@ -6,6 +6,7 @@
 
 #include "observe/metrics.h"
 #include "runtime/inputs.h"
+#include "xla/arrays.h"
 
 namespace lazuli::device {
 namespace {
@@ -80,13 +81,14 @@ void keep_results(Step& step, trace::Memory& results, std::span<BufferRef> fresh
     State& state = *step.states[slot];
     if (was_remote && state.is_private()) state.buffer->residence.leave_host();
     if (step.trace.slots[slot].written) ++state.writes;
-    if (!fresh[slot]) continue;
-    if (failure && slot >= made_in_time) {
+    if (fresh[slot] && failure && slot >= made_in_time) {
       state.error = failure->error;
-    } else if (results.made[slot].has_contents()) {
+    } else if (fresh[slot] && results.made[slot].has_contents()) {
       state.buffer = std::move(fresh[slot]);
       state.buffer->residence = std::move(results.made[slot]);
     }
+    if (was_remote && state.buffer && step.trace.slots[slot].written)
+      state.sharding = xla::sharding_of(state.buffer->residence, state.sharding);
   }
   step.clear();
 }
@@ -246,7 +248,8 @@ void Steps::end(Step& step, Ending ending) {
       step.is_running = runs_a_step = false;
       step.is_running.notify_all();
     });
-    const bool is_short = (aten_runs_short_steps && length(trace.nodes) <= kShortStep) ||
+    const bool is_short = (aten_runs_short_steps && length(trace.nodes) <= kShortStep &&
+                           ending.cause != Ending::Collective) ||
                           (ending.cause == Ending::CompileInput && is_a_remote_seed(trace));
     compiled = is_short ? runtime::find_if_compiled(trace) : runtime::find_or_compile(trace);
     outcome = runtime::execute(trace, compiled, results, ending);

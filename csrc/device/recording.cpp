@@ -58,6 +58,19 @@ std::string obstacle_of(runtime::Ending ending) {
   }
 }
 
+// A gradient or an optimizer's state is sharded only if it is not yet, and that changes no value.
+trace::Trace without_shardings(const trace::Trace& trace) {
+  trace::Trace rest{.slots = trace.slots};
+  for (int i = 0; i < length(trace.nodes); ++i) {
+    const trace::SignatureRef& call = trace.nodes[i].signature;
+    if (call->op->has(trace::kShards) && call->op->in_place) continue;
+    rest.nodes.push_back({call, length(rest.wiring), length(rest.params)});
+    std::ranges::copy(trace.slots_of(i), std::back_inserter(rest.wiring));
+    std::ranges::copy(trace.params_of(i), std::back_inserter(rest.params));
+  }
+  return rest;
+}
+
 }  // namespace
 
 Recording* Recording::active() { return active_recording; }
@@ -95,7 +108,8 @@ int Recording::slot_of(const c10::Storage& storage, bool is_result) {
   if (!is_new) return entry->second;
   const bool made = is_result || (state.address >= first_address_ && !step::has_contents(state));
   states_.push_back(StateRef::reclaim_copy(&state));
-  capture->trace_.slots.push_back({.bytes = state.bytes, .input = !made});
+  capture->trace_.slots.push_back(
+      {.bytes = state.bytes, .input = !made, .sharding = state.sharding});
   capture->places_.push_back(
       {made ? Capture::Place::Temporary : Capture::Place::Outside, storage.getWeakStorageImpl()});
   if (made) {
@@ -233,8 +247,8 @@ bool Recording::follows(const at::Tensor& tensor) const {
 
 bool Recording::repeats(const Capture& earlier, std::span<const at::Tensor> arguments) const {
   if (capture == nullptr) return false;
-  const trace::Trace then = earlier.trace_for(arguments);
-  const trace::Trace& now = capture->trace_;
+  const trace::Trace then = without_shardings(earlier.trace_for(arguments));
+  const trace::Trace now = without_shardings(capture->trace_);
   const auto digest = [](const trace::Trace::Node& node) { return node.signature->digest; };
   if (!std::ranges::equal(then.nodes, now.nodes, {}, digest, digest) || then.params != now.params)
     return false;

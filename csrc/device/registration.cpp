@@ -47,6 +47,7 @@ torch::Library& library(const char* space, DispatchKey key) {
 void register_device() {
   register_hooks();
   register_graphs();
+  define_sharding_ops();
   torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
   add_memory_ops(aten);
   torch::Library& above_autograd = library("aten", DispatchKey::AutogradPrivateUse1);

@@ -13,6 +13,7 @@
 #include "runtime/ledger.h"
 #include "trace/invoke.h"
 #include "trace/preview.h"
+#include "xla/arrays.h"
 
 namespace lazuli::device::step {
 namespace {
@@ -40,7 +41,9 @@ int wire(Step& step, State& state, bool written) {
   if (slot < 0) {
     slot = length(step.states);
     step.states.push_back(StateRef::reclaim_copy(&state));
-    step.trace.slots.push_back({.bytes = state.bytes, .input = state.buffer != nullptr});
+    step.trace.slots.push_back({.bytes = state.bytes,
+                                .input = state.buffer != nullptr,
+                                .sharding = stored_sharding(state)});
     step.use(slot);
   }
   if (written) step.write(slot);
@@ -72,7 +75,7 @@ memory::Block preview(Step& step, int slot = -1) {
   trace::Trace& trace = is_remote ? copy : step.trace;
   trace::Memory inputs = step.memory();
   trace::Preview preview(trace, inputs, is_remote, slot);
-  step.may_raise = std::ranges::any_of(trace.nodes, &trace::Trace::Node::may_raise);
+  step.may_raise = trace.may_raise();
   return slot < 0 || step.may_raise ? nullptr : preview.take(slot);
 }
 
@@ -199,6 +202,7 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
     state.error = nullptr;
     info.bytes = state.bytes;
     info.input = state.buffer != nullptr;
+    if (info.input) info.sharding = stored_sharding(state);
   }
   if (trace.nodes.empty()) return;
   step.trace = std::move(trace);
@@ -213,7 +217,7 @@ void run(trace::Trace trace, std::vector<StateRef> states) {
     }
     const auto draws = [](const trace::Trace::Node& node) { return node.signature->op->random; };
     if (replays_stay_pending && std::ranges::none_of(step.trace.nodes, draws)) {
-      step.may_raise = std::ranges::any_of(step.trace.nodes, &trace::Trace::Node::may_raise);
+      step.may_raise = step.trace.may_raise();
     } else {
       steps.end_own({Ending::Capture});
     }
@@ -294,6 +298,25 @@ void share(State& state, c10::Storage memory) {
 c10::Storage shared_memory(const State& state) {
   const std::scoped_lock lock(host::storage_mutex());
   return state.buffer ? state.buffer->shared : c10::Storage();
+}
+
+bool shard(State& state, const ir::Sharding* sharding) {
+  const host::AtWork at_work;
+  const std::scoped_lock lock(host::storage_mutex());
+  TORCH_CHECK_VALUE(!state.is_shared(), "a tensor in shared memory cannot be sharded");
+  if (state.users.empty() && state.buffer && state.buffer->residence.on_host) {
+    array_of(state.buffer->residence, xla::ArrayType::of(*sharding, true));
+    if (state.buffer.use_count() == 1) state.buffer->residence.leave_host();
+  } else if (state.is_pending || (state.buffer && stored_sharding(state) != sharding)) {
+    return false;
+  }
+  state.sharding = sharding;
+  return true;
+}
+
+const ir::Sharding* stored_sharding(const State& state) {
+  if (!state.buffer || state.buffer->residence.on_host) return state.sharding;
+  return xla::sharding_of(state.buffer->residence, state.sharding);
 }
 
 bool is_involved(const State& state) {

@@ -50,6 +50,11 @@ Small<BufferRef> acquire(std::span<const Use> uses, Ending ending);
 void share(State& state, c10::Storage memory);
 // That CPU storage, or a null one.
 c10::Storage shared_memory(const State& state);
+// From now on a storage is kept so. If the host has its contents, it hands them over at once. It
+// returns false if a step has to do that, and then the caller records `lazuli::shard_`.
+[[nodiscard]] bool shard(State& state, const ir::Sharding* sharding);
+// How the storage would enter a step. The caller holds the lock.
+const ir::Sharding* stored_sharding(const State& state);
 // Whether acquiring a storage for writing would end the step.
 bool is_involved(const State& state);
 bool has_contents(const State& state);

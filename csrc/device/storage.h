@@ -8,6 +8,7 @@
 #include "base/derived.h"
 #include "base/dims.h"
 #include "base/residence.h"
+#include "ir/sharding.h"
 
 // Laziness lives in the storage. A device tensor is an ordinary strided tensor; its storage's data
 // pointer is only a name, which leads to a State.
@@ -49,6 +50,8 @@ struct State final : c10::intrusive_ptr_target, Owner {
   // The count of orphaned bytes of a step that keeps its buffer from being freed.
   std::atomic<std::atomic<int64_t>*> held_by = nullptr;
   std::atomic<int64_t> writes = 0;  // The steps and host accesses that have written it.
+  // How XLA is to keep it. That outlasts a stay on the host.
+  std::atomic<const ir::Sharding*> sharding = nullptr;
 
   [[nodiscard]] bool is_shared() const { return buffer && buffer->shared; }
   [[nodiscard]] bool is_private() const override {

@@ -16,6 +16,7 @@
 #include "trace/invoke.h"
 #include "trace/overlap.h"
 #include "trace/probe.h"
+#include "xla/arrays.h"
 
 namespace lazuli::fx {
 namespace {
@@ -27,6 +28,7 @@ constexpr int64_t kCallsBetweenSweeps = 64;
 c10::Storage storage_of(Residence residence, int64_t bytes, bool on_device) {
   if (on_device) {
     c10::Storage storage = device::new_storage(bytes);
+    device::state_of(storage).sharding = xla::sharding_of(residence);
     device::state_of(storage).buffer = std::make_shared<device::Buffer>(std::move(residence));
     return storage;
   }
@@ -200,6 +202,10 @@ class Run {
         parts.push_back({i, whole, offset, states_[k]->bytes});
     }
     if (!parts.empty()) widen_to_storages(parts);
+    if (first_slots.empty()) return;
+    const std::scoped_lock lock(host::storage_mutex());
+    for (const auto& [state, slot] : first_slots)
+      fitted_.slots[slot].sharding = device::step::stored_sharding(*state);
   }
 
   struct Part {

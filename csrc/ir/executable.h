@@ -50,6 +50,13 @@ struct Kernel {
   double bytes = 0;  // Of its operands and results.
 };
 
+// An exchange between devices.
+struct Collective {
+  std::string kind;
+  int64_t bytes;   // Of its results, on one device.
+  int32_t origin;  // The trace operator that needs it, or -1.
+};
+
 // A graph that a back end has made ready to run. Any number of threads may run it at once.
 class Executable {
  public:
@@ -63,6 +70,8 @@ class Executable {
   // Whether it would keep data derived from this input between runs.
   [[nodiscard]] virtual bool derives_from(int /*input*/) const { return false; }
   [[nodiscard]] virtual std::span<const Kernel> kernels() const { return {}; }
+  // It may take the GIL.
+  [[nodiscard]] virtual std::vector<Collective> collectives() const { return {}; }
   // The memory that a run works in, on no more threads than it was compiled for.
   [[nodiscard]] virtual int64_t workspace_bytes() const { return 0; }
   // Roughly the memory that keeping it costs.

@@ -158,7 +158,8 @@ class Registry {
 #define LAZULI_FAMILIES(X) \
   X(activation) X(arithmetic) X(attention) X(convolution) X(creation) X(embedding) X(indexing) \
   X(loss) X(matmul) X(normalization) X(optimizer) X(pooling) X(quantized) X(reduction) \
-  X(recurrent) X(resampling) X(sampling) X(scattering) X(shaping) X(special) X(adaptive_pooling)
+  X(recurrent) X(resampling) X(sampling) X(scattering) X(shaping) X(special) \
+  X(adaptive_pooling) X(distributed)
 // clang-format on
 #define X(family) void add_##family(Registry& r);
 LAZULI_FAMILIES(X)

@@ -75,10 +75,14 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
   memory::reserve(graph.nodes, trace.nodes.size() * kTypicalNodesPerOperator);
   graph.num_inputs = length(trace.slots);
   Params params(trace.params, varying, lowered.assumptions);
+  ir::Shardings& shardings = lowered.shardings;
+  shardings.has_mesh = venue >= Venue::OffHost && trace.has_mesh();
   std::vector<Storage> storages;
   storages.reserve(trace.slots.size());
   for (int slot = 0; slot < length(trace.slots); ++slot) {
-    storages.emplace_back(graph, params, trace.slots[slot], trace.slots[slot].input ? slot : -1);
+    storages.emplace_back(graph, params, trace.slots[slot], trace.slots[slot].input ? slot : -1,
+                          shardings.has_mesh);
+    if (venue >= Venue::OffHost) shardings.inputs.push_back(trace.slots[slot].sharding);
   }
   for (int node = 0; node < length(trace.nodes); ++node) {
     const ir::Id first = graph.size();
@@ -94,6 +98,7 @@ Lowered lower(const trace::Trace& trace, const std::vector<bool>& varying, Venue
     if (!info.is_output() || info.bytes == 0) continue;
     graph.outputs.push_back({storages[slot].contents().id(), info.input ? slot : -1});
     lowered.output_slots.push_back(slot);
+    if (venue >= Venue::OffHost) shardings.outputs.push_back(storages[slot].sharding());
   }
   return lowered;
 }

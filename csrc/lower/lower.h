@@ -26,6 +26,7 @@ struct Lowered {
   ir::Graph graph;  // Its inputs are numbered as the trace's slots.
   std::vector<int> output_slots;
   Assumptions assumptions;
+  ir::Shardings shardings;
 };
 
 // Where a graph will run, which decides what is left to ATen.

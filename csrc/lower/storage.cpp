@@ -4,8 +4,10 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include "base/error.h"
+#include "ir/custom_call.h"
 #include "ir/shaping.h"
 #include "lower/layouts.h"
+#include "lower/sharded_views.h"
 #include "observe/metrics.h"
 
 namespace lazuli::lower {
@@ -19,6 +21,7 @@ using trace::Layout;
 // The dimensions along which a view moves, from the largest stride to the smallest.
 struct Moves {
   Dims sizes, strides;
+  bool stay_apart = false;
 
   [[nodiscard]] Moves merged() const {
     Moves result;
@@ -90,6 +93,13 @@ std::optional<Region> find_region(const Moves& moves, Offset& offset, int64_t to
   return region;
 }
 
+std::optional<Region> find_merged_region(const Moves& moves, Offset& offset, int64_t total,
+                                         Params& params) {
+  const int64_t start = offset.param < 0 ? offset.known : params.peek(offset.param);
+  const bool stays = moves.stay_apart && box_in(moves, start, total);
+  return find_region(stays ? moves : moves.merged(), offset, total, params);
+}
+
 Box stretch_of(const Region& region) {
   return {{region.first}, {product(region.shape)}, {1}, {-1}};
 }
@@ -107,7 +117,7 @@ void count_flat_access() {
 }
 
 Value read_moves(Value elements, const Moves& moves, Offset offset, Params& params) {
-  if (const auto region = find_region(moves.merged(), offset, elements.numel(), params)) {
+  if (const auto region = find_merged_region(moves, offset, elements.numel(), params)) {
     return reshape(slice(shaped_as(elements, *region), region->box), moves.sizes);
   }
   // Two dimensions are read as one, and then as windows along it. Where they overlap, that is just
@@ -141,7 +151,7 @@ Value read_moves(Value elements, const Moves& moves, Offset offset, Params& para
 
 Value write_moves(Value elements, const Moves& moves, Offset offset, Value value, Params& params) {
   const Dims flat{elements.numel()};
-  if (const auto region = find_region(moves.merged(), offset, elements.numel(), params)) {
+  if (const auto region = find_merged_region(moves, offset, elements.numel(), params)) {
     const Value part =
         update(shaped_as(elements, *region), reshape(value, region->box.sizes), region->box);
     if (part.numel() == elements.numel()) return part;
@@ -164,8 +174,8 @@ Dims distinct_sizes(const Layout& view) {
   return sizes;
 }
 
-Moves moves_of(const Layout& view, const Dims& order) {
-  Moves moves;
+Moves moves_of(const Layout& view, const Dims& order, bool stay_apart = false) {
+  Moves moves{.stay_apart = stay_apart};
   for (const int64_t dim : order) {
     if (view.sizes[dim] == 1 || view.strides[dim] == 0) continue;
     moves.sizes.push_back(view.sizes[dim]);
@@ -249,6 +259,25 @@ Value Storage::contents(DType preferred) {
                                  : broadcast(constant(*graph_, dtype, 0), {count});
 }
 
+Value constrain(Value x, const ir::Sharding& sharding) {
+  const auto constraint = std::make_shared<ir::ShardingConstraint>(sharding.interned());
+  return result(extern_call(x.graph(), constraint, {x}, 1), 0, x.dtype(), x.shape());
+}
+
+void Storage::shard(const Layout& view, const ir::Sharding& wanted) {
+  slot_.sharding = sharding_of_storage(view, wanted, slot_.bytes);
+  recent_ = {};
+  contents_ = constrain(reshape(elements(wanted.dtype), slot_.sharding->shape()), *slot_.sharding);
+}
+
+void Storage::inherit_sharding(const Layout& view, const Storage& model, const Layout& its_view) {
+  if (!has_mesh_ || !is_on_a_mesh(model.sharding()) || view.numel() == 0) return;
+  std::optional<ir::Sharding> wanted = sharding_of_view(its_view, *model.sharding());
+  if (!wanted) return;
+  wanted->dtype = *trace::ir_type(view.dtype);
+  slot_.sharding = sharding_of_storage(view, *wanted, slot_.bytes);
+}
+
 Value Storage::elements(DType dtype) {
   const Value all = contents(dtype);
   return all.dtype() == dtype ? all : bitcast(reshape(all, {all.numel()}), dtype);
@@ -272,7 +301,7 @@ Value Storage::read(const Layout& view, Offset offset) {
     return reshape(bitcast(bytes, dtype), view.sizes);
   }
   const Dims order = memory_order(view);
-  Value value = read_moves(elements(dtype), moves_of(view, order), offset, *params_);
+  Value value = read_moves(elements(dtype), moves_of(view, order, has_mesh_), offset, *params_);
   value = broadcast(permute(reshape(value, pick(distinct_sizes(view), order)), inverse(order)),
                     view.sizes);
   recent_ = {&view, offset, value};
@@ -320,7 +349,7 @@ void Storage::write(const Layout& view, Offset offset, Value value) {
     return;
   }
   const Dims order = memory_order(view);
-  const Moves moves = moves_of(view, order);
+  const Moves moves = moves_of(view, order, has_mesh_);
   // Where several elements share one place, the last one stays.
   Box distinct = Box::whole(distinct_sizes(view));
   for (int dim = 0; dim < view.rank(); ++dim)

@@ -12,6 +12,8 @@ void bind_observers(pybind11::module_& module);
 void bind_capture(pybind11::module_& module);
 // xla.cpp
 void bind_xla(pybind11::module_& module);
+// sharding.cpp
+void bind_sharding(pybind11::module_& module);
 // packages.cpp
 void bind_packages(pybind11::module_& module);
 // tensors.cpp

@@ -79,6 +79,7 @@ PYBIND11_MODULE(_C, module) {
   bind_observers(module);
   bind_xla(module);
   bind_device(module);
+  bind_sharding(module);
   bind_capture(module);
   bind_fx(module);
   bind_packages(module);

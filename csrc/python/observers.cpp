@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "observe/host.h"
 #include "python/bindings.h"
+#include "python/xla.h"
 #include "runtime/ledger.h"
 #include "runtime/listing.h"
 #include "runtime/peak.h"
@@ -144,8 +145,9 @@ void bind_snapshot(py::module_& module) {
            [](const Snapshot& self) {
              py::list slots;
              for (const trace::Slot& slot : self.trace.slots) {
-               slots.append(py::make_tuple(slot.bytes, slot.input, slot.is_output(), slot.changing,
-                                           slot.donated));
+               slots.append(py::make_tuple(
+                   slot.bytes, slot.input, slot.is_output(), slot.changing, slot.donated,
+                   slot.sharding != nullptr ? py::object(to_python(*slot.sharding)) : py::none()));
              }
              return slots;
            })
@@ -161,6 +163,15 @@ py::list kernels_of(const Event& event) {
     kernels.append(py::make_tuple(name, std::vector(origins.begin(), origins.end()), flops, bytes));
   }
   return kernels;
+}
+
+py::list collectives_of(const Event& event) {
+  py::list collectives;
+  for (const runtime::Compiled::Stage& stage : event.compiled->stages) {
+    for (const auto& [kind, bytes, origin] : stage.program->executable->collectives())
+      collectives.append(py::make_tuple(kind, bytes, origin));
+  }
+  return collectives;
 }
 
 void bind_event(py::module_& module) {
@@ -198,7 +209,8 @@ void bind_event(py::module_& module) {
       .def_readonly("kernel_ns", &Event::kernel_ns)
       .def_readonly("was_replayed", &Event::was_replayed)
       .def_readonly("bytes_taken", &Event::bytes_taken)
-      .def("kernels", &kernels_of);
+      .def("kernels", &kernels_of)
+      .def("collectives", &collectives_of);
   runtime::publish = &publish;
   module.def("set_listener", [](py::object function) { listener = function.release().ptr(); });
   module.def("add_watchers", [](int change) { runtime::watchers += change; });

@@ -1,4 +1,7 @@
-// xla/client.h, on the functions of _lazuli/xla/pjrt.py.
+// xla/client.h, on the functions of _lazuli/xla: pjrt.py for one device, and spmd.py for several.
+#include "python/xla.h"
+
+#include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,7 +11,7 @@
 #include "base/fork.h"
 #include "observe/metrics.h"
 #include "python/bindings.h"
-#include "xla/client.h"
+#include "runtime/trace_cache.h"
 
 namespace lazuli::python {
 namespace {
@@ -54,6 +57,7 @@ class Held {
 };
 
 PyObject* pjrt = nullptr;
+PyObject* spmd = nullptr;
 std::atomic<pid_t> queuing_process = 0;  // The one that has run a program, if any.
 
 void refuse_if_forked() {
@@ -63,9 +67,21 @@ void refuse_if_forked() {
       "XLA's threads do not survive a fork: start the process with the 'spawn' method");
 }
 
-py::object function(const char* name) {
+py::object function(const char* name, PyObject* module = pjrt) {
   refuse_if_forked();
-  return py::handle(pjrt).attr(name);
+  return py::handle(module).attr(name);
+}
+
+bool is_plain(const xla::ArrayType& type) {
+  return type.sharding == nullptr && !type.is_everywhere;
+}
+
+// (the element type, the sharding, whether it is on all devices)
+py::tuple describe(const xla::ArrayType& type) {
+  const ir::Sharding flat = ir::Sharding::whole(type.dtype, std::array{type.count});
+  return py::make_tuple(name(type.dtype),
+                        to_python(type.sharding != nullptr ? *type.sharding : flat),
+                        type.is_everywhere);
 }
 
 class Array final : public xla::Array {
@@ -78,7 +94,9 @@ class Array final : public xla::Array {
     bytes += type.bytes();
     ++downloads;
     const py::gil_scoped_acquire gil;
-    function("download")(array.get(), py::memoryview::from_memory(to, type.bytes()));
+    const auto memory = py::memoryview::from_memory(to, type.bytes());
+    is_plain(type) ? function("download")(array.get(), memory)
+                   : function("download", spmd)(array.get(), memory, describe(type));
   }
 
   const Held array;
@@ -86,7 +104,8 @@ class Array final : public xla::Array {
 
 class Program final : public xla::Program {
  public:
-  explicit Program(py::object executable) : executable_(std::move(executable)) {}
+  Program(py::object executable, xla::Span span)
+      : executable_(std::move(executable)), span_(span) {}
 
   // It calls jaxlib itself: with no bytecode in between, Ctrl-C cannot part a donation from its
   // result.
@@ -101,14 +120,14 @@ class Program final : public xla::Program {
     Held::release_dropped();
     if (!handlers_) {
       py::list handlers;
-      for (const xla::ArrayType& type : types)
-        handlers.append(function("result_handler")(name(type.dtype), type.count));
+      for (const xla::ArrayType& type : types) handlers.append(handler_for(type));
       // Another thread may have made them meanwhile.
       if (!handlers_) handlers_.emplace(std::move(handlers));
     }
     const py::list arrays(arguments.size());
     for (int i = 0; i < length(arguments); ++i)
       arrays[i] = static_cast<const Array&>(*arguments[i]).array.get();
+    if (span_ == xla::Span::Mesh) executable_.get().attr("agree")(arrays);
     const py::object queued = executable_.get().attr("execute_sharded")(arrays, true);
     py::handle(pjrt).attr("queued").attr("append")(queued.attr("consume_token")());
     const py::list outputs = queued.attr("consume_with_handlers")(handlers_->get());
@@ -122,8 +141,32 @@ class Program final : public xla::Program {
     return results;
   }
 
+  [[nodiscard]] ir::Sharding choice(int result, ir::DType dtype, DimsRef shape) const override {
+    const py::gil_scoped_acquire gil;
+    const std::vector sizes(shape.begin(), shape.end());
+    return sharding_from_python(executable_.get().attr("choice")(result, sizes), dtype);
+  }
+
+  [[nodiscard]] std::vector<ir::Collective> collectives() const override {
+    std::vector<ir::Collective> all;
+    if (span_ == xla::Span::Local) return all;
+    const py::gil_scoped_acquire gil;
+    for (const py::handle each : executable_.get().attr("collectives")()) {
+      const auto [kind, bytes, origin] = each.cast<std::tuple<std::string, int64_t, int32_t>>();
+      all.push_back({kind, bytes, origin});
+    }
+    return all;
+  }
+
  private:
+  [[nodiscard]] py::object handler_for(const xla::ArrayType& type) const {
+    if (span_ == xla::Span::Local && is_plain(type))
+      return function("result_handler")(name(type.dtype), type.count);
+    return function("result_handler", spmd)(describe(type), span_ == xla::Span::Replicas);
+  }
+
   Held executable_;
+  xla::Span span_;
   mutable std::optional<Held> handlers_;  // The GIL guards it.
 };
 
@@ -143,15 +186,34 @@ class Client final : public xla::Client {
     return function("disagreement")(tried, reference, types).cast<std::string>();
   }
 
-  std::unique_ptr<xla::Program> compile(const std::string& stablehlo) override {
+  std::unique_ptr<xla::Program> compile(const std::string& stablehlo, xla::Span span,
+                                        const std::vector<bool>& chooses) override {
     const py::gil_scoped_acquire gil;
-    return std::make_unique<Program>(function("compile")(stablehlo));
+    return std::make_unique<Program>(span == xla::Span::Local ? function("compile")(stablehlo)
+                                     : span == xla::Span::Mesh
+                                         ? function("compile_for_mesh", spmd)(stablehlo, chooses)
+                                         : function("compile_for_replicas", spmd)(stablehlo),
+                                     span);
   }
 
   xla::ArrayRef upload(xla::ArrayType type, const char* data) override {
     const py::gil_scoped_acquire gil;
     const auto bytes = py::memoryview::from_memory(data, type.bytes());
-    return std::make_shared<Array>(type, function("upload")(bytes, name(type.dtype)));
+    return wrap_array(type, is_plain(type) ? function("upload")(bytes, name(type.dtype))
+                                           : function("upload", spmd)(bytes, describe(type)));
+  }
+
+  xla::ArrayRef move(const xla::Array& array) override {
+    const py::gil_scoped_acquire gil;
+    xla::ArrayType type = array.type;
+    type.is_everywhere = !type.is_everywhere;
+    py::object moved = function("move", spmd)(unwrap_array(array), describe(type));
+    return moved.is_none() ? nullptr : wrap_array(type, std::move(moved));
+  }
+
+  bool has_replicas(int size) override {
+    const py::gil_scoped_acquire gil;
+    return function("has_replicas", spmd)(size).cast<bool>();
   }
 
   void wait() override {
@@ -163,10 +225,38 @@ class Client final : public xla::Client {
 
 }  // namespace
 
+xla::ArrayRef wrap_array(const xla::ArrayType& type, py::object array) {
+  return std::make_shared<Array>(type, std::move(array));
+}
+
+py::handle unwrap_array(const xla::Array& array) {
+  return static_cast<const Array&>(array).array.get();
+}
+
+py::tuple to_python(const ir::Sharding& sharding) {
+  const py::tuple dims(sharding.dims.size());
+  for (int i = 0; const auto& [size, parts, axes] : sharding.dims)
+    dims[i++] = py::make_tuple(size, parts, axes);
+  return py::make_tuple(sharding.mesh, dims);
+}
+
+ir::Sharding sharding_from_python(py::handle sharding, ir::DType dtype) {
+  using Dim = std::tuple<int64_t, int64_t, std::string>;
+  const auto [mesh, dims] = sharding.cast<std::pair<std::string, std::vector<Dim>>>();
+  ir::Sharding made{mesh, dtype};
+  for (const auto& [size, parts, axes] : dims) made.dims.push_back({size, parts, axes});
+  return made;
+}
+
 void bind_xla(py::module_& module) {
-  module.def("set_pjrt", [](py::object functions) {
-    pjrt = functions.release().ptr();
+  module.def("set_pjrt", [](py::object for_one, py::object for_several) {
+    pjrt = for_one.release().ptr();
+    spmd = for_several.release().ptr();
     xla::client = new Client;
+  });
+  module.def("note_new_xla_client", [] {
+    ++xla::client_number;
+    runtime::clear_trace_cache();
   });
 }
 

@@ -11,6 +11,7 @@
 #include "executor/team.h"
 #include "ir/interpreter.h"
 #include "observe/metrics.h"
+#include "passes/keep_dimensions_apart.h"
 #include "passes/passes.h"
 #include "runtime/ledger.h"
 #include "runtime/link.h"
@@ -21,14 +22,17 @@
 namespace lazuli::runtime {
 namespace {
 
-passes::AttentionSupport attention_support(lower::Venue venue) {
+passes::AttentionSupport attention_support(lower::Venue venue, bool has_mesh) {
+  // Tiles would cut across the shards.
+  if (has_mesh) return {.tile_scores = INT64_MAX};
   if (venue >= lower::Venue::OffHost) return passes::AttentionSupport::off_host();
   return {settings::backend.number() == settings::kCpu, cpu::has_bf16_products(cpu_options())};
 }
 
 lower::Lowered timed_graph(const trace::Trace& trace, const std::vector<bool>& varying) {
   static auto& time = metrics::timer("lower");
-  const bool avoids_cudnn = venue() == lower::Venue::Cudnn && !cudnn_agrees(trace);
+  const bool avoids_cudnn =
+      venue() == lower::Venue::Cudnn && !trace.has_mesh() && !cudnn_agrees(trace);
   const metrics::Stopwatch stopwatch(time);
   return optimized(trace, varying, avoids_cudnn ? lower::Venue::Cuda : venue());
 }
@@ -60,8 +64,8 @@ ProgramRef make_program(const trace::Trace& trace, Draft& draft) {
   if (draft.plan) {
     program.executable = draft.plan();
   } else if (backend_has_own_memory()) {
-    program.executable =
-        xla::compile(std::move(lowered.graph), donated_slots(trace), precisions(venue()));
+    program.executable = xla::compile(std::move(lowered.graph), donated_slots(trace),
+                                      lowered.shardings, precisions(venue()));
   } else {
     program.executable = ir::make_interpreter(std::move(lowered.graph));
   }
@@ -126,12 +130,19 @@ std::vector<Compiled::Stage> compile_pieces(const trace::Trace& trace,
 lower::Lowered optimized(const trace::Trace& trace, const std::vector<bool>& varying,
                          lower::Venue venue,
                          llvm::function_ref<void(const ir::Graph&, const char* pass)> after) {
+  // The partitioner knows nothing of cuDNN's calls, and would give each device all of their work.
+  if (venue == lower::Venue::Cudnn && trace.has_mesh()) venue = lower::Venue::Cuda;
   lower::Lowered lowered = lower::lower(trace, varying, venue);
+  const bool has_mesh = lowered.shardings.has_mesh;
   const auto show = [&](const char* pass) {
     if (after) after(lowered.graph, pass);
   };
   show(nullptr);
-  passes::optimize(lowered.graph, attention_support(venue), show);
+  passes::optimize(lowered.graph, attention_support(venue, has_mesh), show);
+  if (has_mesh) {
+    passes::keep_dimensions_apart(lowered.graph, lowered.shardings);
+    show("keep_dimensions_apart");
+  }
   if (venue >= lower::Venue::Cuda) {
     passes::narrow_products(lowered.graph);
     show("narrow_products");

@@ -70,7 +70,7 @@ std::vector<Read> find_stretches(trace::Trace& trace, std::vector<Stretch>& stre
 FittedInputs::FittedInputs(trace::Trace& trace, trace::Memory& memory) {
   if (backend_has_own_memory()) {
     mark_donations(trace);
-    if (std::ranges::none_of(trace.nodes, &trace::Trace::Node::may_raise)) return;
+    if (!trace.may_raise()) return;
     trace::Preview preview(trace, memory, true);
     for (int slot = 0; slot < length(trace.slots); ++slot) {
       Residence* home =

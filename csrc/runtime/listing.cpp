@@ -19,6 +19,7 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
     notes.push_back(node.signature->op->name +
                     (node.source != nullptr ? " at " + node.source->line : ""));
   }
+  ir::Shardings shardings;
   const auto print = [&](const ir::Graph& graph, const std::string& heading) {
     if (format == "stablehlo") {
       ir::Graph plain = graph;
@@ -26,11 +27,15 @@ std::string graph_listing(const Snapshot& snapshot, const std::string& format,
       stablehlo::Options options = precisions(where);
       options.notes = notes;
       return (heading.empty() ? "" : "// " + on_one_line(heading) + "\n") +
-             emit(plain, stablehlo::whole(plain), options);
+             emit(plain, stablehlo::whole(plain, shardings), options);
     }
     return format == "dot" ? to_dot(graph, notes, heading) : to_text(graph, notes, heading);
   };
-  if (!passes) return print(optimized(snapshot.trace, snapshot.varying, where).graph, title);
+  if (!passes) {
+    const lower::Lowered lowered = optimized(snapshot.trace, snapshot.varying, where);
+    shardings = lowered.shardings;
+    return print(lowered.graph, title);
+  }
   std::string text;
   optimized(snapshot.trace, snapshot.varying, where, [&](const ir::Graph& graph, const char* pass) {
     text += print(graph, pass == nullptr ? title + ", as lowered" : str(title, ", after ", pass));

@@ -59,7 +59,7 @@ std::string Builder::typed_op(const std::string& name, const std::string& operan
   const bool several = to.size() > 1;
   text_ += str("    ", result, several ? str(":", to.size()) : "", " = \"", dialect, name, "\"(",
                operands, ")", region, attributes.empty() ? "" : " {" + attributes + "}", " : (",
-               from, ") -> ", several ? "(" + join(to, ", ") + ")" : to[0], "\n");
+               from, ") -> ", several ? "(" + join(to, ", ") + ")" : to[0], location_, "\n");
   return result;
 }
 
@@ -106,8 +106,13 @@ Tensor Builder::iota(const Dims& shape, int64_t dim) {
   return op("iota", {}, DType::I64, shape, str("iota_dimension = ", dim, " : i64"));
 }
 
+// A sharding would not survive the way through a flat array.
 Tensor Builder::reshape(const Tensor& x, const Dims& shape) {
-  return x.shape == shape ? x : op("reshape", {x}, x.dtype, shape);
+  if (x.shape == shape) return x;
+  if (x.unshaped) return reshape(*x.unshaped, shape);
+  Tensor reshaped = op("reshape", {x}, x.dtype, shape);
+  reshaped.unshaped = std::make_shared<Tensor>(x);
+  return reshaped;
 }
 
 Tensor Builder::broadcast(const Tensor& x, const Dims& shape) {
@@ -128,6 +133,16 @@ Tensor Builder::slice(const Tensor& x, const Dims& starts, const Dims& sizes, co
   return op("slice", {x}, x.dtype, sizes,
             str("start_indices = ", array_of(starts), ", limit_indices = ", array_of(limits),
                 ", strides = ", array_of(steps)));
+}
+
+Tensor Builder::extend(const Tensor& x, const Dims& shape) {
+  if (x.shape == shape) return x;
+  Dims after;
+  for (int i = 0; i < x.rank(); ++i) after.push_back(shape[i] - x.shape[i]);
+  const std::string none = array_of(Dims(x.rank(), 0));
+  return op("pad", {x, constant(x.dtype, 0)}, x.dtype, shape,
+            str("edge_padding_low = ", none, ", edge_padding_high = ", array_of(after),
+                ", interior_padding = ", none));
 }
 
 Tensor Builder::concat(const Tensors& parts, int64_t dim) {

@@ -17,6 +17,7 @@ struct Tensor {
   std::string name;
   DType dtype = DType::Bool;
   Dims shape;
+  std::shared_ptr<const Tensor> unshaped = {};  // What it is a reshape of, if anything.
 
   [[nodiscard]] int rank() const { return length(shape); }
   [[nodiscard]] int64_t numel() const { return product(shape); }
@@ -36,6 +37,8 @@ class Builder {
  public:
   [[nodiscard]] const std::string& text() const { return text_; }
   void comment(const std::string& words);
+  // XLA's metadata keeps this name for the operations that follow.
+  void locate(const std::string& name) { location_ = " loc(\"" + name + "\")"; }
 
   // `name` is in the stablehlo dialect, unless it names another.
   Tensor op(const std::string& name, const Tensors& operands, DType dtype, const Dims& shape,
@@ -60,6 +63,8 @@ class Builder {
   Tensor broadcast(const Tensor& x, const Dims& shape);
   Tensor transpose(const Tensor& x, const Dims& order);
   Tensor slice(const Tensor& x, const Dims& starts, const Dims& sizes, const Dims& steps);
+  // With zeros at the end of each dimension.
+  Tensor extend(const Tensor& x, const Dims& shape);
   Tensor concat(const Tensors& parts, int64_t dim);
   Tensor convert(const Tensor& x, DType dtype);
   // Between types of any size. The result has the given shape.
@@ -69,7 +74,7 @@ class Builder {
  private:
   std::string fresh_name();
 
-  std::string text_;
+  std::string text_, location_;
   int names_ = 0;
 };
 

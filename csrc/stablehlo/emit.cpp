@@ -19,19 +19,23 @@ class Emitter {
 
   std::string run(const Function& function) {
     std::vector<std::string> arguments;
-    const auto declare = [&](DType dtype, const Dims& shape, int becomes) {
+    has_mesh_ = function.has_mesh;
+    const auto declare = [&](DType dtype, const Dims& shape, const Function::Port& port) {
       Tensor argument{str("%arg", arguments.size()), dtype, shape};
-      arguments.push_back(
-          str(argument.name, ": ", type_of(dtype, shape),
-              becomes < 0 ? "" : str(" {tf.aliasing_output = ", becomes, " : i32}")));
+      arguments.push_back(str(argument.name, ": ", type_of(dtype, shape), attributes_of(port)));
       return argument;
     };
-    for (const auto& [id, shape, becomes, dtype] : function.arguments) {
-      const ir::Node& node = graph_[id];
-      const Tensor argument = declare(dtype.value_or(node.dtype), shape, becomes);
-      values_[id] = b_.bitcast(argument, node.dtype, node.shape);
+    for (const Function::Port& port : function.arguments) {
+      const ir::Node& node = graph_[port.value];
+      const ir::Sharding* sharding = port.sharding;
+      const Tensor argument =
+          sharding != nullptr
+              ? unpadded(declare(sharding->dtype, sharding->padded_shape(), port), *sharding)
+              : declare(port.dtype.value_or(node.dtype), port.shape, port);
+      values_[port.value] = b_.bitcast(argument, node.dtype, node.shape);
     }
-    if (function.num_params > 0) params_ = declare(DType::I64, {function.num_params}, -1);
+    if (function.num_params > 0)
+      params_ = declare(DType::I64, {function.num_params}, {.shape = {function.num_params}});
 
     for (int origin = -1; const ir::Id id : function.body) {
       const ir::Node& node = graph_[id];
@@ -39,21 +43,68 @@ class Emitter {
         origin = node.origin;
         b_.comment(options_.notes[origin]);
       }
+      if (options_.names_origins) b_.locate(str("op", node.origin));
       values_[id] = compute(node);
     }
 
     std::vector<std::string> names;
-    std::vector<std::string> types;
-    for (const Function::Port& result : function.results) {
-      names.push_back(b_.reshape(values_.at(result.value), result.shape).name);
-      types.push_back(type_of(graph_[result.value].dtype, result.shape));
+    std::vector<std::string> types, declared;
+    for (const Function::Port& port : function.results) {
+      if (options_.names_origins) b_.locate(str("op", graph_[port.value].origin));
+      const Tensor& value = values_.at(port.value);
+      const Tensor result =
+          port.sharding != nullptr ? padded(value, *port.sharding) : b_.reshape(value, port.shape);
+      names.push_back(result.name);
+      types.push_back(type_of(result.dtype, result.shape));
+      declared.push_back(types.back() + attributes_of(port));
     }
-    return str("module @lazuli {\n  func.func public @main(", join(arguments, ", "), ") -> (",
-               join(types, ", "), ") {\n", b_.text(), "    return ", join(names, ", "),
+    std::string meshes;
+    for (int i = 0; i < length(meshes_); ++i)
+      meshes += str("  sdy.mesh @mesh", i, " = <", meshes_[i].empty() ? "[]" : meshes_[i], ">\n");
+    return str("module @lazuli {\n", meshes, "  func.func public @main(", join(arguments, ", "),
+               ") -> (", join(declared, ", "), ") {\n", b_.text(), "    return ", join(names, ", "),
                names.empty() ? "" : " : ", join(types, ", "), "\n  }\n}\n");
   }
 
  private:
+  std::string text_of(const ir::Sharding& sharding) {
+    const auto number = std::ranges::find(meshes_, sharding.mesh) - meshes_.begin();
+    if (number == length(meshes_)) meshes_.push_back(sharding.mesh);
+    std::vector<std::string> dims;
+    dims.reserve(sharding.dims.size());
+    for (const ir::Sharding::Dim& dim : sharding.dims) dims.push_back("{" + dim.axes + "}");
+    return str("#sdy.sharding<@mesh", number, ", [", join(dims, ", "), "]>");
+  }
+
+  std::string attributes_of(const Function::Port& port) {
+    std::vector<std::string> all;
+    if (has_mesh_ && !port.is_open) {
+      const ir::Sharding whole = ir::Sharding::whole(DType::Bool, port.shape);
+      all.push_back("sdy.sharding = " + text_of(port.sharding != nullptr ? *port.sharding : whole));
+    }
+    if (port.becomes >= 0) all.push_back(str("tf.aliasing_output = ", port.becomes, " : i32"));
+    return all.empty() ? "" : " {" + join(all, ", ") + "}";
+  }
+
+  Tensor constrained(const Tensor& x, const ir::Sharding& sharding) {
+    if (!has_mesh_) return x;
+    return b_.op("sdy.sharding_constraint", {x}, x.dtype, x.shape,
+                 "sharding = " + text_of(sharding));
+  }
+
+  // XLA pads an uneven array in the same way inside, so neither of these two moves any data.
+  Tensor unpadded(const Tensor& x, const ir::Sharding& sharding) {
+    const Dims shape = sharding.shape();
+    if (x.shape == shape) return x;
+    return constrained(b_.slice(x, Dims(x.rank(), 0), shape, Dims(x.rank(), 1)), sharding);
+  }
+
+  Tensor padded(Tensor x, const ir::Sharding& sharding) {
+    x = b_.bitcast(x, sharding.dtype, sharding.shape());
+    const Dims shape = sharding.padded_shape();
+    return x.shape == shape ? x : b_.extend(constrained(x, sharding), shape);
+  }
+
   Tensor param(int64_t index, DType dtype) {
     if (params_.name.empty()) return b_.constant(dtype, options_.params[index]);
     return b_.bitcast(b_.slice(params_, {index}, {1}, {1}), dtype, {});
@@ -107,8 +158,15 @@ class Emitter {
       b_.comment("the step raises if " + x[0].name + " is true");
       return {};
     }
-    if (const auto* call = ir::CustomCall::of(graph_, node)) return kernel_call(*call, x);
-    if (node.op == Op::Result && ir::CustomCall::of(graph_, graph_[node.operands[0]]) != nullptr)
+    if (const auto* call = call_of<ir::CustomCall>(graph_, node)) return kernel_call(*call, x);
+    if (const auto* call = call_of<ir::ShardingConstraint>(graph_, node))
+      return constrained(x[0], *call->sharding);
+    if (const auto* call = call_of<ir::AllReduce>(graph_, node)) {
+      return b_.op("all_reduce", x, x[0].dtype, x[0].shape,
+                   "replica_groups = dense<> : tensor<0x0xi64>",
+                   b_.combiner(call->combine, x[0].dtype));
+    }
+    if (node.op == Op::Result && call_of<ir::XlaCall>(graph_, graph_[node.operands[0]]) != nullptr)
       return {str(x[0].name, "#", node.attrs[0]), node.dtype, node.shape};
     if (node.op == Op::Extern) return custom_call(graph_.externs[node.attrs[0]]->name(), node, x);
     if (node.numel() == 0) return b_.constant(node.dtype, 0, node.shape);
@@ -153,6 +211,8 @@ class Emitter {
   Builder b_;
   std::unordered_map<ir::Id, Tensor> values_;
   Tensor params_;
+  bool has_mesh_ = false;
+  std::vector<std::string> meshes_;
 };
 
 }  // namespace
@@ -161,7 +221,7 @@ std::string emit(const ir::Graph& graph, const Function& function, const Options
   return Emitter(graph, options).run(function);
 }
 
-Function whole(const ir::Graph& graph) {
+Function whole(const ir::Graph& graph, const ir::Shardings& shardings) {
   Function function;
   for (ir::Id id = 0; id < graph.size(); ++id) {
     graph[id].op == Op::Input ? function.arguments.push_back({id, {graph[id].numel()}})
@@ -171,6 +231,15 @@ Function whole(const ir::Graph& graph) {
     function.results.push_back({output.value, {graph[output.value].numel()}});
   }
   function.num_params = params_used(graph, function.body);
+  function.has_mesh = shardings.has_mesh;
+  if (!shardings.has_mesh) return function;
+  for (Function::Port& port : function.arguments)
+    port.sharding = shardings.inputs[graph[port.value].attrs[0]];
+  for (int i = 0; i < length(function.results); ++i) {
+    function.results[i].sharding = shardings.outputs[i];
+    if (shardings.outputs[i] == nullptr && graph.outputs[i].replaces < 0)
+      function.results[i].leave_open(graph);
+  }
   return function;
 }
 

@@ -56,6 +56,8 @@ struct Addressing {
       columns.push_back(b.integer(0, column));
     }
     indices = b.concat(columns, length(batch));
+    // XLA's partitioner aborts on an unevenly sharded scatter with wider ones.
+    if (std::ranges::max(array.shape) <= INT32_MAX) indices = b.convert(indices, DType::I32);
   }
 
   // The fields of the dimension numbers, under the names that one of the two operations uses.

@@ -84,6 +84,8 @@ const std::vector<Row>& rows() {
     // In 16 bits, its kernel's offsets overflow on a large image.
     {kAnySizes, {"grid_sampler_2d", "grid_sampler_2d_backward"}},
     {kHasMeta | kMultiplies, {"quantized_linear"}},
+    {kHasMeta | kShards, {"shard"}},
+    {kHasMeta, {"all_reduce"}},
     {kAnyButDim | kMultiplies, {"_recurrence", "_recurrence_backward"}},
     {kConvolves | kMultiplies, {"convolution", "convolution_backward"}},
     {kAnyPlanes, {"max_pool2d_with_indices*", "max_pool3d_with_indices*", "avg_pool*",

@@ -36,6 +36,8 @@ enum Fact : uint32_t {
   kMultiplies = 1 << 18,  // It is a GEMM, or has one: its operands have to be in memory.
   kSoftmax = 1 << 19,     // Its result may be attention's weights, which need not be stored.
   kLooksUp = 1 << 20,     // It reads some rows of its first operand.
+
+  kShards = 1 << 21,  // It changes no value, but puts its trace on a mesh.
 };
 
 // For a family, such as "add" for all forms and overloads of aten::add.

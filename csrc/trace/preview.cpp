@@ -21,7 +21,7 @@ bool has_one_result(const Signature& call) {
   static const std::vector<std::string_view> exact{
       "all", "amax", "amin", "any", "arange", "cat", "clone", "constant_pad_nd", "copy", "cumsum",
       "fill", "flip", "full", "full_like", "gather", "index", "index_select", "masked_fill", "max",
-      "min", "new_full", "roll", "stack", "sum", "tril", "triu", "where", "zero"};
+      "min", "new_full", "roll", "shard", "stack", "sum", "tril", "triu", "where", "zero"};
   // clang-format on
   const auto is_a_float = [](const Argument& x) { return x.is_number() && holds_floats(x.layout); };
   return call.route == Route::Generated &&

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ir/sharding.h"
 #include "observe/source.h"
 #include "trace/signature.h"
 
@@ -13,6 +14,7 @@ struct Slot {
   bool live = false;      // Its contents are wanted at the end.
   bool changing = false;  // An input that is being trained.
   bool donated = false;   // A dead input, whose memory the back end may take for an output.
+  const ir::Sharding* sharding = nullptr;  // On XLA: as it comes, and as it is to be kept.
 
   [[nodiscard]] bool is_output() const { return written && live; }
 };
@@ -49,6 +51,12 @@ struct Trace {
     return k >= length(tensors) || tensors[k]->written;
   }
 
+  [[nodiscard]] bool may_raise() const { return std::ranges::any_of(nodes, &Node::may_raise); }
+  [[nodiscard]] bool has_mesh() const {
+    return std::ranges::any_of(slots, ir::is_on_a_mesh, &Slot::sharding) ||
+           std::ranges::any_of(nodes, [](const Node& n) { return n.signature->op->has(kShards); });
+  }
+
   // Everything but the params. It names signatures by address, so whoever keeps it keeps them.
   void append_key(Words& key) const {
     spell(key, [](const Signature& signature) { return reinterpret_cast<int64_t>(&signature); });
@@ -67,6 +75,7 @@ struct Trace {
       words.push_back(name_of(*node.signature) ^ (node.checked ? 1 : 0));
     words.insert(words.end(), wiring.begin(), wiring.end());
     for (const Slot& slot : slots) {
+      if (slot.sharding != nullptr) words.push_back(-reinterpret_cast<int64_t>(slot.sharding));
       words.push_back(slot.bytes << 4 | (slot.donated ? 8 : 0) | (slot.input ? 4 : 0) |
                       (slot.is_output() ? 2 : 0) | (slot.changing ? 1 : 0));
     }

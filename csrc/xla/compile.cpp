@@ -4,8 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "ir/custom_call.h"
 #include "observe/metrics.h"
-#include "xla/client.h"
+#include "xla/arrays.h"
 #include "xla/stages.h"
 
 namespace lazuli::xla {
@@ -14,16 +15,6 @@ namespace {
 using ir::Id;
 using ir::Op;
 using stablehlo::Function;
-
-ArrayType type_of(const ir::Node& node) { return {node.dtype, node.numel()}; }
-
-ArrayRef upload(ArrayType type, const char* data) {
-  static auto& uploads = metrics::counter("xla_uploads");
-  static auto& bytes = metrics::counter("xla_bytes_uploaded");
-  ++uploads;
-  bytes += type.bytes();
-  return client->upload(type, data);
-}
 
 // The values that cross between the stages of one run, and between XLA and the host.
 class Values {
@@ -34,13 +25,15 @@ class Values {
   void set(Id id, ArrayRef array) { arrays_[id] = std::move(array); }
   char* make_on_host(Id id) { return (blocks_[id] = memory::block(graph_[id].bytes())).get(); }
 
-  ArrayRef remote(Id id) {
+  ArrayRef remote(Id id, ArrayType type) {
     const ir::Node& node = graph_[id];
     // A residence keeps its array, and most arguments have one.
-    if (node.op == Op::Input && invocation_.inputs[node.attrs[0]].residence != nullptr)
-      return input(node);
+    if (node.op == Op::Input) {
+      if (Residence* residence = invocation_.inputs[node.attrs[0]].residence)
+        return array_of(*residence, type);
+    }
     ArrayRef& array = arrays_[id];
-    if (!array) array = node.op == Op::Input ? input(node) : upload(type_of(node), on_host(id));
+    if (!array) array = node.op == Op::Input ? host_input(node, type) : upload(type, on_host(id));
     return array;
   }
 
@@ -54,18 +47,13 @@ class Values {
   }
 
  private:
-  ArrayRef input(const ir::Node& node) {
+  ArrayRef host_input(const ir::Node& node, ArrayType type) {
     const ir::InputBuffer& buffer = invocation_.inputs[node.attrs[0]];
-
-    if (Residence* residence = buffer.residence) {
-      ArrayRef array = std::dynamic_pointer_cast<Array>(residence->remote);
-      if (array && array->type == type_of(node)) return array;
-      residence->remote = array = upload(type_of(node), residence->fetch());
-      return array;
-    }
-    const auto fresh = [&] { return upload(type_of(node), buffer.data); };
+    const auto fresh = [&] { return upload(type, buffer.data); };
     // No recipe of packed weights is this short.
-    const std::array recipe{buffer.offset, static_cast<int64_t>(node.dtype), node.numel()};
+    const std::array recipe{
+        buffer.offset, node.numel(),
+        type.client << 9 | (type.is_everywhere ? 1 << 8 : 0) | static_cast<int64_t>(type.dtype)};
     const ArrayRef kept =
         buffer.derived != nullptr
             ? buffer.derived->get(recipe, {buffer.offset, buffer.offset + node.bytes()}, fresh)
@@ -82,12 +70,12 @@ class Values {
 // A program's params seldom change in inference, and an upload takes as long as a small run.
 class LastParams {
  public:
-  ArrayRef array_of(std::span<const ir::Word> words) {
+  ArrayRef array_of(std::span<const ir::Word> words, bool is_everywhere) {
     std::unique_lock lock(mutex_);
     if (std::ranges::equal(words, words_)) return array_;
     lock.unlock();  // An upload takes the GIL.
-    ArrayRef array =
-        upload({ir::DType::I64, length(words)}, reinterpret_cast<const char*>(words.data()));
+    ArrayRef array = upload({ir::DType::I64, length(words), nullptr, is_everywhere},
+                            reinterpret_cast<const char*>(words.data()));
     lock.lock();
     words_.assign(words.begin(), words.end());
     return array_ = array;
@@ -99,20 +87,31 @@ class LastParams {
   ArrayRef array_;
 };
 
+// A stage's program, with the arrays that it takes and gives.
+struct Loaded {
+  std::unique_ptr<Program> program;  // Null if it has no results.
+  std::vector<ArrayType> arguments, results;
+  LastParams params;
+};
+
 class XlaExecutable final : public ir::Executable {
  public:
   XlaExecutable(ir::Graph graph, const std::vector<int>& dead_inputs,
-                const stablehlo::Options& options)
+                const ir::Shardings& shardings, const stablehlo::Options& options)
       : graph_(std::move(graph)),
         stages_(split_into_stages(graph_, dead_inputs)),
-        params_(stages_.size()),
+        loaded_(stages_.size()),
         is_kept_(graph_.num_inputs) {
-    for (const Stage& stage : stages_) {
-      const bool idle = stage.function.results.empty();
-      const std::string text = idle ? "" : emit(graph_, stage.function, options);
-      programs_.push_back(idle ? nullptr : client->compile(text));
-      // PJRT does not tell what a program costs to keep; it grows with the text.
-      bytes_ += kBytesPerProgram + kBytesPerCharacter * text.size();
+    std::map<Id, const ir::Sharding*> handed;
+    for (int i = 0; i < length(stages_); ++i) {
+      Function& function = stages_[i].function;
+      function.has_mesh = shardings.has_mesh;
+      for (Function::Port& port : function.arguments) {
+        const ir::Node& node = graph_[port.value];
+        port.sharding = node.op == Op::Input ? shardings.inputs[node.attrs[0]] : handed[port.value];
+      }
+      if (!function.results.empty()) load(i, shardings, options);
+      for (const Function::Port& port : function.results) handed[port.value] = port.sharding;
     }
     for (Id id = 0; id < graph_.size(); ++id) {
       const ir::Node& node = graph_[id];
@@ -150,31 +149,85 @@ class XlaExecutable final : public ir::Executable {
   [[nodiscard]] bool has_own_memory() const override { return true; }
   [[nodiscard]] bool derives_from(int input) const override { return is_kept_[input]; }
   [[nodiscard]] size_t bytes() const override { return bytes_; }
+  [[nodiscard]] std::vector<ir::Collective> collectives() const override {
+    std::vector<ir::Collective> all;
+    for (const Loaded& loaded : loaded_) {
+      if (loaded.program) std::ranges::move(loaded.program->collectives(), std::back_inserter(all));
+    }
+    return all;
+  }
 
  private:
   static constexpr size_t kBytesPerProgram = 256 << 10;
   static constexpr size_t kBytesPerCharacter = 8;
 
+  [[nodiscard]] Span span_of(const Function& function) const {
+    const auto reduces = [&](Id id) { return call_of<ir::AllReduce>(graph_, graph_[id]); };
+    if (function.has_mesh) return Span::Mesh;
+    return std::ranges::any_of(function.body, reduces) ? Span::Replicas : Span::Local;
+  }
+
+  // Gives a stage's results the shardings that are known, and returns which are left to XLA.
+  std::vector<bool> shape_results(int stage, const ir::Shardings& shardings) {
+    Function& function = stages_[stage].function;
+    const bool is_last = stage + 1 == length(stages_);
+    std::vector<bool> chooses(function.results.size());
+    for (int k = 0; k < length(chooses); ++k) {
+      Function::Port& port = function.results[k];
+      if (is_last) port.sharding = shardings.outputs[k];
+      const bool replaces = is_last && graph_.outputs[k].replaces >= 0;
+      if (function.has_mesh && port.sharding == nullptr && !replaces) port.leave_open(graph_);
+      chooses[k] = port.is_open;
+    }
+    for (Function::Port& port : function.arguments) {
+      const int k = port.becomes;
+      if (k >= 0 && (chooses[k] || function.results[k].sharding != port.sharding))
+        port.becomes = -1;
+    }
+    return chooses;
+  }
+
+  void load(int stage, const ir::Shardings& shardings, stablehlo::Options options) {
+    const std::vector<bool> chooses = shape_results(stage, shardings);
+    Function& function = stages_[stage].function;
+    Loaded& loaded = loaded_[stage];
+    const Span span = span_of(function);
+    options.names_origins = span != Span::Local;
+    const std::string text = emit(graph_, function, options);
+    loaded.program = client->compile(text, span, chooses);
+    // PJRT does not tell what a program costs to keep; it grows with the text.
+    bytes_ += kBytesPerProgram + kBytesPerCharacter * text.size();
+    const auto type_of = [&](const Function::Port& port) {
+      if (port.sharding != nullptr) return ArrayType::of(*port.sharding, function.has_mesh);
+      const ir::Node& node = graph_[port.value];
+      return ArrayType{node.dtype, node.numel(), nullptr, function.has_mesh};
+    };
+    for (const Function::Port& port : function.arguments) loaded.arguments.push_back(type_of(port));
+    for (int k = 0; k < length(chooses); ++k) {
+      Function::Port& port = function.results[k];
+      if (chooses[k])
+        port.sharding = loaded.program->choice(k, graph_[port.value].dtype, port.shape).interned();
+      loaded.results.push_back(type_of(port));
+    }
+  }
+
   std::vector<ArrayRef> run_program(int stage, Values& values,
                                     const ir::Invocation& invocation) const {
     static auto& donations = metrics::counter("xla_donations");
-    if (!programs_[stage]) return {};
+    Loaded& loaded = loaded_[stage];
+    if (!loaded.program) return {};
     const Function& function = stages_[stage].function;
     std::vector<ArrayRef> arguments;
     arguments.reserve(function.arguments.size() + 1);
-    for (const Function::Port& argument : function.arguments) {
-      arguments.push_back(values.remote(argument.value));
-      if (argument.becomes >= 0) ++donations;
-    }
+    for (const Function::Port& argument : function.arguments)
+      arguments.push_back(values.remote(argument.value, loaded.arguments[arguments.size()]));
+    donations += std::ranges::count_if(function.arguments,
+                                       [](const auto& port) { return port.becomes >= 0; });
     if (function.num_params > 0) {
-      arguments.push_back(params_[stage].array_of(invocation.params.first(function.num_params)));
+      arguments.push_back(
+          loaded.params.array_of(invocation.params.first(function.num_params), function.has_mesh));
     }
-    std::vector<ArrayType> types;
-    types.reserve(function.results.size());
-    for (const Function::Port& result : function.results) {
-      types.push_back(type_of(graph_[result.value]));
-    }
-    return programs_[stage]->run(arguments, types);
+    return loaded.program->run(arguments, loaded.results);
   }
 
   bool call(Id id, Values& values, const ir::Invocation& invocation) const {
@@ -190,8 +243,7 @@ class XlaExecutable final : public ir::Executable {
 
   ir::Graph graph_;
   std::vector<Stage> stages_;
-  std::vector<std::unique_ptr<Program>> programs_;
-  mutable std::vector<LastParams> params_;
+  mutable std::vector<Loaded> loaded_;
   std::multimap<Id, Id> results_;  // Of each extern call.
   std::vector<bool> is_kept_;      // By input: it is read, and not replaced.
   size_t bytes_ = 0;
@@ -200,9 +252,10 @@ class XlaExecutable final : public ir::Executable {
 }  // namespace
 
 std::unique_ptr<ir::Executable> compile(ir::Graph graph, const std::vector<int>& dead_inputs,
+                                        const ir::Shardings& shardings,
                                         const stablehlo::Options& options) {
   merge_checks(graph);
-  return std::make_unique<XlaExecutable>(std::move(graph), dead_inputs, options);
+  return std::make_unique<XlaExecutable>(std::move(graph), dead_inputs, shardings, options);
 }
 
 }  // namespace lazuli::xla

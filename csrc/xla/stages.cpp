@@ -14,7 +14,7 @@ using stablehlo::Function;
 bool is_free(const ir::Node& node) { return node.operands.empty() || is_view(node.op); }
 
 bool calls_aten(const ir::Graph& graph, const ir::Node& node) {
-  return node.op == Op::Extern && ir::CustomCall::of(graph, node) == nullptr;
+  return node.op == Op::Extern && call_of<ir::XlaCall>(graph, node) == nullptr;
 }
 
 class Splitter {

@@ -10,9 +10,9 @@ from _lazuli import _C
 from _lazuli.observe import listener, places
 from _lazuli.quantization import operator  # noqa: F401
 from _lazuli.settings import read_environment
-from _lazuli.xla import pjrt
+from _lazuli.xla import pjrt, spmd
 
 _C.set_folders(places.HIDDEN, places.LIBRARIES)
 read_environment()
 listener.start()
-_C.set_pjrt(pjrt)
+_C.set_pjrt(pjrt, spmd)

@@ -5,6 +5,9 @@ import torch
 from _lazuli import _C, _build
 from _lazuli.capture.function import capture
 from _lazuli.generation.entry import generate
+from _lazuli.sharding.local import from_local
+from _lazuli.sharding.mesh import Mesh
+from _lazuli.sharding.tensors import shard, sharding
 from lazuli import _registration, compat, metrics
 from lazuli_compile import (
     FallbackError,
@@ -19,18 +22,22 @@ from lazuli_compile import (
 
 __all__ = [
     "FallbackError",
+    "Mesh",
     "capture",
     "compat",
     "config",
     "device",
     "explain",
     "export_stablehlo",
+    "from_local",
     "generate",
     "ir",
     "load",
     "metrics",
     "package",
     "quantize",
+    "shard",
+    "sharding",
     "strict",
     "sync",
 ]

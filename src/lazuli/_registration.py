@@ -12,17 +12,20 @@ from torch.optim.optimizer import (
 from _lazuli import _C, adapters, counter_rng
 from _lazuli.adapters.torch_autograd import CUDA_CANNOT_TRAIN
 from _lazuli.recurrent import layers as recurrent_layers
+from _lazuli.sharding import tensors as sharded_tensors
 from lazuli import _device_module
 
 
-def _before_optimizer_step(*_: Any) -> None:
+def _before_optimizer_step(optimizer: Any, *_: Any) -> None:
     # The optimizer's Python-side state could not be taken back after a late error.
     if not torch.compiler.is_compiling():
+        sharded_tensors.follow_parameters(optimizer)
         _C.resolve_checks()
 
 
-def _after_optimizer_step(*_: Any) -> None:
+def _after_optimizer_step(optimizer: Any, *_: Any) -> None:
     if not torch.compiler.is_compiling():
+        sharded_tensors.follow_parameters(optimizer)
         _C.sync(_C.Cause.OPTIMIZER)
 
 
@@ -49,6 +52,7 @@ def register() -> None:
     register_optimizer_step_post_hook(_after_optimizer_step)
     counter_rng.serve_the_device()
     recurrent_layers.serve_the_device()
+    sharded_tensors.serve_torch_compile()
     adapters.install()
     if torch.cuda.is_available():
         warnings.warn(CUDA_CANNOT_TRAIN, stacklevel=3)

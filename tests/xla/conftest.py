@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from support.fuzzer.sharding import use_eight_devices
+
+use_eight_devices()
+
 
 @pytest.fixture(autouse=True)
 def on_xla(configure):

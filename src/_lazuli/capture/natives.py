@@ -180,6 +180,7 @@ _USES = {
         r"|_has_torch_function\w*|_disabled_torch_\w+_impl|_dispatch_(keys|has_\w+)"
         r"|_group_tensors_by_device_and_dtype|_is_alias_of|_increment_version|_(make|unpack)_dual|_debug_\w+",
         torch___C___functorch=r"is_\w+tensor\w*|get_unwrapped",
+        _lazuli___C="shard|shard_like",
     ),
     Use.SETTER: r"torch\.(_C\.)?_?(jit_)?set_\w+",
     Use.GETTER: r"torch\.(_C\.(_\w+\.)?)?_?(cuda_|dispatch_(tls_)?|accelerator_|mps_|xpu_)?"

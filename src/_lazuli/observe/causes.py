@@ -25,6 +25,7 @@ CAUSES = {
     ),
     "dtype": Cause("a changed dtype", "Convert the data to one dtype before it reaches the step."),
     "strides": Cause("changed strides", "Pass it in one layout, for example with .contiguous()."),
+    "sharding": Cause("a changed sharding", "Shard the tensor before the first step.", 1),
     "option": Cause("a changed argument", "Keep sizes, dimensions and flags fixed across steps."),
     "branch": Cause(
         "a Python branch", "Each path compiles once. If there are many, choose with torch.where."

@@ -9,6 +9,7 @@ from _lazuli.observe.alignment import Block, align
 from _lazuli.observe.causes import CAUSES
 from _lazuli.observe.outline import Call, Ending, Outline, Phase
 from _lazuli.observe.places import Place, at
+from _lazuli.xla.tiling import Text, Tiling
 
 _FILLS = ("aten::zero_", "aten::fill_", "aten::arange", "aten::eye")
 _GRADIENT_WRITES = ("aten::zero_", "aten::add_", "aten::copy_", "aten::clone")
@@ -38,6 +39,12 @@ def _cut(ending: Ending, what: str) -> Difference:
 
 def _number(word: int, is_float: bool) -> float:
     return struct.unpack("d", struct.pack("q", word))[0] if is_float else word
+
+
+def _spread(sharding: Text | None) -> str:
+    if sharding is None or not sharding[0]:
+        return "whole on all devices" if sharding else "on no mesh"
+    return f"sharded as {Tiling.parse(sharding).axes}"
 
 
 def _ran(calls: Sequence[Call]) -> str:
@@ -235,6 +242,9 @@ class _Comparison:
         elif was.is_trained != now.is_trained:
             what = "is now being trained" if now.is_trained else "is no longer being trained"
             yield Difference("requires_grad", call.place, f"{name} {what}")
+        elif was.bytes == now.bytes:
+            what = f"{name} was {_spread(was.sharding)}, now it is {_spread(now.sharding)}"
+            yield Difference("sharding", call.place, what)
         else:
             what = f"{name} lay in a storage of {was.bytes} bytes, now in one of {now.bytes}"
             yield Difference("storage", call.place, what)

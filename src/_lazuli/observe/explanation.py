@@ -18,6 +18,7 @@ from _lazuli.observe.counts import calls
 from _lazuli.observe.difference import EVICTION, first_difference, share
 from _lazuli.observe.findings import (
     Advice,
+    Collective,
     Findings,
     Kernel,
     Memory,
@@ -118,6 +119,11 @@ class Explanation:
         """Calls that fell back, by operator."""
         after = _fallback_counts() if self._fallbacks_after is None else self._fallbacks_after
         return dict(after - self._fallbacks_before)
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """Those of each trace, once."""
+        return [collective for trace in list(self.traces) for collective in trace.collectives]
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -236,5 +242,9 @@ class Explanation:
         kernels = [Kernel(*kernel) for kernel in event.kernels()]
         number, ending = len(self.traces) + 1, outline.ending
         trace = Trace(number, len(event.snapshot), ending.cause, ending.line, key, outline, kernels)
+        for kind, size, origin in event.collectives():
+            call = outline.calls[origin] if origin >= 0 else None
+            operator, place = (call.operator, call.place) if call else ("", ending.place)
+            trace.collectives.append(Collective(kind, size, operator, place.line, place))
         self.traces.append(trace)
         return trace

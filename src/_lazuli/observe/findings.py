@@ -52,6 +52,17 @@ class Kernel:
     nanoseconds: int = 0
 
 
+@dataclass(frozen=True)
+class Collective:
+    """An exchange between XLA's devices. `bytes` are what each device gets from it in one run."""
+
+    kind: str
+    bytes: int
+    operator: str
+    line: str
+    _place: Place = field(repr=False)
+
+
 @dataclass(eq=False)
 class Trace:
     """One distinct trace. `ended_by` and `line` tell of its first run."""
@@ -69,6 +80,7 @@ class Trace:
     compile_seconds: float = 0
     run_seconds: float = 0
     _bytes_taken: int = field(repr=False, default=0)
+    collectives: list[Collective] = field(repr=False, default_factory=list)
 
     @property
     def fallbacks(self) -> dict[str, int]:

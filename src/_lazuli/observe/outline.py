@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from _lazuli import _C
 from _lazuli.observe.places import Place, at
+from _lazuli.xla.tiling import Text
 
 _ENDINGS = {
     "sync": "sync()",
@@ -105,6 +106,7 @@ class Slot(NamedTuple):
     is_output: bool
     is_trained: bool
     is_donated: bool
+    sharding: Text | None
 
 
 class Outline:

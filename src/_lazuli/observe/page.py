@@ -209,6 +209,13 @@ def _body(findings: Findings) -> Iterator[_Markup]:
         for t in traces
     )
     yield _table(5, heads, rows)
+    if traffic := summary.traffic(traces):
+        yield _tag("h2", "Collectives")
+        yield _table(
+            3,
+            ("trace", "count", "bytes for each device", "kind", "operator", "source"),
+            ((x.trace, x.calls, x.bytes, x.kind, x.operator, _source(x.place)) for x in traffic),
+        )
     if groups := summary.grouped(findings.recompiles):
         yield _tag("h2", "Recompiles")
         yield from (_recompile(group, i == 0) for i, group in enumerate(groups))

@@ -1,12 +1,13 @@
 """An explanation as text that fits a screen."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from _lazuli.observe.advice import advise, is_a_piece
 from _lazuli.observe.causes import CAUSES
 from _lazuli.observe.costs import measure_peak
 from _lazuli.observe.findings import Advice, Cost, Findings, Part, Recompile, Trace
-from _lazuli.observe.places import at
+from _lazuli.observe.places import Place, at
 from _lazuli.observe.words import counted, duration, size
 
 _COSTS = 5
@@ -14,6 +15,7 @@ _COSTS_IN_FULL = 25
 _TRACES = 4
 _GROUPS = 2
 _FALLBACKS = 4
+_COLLECTIVES = 5
 
 PARTS = {
     Part.PYTHON: "Python and recording",
@@ -113,6 +115,40 @@ def title(group: list[Recompile]) -> str:
     return f"Trace {first.trace.number}{versus}{more}, {seconds}: {cause}"
 
 
+class Traffic(NamedTuple):
+    """The collectives of one kind that one operator at one line needs, in a run of a trace."""
+
+    trace: int
+    kind: str
+    operator: str
+    place: Place
+    calls: int
+    bytes: int
+
+
+def traffic(traces: list[Trace]) -> list[Traffic]:
+    """The most bytes first."""
+    sizes = defaultdict(list)
+    for trace in traces:
+        for each in trace.collectives:
+            sizes[trace.number, each.kind, each.operator, each._place].append(each.bytes)
+    found = [Traffic(*key, len(each), sum(each)) for key, each in sizes.items()]
+    return sorted(found, key=lambda row: -row.bytes)
+
+
+def _collectives(traces: list[Trace], full: bool) -> list[str]:
+    rows = traffic(traces)
+    shown = rows if full else rows[:_COLLECTIVES]
+    lines = ["", "trace  count      bytes  collective, for each device and run"] if rows else []
+    for row in shown:
+        what = f"{row.kind} for {row.operator}" if row.operator else row.kind
+        lines.append(f"{row.trace:>5}{row.calls:>7}{size(row.bytes):>11}  {what}{at(row.place)}")
+    if rest := rows[len(shown) :]:
+        calls, total = sum(row.calls for row in rest), sum(row.bytes for row in rest)
+        lines.append(f"{'':>5}{calls:>7}{size(total):>11}  others")
+    return lines
+
+
 def _row(trace: Trace, limit: int | None) -> str:
     compile_ms = f"{trace.compile_seconds * 1e3:.1f}" if trace.compiles else "cached"
     fallbacks = f"; falls back: {_calls(trace.fallbacks, limit)}" if trace.fallbacks else ""
@@ -149,6 +185,7 @@ def render(findings: Findings, full: bool) -> str:
     if shown:
         lines += ["", "trace    ops  runs  compile ms   run ms  ended by"]
         lines += [_row(trace, None if full else 2) for trace in shown]
+    lines += _collectives(traces, full)
     groups = [[recompile] for recompile in recompiles] if full else grouped(recompiles)
     lines += [""] if groups else []
     for group in groups if full else groups[:_GROUPS]:

@@ -1,12 +1,12 @@
-"""The calls into JAX and jaxlib, but for the one in csrc/python/xla.cpp that runs a program.
-
-They change between releases, so the extra bounds the version.
+"""The calls into JAX and jaxlib for one device, but for that in csrc/python/xla.cpp which runs a
+program. They change between releases, so the extra bounds the version.
 """
 
 import collections
 import contextlib
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,10 @@ OPTIONS = [
     ("xla_gpu_enable_triton_gemm", False),
     # To merge the matmuls of one input, it would concatenate their weights at every step.
     ("xla_gpu_dot_merger_threshold_mb", 0),
+    # Processes that shared the tuning would all have to compile the same program at once.
+    ("xla_gpu_shard_autotuning", False),
 ]
-_DTYPES = {
+DTYPES = {
     "bool": "bool",
     "u8": "uint8",
     "bf16": "bfloat16",
@@ -43,8 +45,15 @@ MOST_QUEUED = 8
 _MOST_ERROR = 0.02
 
 
+def _whole_number(variable: str, least: int) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and (not text.isdecimal() or int(text) < least):
+        raise ValueError(f"{variable} must be a whole number, {least} or more, not {text!r}")
+    return int(text) if text else None
+
+
 @functools.cache
-def _jax() -> Any:
+def jax() -> Any:
     try:
         import jax
     except ImportError as error:
@@ -54,6 +63,10 @@ def _jax() -> Any:
             f"lazuli needs JAX {JAX_RELEASES[0]} to {JAX_RELEASES[-1]}, not {jax.__version__}: "
             + _INSTALL
         )
+    count = _whole_number("CPU_NUM_DEVICES", 1)
+    if count and jax.config.jax_num_cpu_devices < 0:
+        with contextlib.suppress(RuntimeError):  # The program has started JAX in its own way.
+            jax.config.update("jax_num_cpu_devices", count)
     return jax
 
 
@@ -61,17 +74,14 @@ def _jax() -> Any:
 def device() -> Any:
     """The device of JAX's default platform that this process uses."""
     try:
-        devices = _jax().local_devices()
+        devices = jax().local_devices()
     except (RuntimeError, AssertionError) as error:
         raise RuntimeError(
             f"XLA cannot start the platform {os.environ.get('JAX_PLATFORMS', 'it chose')!r}. "
-            f"For a GPU, pip install 'jax[cuda13]=={_jax().__version__}'; for a TPU, 'jax[tpu]'; "
+            f"For a GPU, pip install 'jax[cuda13]=={jax().__version__}'; for a TPU, 'jax[tpu]'; "
             f"for the CPU, set JAX_PLATFORMS=cpu. JAX says: {error}"
         ) from None
-    rank = os.environ.get("LOCAL_RANK", "").strip() or "0"
-    if not rank.isdecimal():
-        raise ValueError(f"LOCAL_RANK must be a whole number, 0 or more, not {rank!r}")
-    return devices[int(rank) % len(devices)]
+    return devices[(_whole_number("LOCAL_RANK", 0) or 0) % len(devices)]
 
 
 @hidden_from_dynamo
@@ -80,44 +90,57 @@ def platform() -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else str(client.platform)
 
 
-@functools.cache
-def _compiler_identity() -> str:
+def _compiler_identity(devices: Sequence[Any]) -> str:
     """All but the program that decides what XLA makes of it."""
     import jaxlib
 
-    chosen = device()
+    chosen = devices[0]
     client = chosen.client.platform, chosen.client.platform_version, jaxlib.__version__
-    machine = chosen.id, chosen.device_kind, _C.host_processor()
+    machine = [each.id for each in devices], chosen.device_kind, _C.host_processor()
     flags = OPTIONS, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
     return repr((client, machine, flags))
 
 
-@hidden_from_dynamo
-def compile(stablehlo: str) -> Any:
-    chosen = device()
+def load(stablehlo: str, grid: Sequence[Sequence[Any]], chooses: Sequence[bool] = ()) -> Any:
+    """`grid` has the devices of each replica. XLA partitions a program that `chooses` is given
+    for, and picks the shardings of the results that this marks."""
     from jaxlib import xla_client
 
+    devices, client = [each for row in grid for each in row], device().client
     options = xla_client.CompileOptions()
     options.env_option_overrides = OPTIONS
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[chosen.id]]))
-    key = _compiler_identity() + stablehlo
+    options.num_replicas, options.num_partitions = len(grid), len(grid[0])
+    ids = np.array([[each.id for each in row] for row in grid])
+    options.device_assignment = xla_client.DeviceAssignment.create(ids)
+    if chooses:
+        build = options.executable_build_options
+        build.use_spmd_partitioning = build.use_shardy_partitioner = True
+        build.allow_spmd_sharding_propagation_to_output = list(chooses)
+    if any(each.process_index != client.process_index() for each in devices):
+        return client.compile_and_load(stablehlo, devices, options)
+    key = f"{_compiler_identity(devices)}{list(chooses)}{stablehlo}"
     if (stored := _C.read_disk_cache(key)) is not None:
         with contextlib.suppress(RuntimeError):  # What XLA cannot load is a miss.
-            return chosen.client.deserialize_executable(stored, [chosen], options)
-    executable = chosen.client.compile_and_load(stablehlo, [chosen], options)
+            return client.deserialize_executable(stored, devices, options)
+    executable = client.compile_and_load(stablehlo, devices, options)
     with contextlib.suppress(RuntimeError):  # Not every platform can store one.
-        _C.write_disk_cache(key, chosen.client.serialize_executable(executable))
+        _C.write_disk_cache(key, client.serialize_executable(executable))
     return executable
 
 
-def put(array: np.ndarray) -> Any:
-    jax, chosen = _jax(), device()
+@hidden_from_dynamo
+def compile(stablehlo: str) -> Any:
+    return load(stablehlo, [[device()]])
+
+
+def put(array: np.ndarray, chosen: Any = None) -> Any:
     from jaxlib import xla_client
 
+    chosen = chosen or device()
     # The pool reuses the memory, so it has to be copied, and at once.
     return xla_client.batched_device_put(
-        jax.core.ShapedArray(array.shape, array.dtype),
-        jax.sharding.SingleDeviceSharding(chosen),
+        jax().core.ShapedArray(array.shape, array.dtype),
+        jax().sharding.SingleDeviceSharding(chosen),
         [array],
         [chosen],
         force_copy=True,
@@ -126,30 +149,37 @@ def put(array: np.ndarray) -> Any:
     )
 
 
+def assemble(aval: Any, sharding: Any, shards: list[Any]) -> Any:
+    return type(shards[0])(aval, sharding, shards, committed=True, _skip_checks=True)
+
+
+def get(array: Any) -> np.ndarray:
+    """Of an array on one device."""
+    # JAX keeps the host's copy for as long as the object that it was asked for.
+    return np.asarray(assemble(array.aval, array.sharding, [array]))
+
+
 @hidden_from_dynamo
 def result_handler(dtype: str, count: int) -> Any:
     """Wraps a flat result with no Python, which an interrupt could stop after a donation."""
-    jax = _jax()
-    aval = jax.core.ShapedArray((count,), np.dtype(_DTYPES[dtype]))
-    return array_result_handler(aval, jax.sharding.SingleDeviceSharding(device()))
+    aval = jax().core.ShapedArray((count,), np.dtype(DTYPES[dtype]))
+    return array_result_handler(aval, jax().sharding.SingleDeviceSharding(device()))
 
 
 @hidden_from_dynamo
 def upload(data: memoryview, dtype: str) -> Any:
-    return put(np.frombuffer(data, _DTYPES[dtype]))
+    return put(np.frombuffer(data, DTYPES[dtype]))
 
 
 @hidden_from_dynamo
 def download(array: Any, to: memoryview) -> None:
-    # JAX keeps the host's copy for as long as the object that it was asked for.
-    alias = type(array)(array.aval, array.sharding, [array], committed=True, _skip_checks=True)
-    np.frombuffer(to, np.uint8)[:] = np.asarray(alias).reshape(-1).view(np.uint8)
+    np.frombuffer(to, np.uint8)[:] = get(array).reshape(-1).view(np.uint8)
 
 
 @hidden_from_dynamo
 def disagreement(tried: str, reference: str, types: list[tuple[str, int]]) -> str:
     random = np.random.default_rng(0)
-    arguments = [put(random.standard_normal(n, np.float32).astype(_DTYPES[t])) for t, n in types]
+    arguments = [put(random.standard_normal(n, np.float32).astype(DTYPES[t])) for t, n in types]
 
     def results(stablehlo: str) -> list[np.ndarray]:
         arrays = compile(stablehlo).execute_sharded(arguments)
@@ -185,7 +215,7 @@ def wait() -> None:
 
 def portable_artifact(stablehlo: str) -> tuple[bytes, str]:
     """The module in StableHLO's versioned format, and that version."""
-    _jax()
+    jax()
     from jaxlib import _jax as extension
     from jaxlib.mlir.dialects import stablehlo as dialect
 

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from support.compare import assuming_cache, cutting_every
-from support.fuzzer import aliasing, networks
+from support.fuzzer import aliasing, networks, sharding
 from support.fuzzer.judge import EagerRefuses, difference
 
 KINDS = {"aliasing": aliasing.generate, "network": networks.generate}
@@ -43,6 +43,8 @@ def check(kind, seed, front_end="device"):
 
     with warnings.catch_warnings(action="ignore"), assuming_cache(cache), cutting_every(cuts):
         whole = KINDS[kind](seed)
+        if front_end == "sharded":
+            whole = sharding.with_shardings(whole, seed)
         if difference(whole, front_end, threads) is None:
             return None
         lines = shrink(whole.lines, fault_in)

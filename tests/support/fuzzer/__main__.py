@@ -1,6 +1,6 @@
 """Runs the fuzzer over a range of seeds. Exits 1 on a difference, a crash or a hang.
 
-python -m support.fuzzer [--first SEED] [--count N] [--kind KIND] [--compile-every K] [--jobs N]
+python -m support.fuzzer [--first SEED] [--count N] [--kind KIND] [--sharded] [--jobs N]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import collections
 import logging
 import sys
 
+import lazuli
 from support import fuzzer, workers
 from support.fuzzer.judge import PACKAGED
 
@@ -16,6 +17,9 @@ SECONDS_FOR_ONE = 300
 
 
 def verdict(kind, seed, front_end):
+    if front_end == "sharded":
+        lazuli.config.backend = "xla"
+        fuzzer.sharding.use_eight_devices()
     try:
         report = fuzzer.check(kind, seed, front_end)
     except fuzzer.EagerRefuses:
@@ -32,11 +36,14 @@ def main():
     parser.add_argument("--compile-every", type=int, default=20, metavar="K", help="0 for never")
     parser.add_argument("--capture-every", type=int, default=5, metavar="K", help="0 for never")
     parser.add_argument("--package-every", type=int, default=20, metavar="K", help="0 for never")
+    parser.add_argument("--sharded", action="store_true", help="only on XLA, sharded at random")
     parser.add_argument("--jobs", type=int, help="one for each core by default")
     args = parser.parse_args()
     logging.getLogger("lazuli").setLevel(logging.ERROR)
     periods = {"device": 1, "compiled": args.compile_every, "captured": args.capture_every}
     periods |= dict.fromkeys(PACKAGED, args.package_every)
+    if args.sharded:
+        periods = {"sharded": 1}
     tasks = [
         (kind, seed, front_end)
         for kind in ([args.kind] if args.kind else fuzzer.KINDS)

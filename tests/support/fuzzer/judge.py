@@ -136,7 +136,7 @@ def _fault(program, front_end, threads, expected, reference):
             fault = fault or reference.difference(actual)
         else:
             fault = fault or _value_difference(actual, expected)
-            if front_end in ("device", "captured"):
+            if front_end in ("device", "sharded", "captured"):
                 fault = fault or _memory_difference(actual, expected)
         if fault:
             return f"call {number}: {fault}"

@@ -7,7 +7,7 @@ import re
 import torch
 import torch.nn.functional as F
 
-from support.fuzzer import data
+from support.fuzzer import data, sharding
 
 
 class Inputs(dict):
@@ -41,7 +41,7 @@ def _output_gradient(shape):
 
 
 def new_scope():
-    return {"torch": torch, "F": F, "sync": lambda: None}
+    return {"torch": torch, "F": F, "sync": lambda: None, "shard": sharding.shard}
 
 
 @dataclasses.dataclass(frozen=True)
