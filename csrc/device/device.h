@@ -93,8 +93,6 @@ void shard(const at::Tensor& tensor, const ir::Sharding& wanted, bool with_gradi
 std::optional<ir::Sharding> sharding_of(const at::Tensor& tensor);
 // Gives a tensor the sharding of another of its shape, if that has one.
 void shard_like(const at::Tensor& tensor, const at::Tensor& model);
-// The same, for one that is new and is about to be filled.
-void inherit_sharding(const at::Tensor& fresh, const at::Tensor& model);
 // Hands what the host has written back to the devices, if the tensor is sharded.
 void return_to_mesh(const at::Tensor& tensor);
 

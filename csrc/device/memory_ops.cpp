@@ -63,7 +63,7 @@ Tensor empty_like(const Tensor& self, optional<at::ScalarType> dtype, optional<a
                   optional<c10::Device> device, optional<bool> pinned,
                   optional<at::MemoryFormat> format) {
   Tensor fresh = at::native::empty_like(self, dtype, layout, device, pinned, format);
-  inherit_sharding(fresh, self);
+  shard_like(fresh, self);
   return fresh;
 }
 
@@ -129,7 +129,6 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (is_ours(to) && is_ours(from) && trace::ir_type(to.scalar_type()) &&
       trace::ir_type(from.scalar_type()) && !to.is_neg() && !from.is_neg() &&
       !from._is_zerotensor()) {
-    inherit_sharding(to, from);
     return record(op, stack);
   }
   // A model is moved parameter by parameter, and drops each original.
@@ -146,7 +145,7 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (!is_ours(from) && step::is_involved(state_of(to.storage()))) {
     // The data is taken now, and reaches its place in its turn.
     const Tensor taken = at::empty_like(from, to.options());
-    inherit_sharding(taken, to);
+    shard_like(taken, to);
     to.copy_(taken.copy_(from));
   } else if (!to.is_meta()) {
     const Tensor source = is_ours(from) ? on_host(from) : from;

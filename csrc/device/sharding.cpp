@@ -50,18 +50,12 @@ void shard_storage(const Tensor& tensor, const ir::Sharding& wanted) {
   const ir::Sharding* sharding = for_storage_of(tensor, wanted);
   if (Recording::active() == nullptr && step::shard(state, sharding)) return;
   Dims parts;
-  for (const ir::Sharding::Dim& dim : wanted.dims) parts.push_back(dim.parts);
+  for (const ir::Sharding::Dim& dim : sharding->dims) parts.push_back(dim.parts);
+  const Dims shape = sharding->shape();
   const trace::PlainDispatch plain;
-  // Without its flags, and without the places that a broadcast repeats.
-  trace::Layout layout = trace::layout_of(tensor);
-  ir::Sharding distinct = wanted;
-  for (int dim = layout.rank() - 1; dim >= 0; --dim) {
-    if (layout.sizes[dim] == 1 || layout.strides[dim] != 0) continue;
-    for (Dims* list : {&layout.sizes, &layout.strides, &parts}) list->erase(list->begin() + dim);
-    distinct.dims.erase(distinct.dims.begin() + dim);
-  }
-  op.call(trace::tensor_on(tensor.storage(), layout, tensor.storage_offset()), wanted.mesh,
-          lower::axes_text(distinct), {parts.data(), parts.size()});
+  op.call(
+      trace::tensor_on(tensor.storage(), {tensor.scalar_type(), shape, row_major_strides(shape)}),
+      sharding->mesh, lower::axes_text(*sharding), {parts.data(), parts.size()});
   state.sharding = sharding;
 }
 
@@ -126,23 +120,11 @@ std::optional<ir::Sharding> sharding_of(const Tensor& tensor) {
 void shard_like(const Tensor& tensor, const Tensor& model) {
   const std::optional<ir::Sharding> wanted = sharding_of(model);
   if (!wanted || !can_be_sharded(tensor) || tensor.sizes() != model.sizes()) return;
-  if (state_of(tensor.storage()).sharding != for_storage_of(tensor, *wanted))
-    shard_storage(tensor, *wanted);
-}
-
-void inherit_sharding(const Tensor& fresh, const Tensor& model) {
-  if (!is_on_a_mesh(model) || !can_be_sharded(fresh) || fresh.sizes() != model.sizes() ||
-      !fills_its_storage(fresh))
-    return;
-  State& state = state_of(fresh.storage());
-  if (state.sharding != nullptr || step::has_contents(state)) return;
-  if (const std::optional<ir::Sharding> wanted = sharding_of(model)) {
-    state.sharding = for_storage_of(fresh, *wanted);
-  } else if (fresh.dtype() == model.dtype() && fills_its_storage(model) &&
-             fresh.strides() == model.strides()) {
-    // As `deepcopy` copies a storage's bytes.
-    state.sharding = state_of(model.storage()).sharding.load();
-  }
+  State& state = state_of(tensor.storage());
+  const ir::Sharding* sharding = for_storage_of(tensor, *wanted);
+  if (state.sharding == sharding) return;
+  if (step::has_contents(state)) return shard_storage(tensor, *wanted);
+  state.sharding = sharding;
 }
 
 void return_to_mesh(const Tensor& tensor) {

@@ -271,11 +271,15 @@ void Storage::shard(const Layout& view, const ir::Sharding& wanted) {
 }
 
 void Storage::inherit_sharding(const Layout& view, const Storage& model, const Layout& its_view) {
-  if (!has_mesh_ || !is_on_a_mesh(model.sharding()) || view.numel() == 0) return;
-  std::optional<ir::Sharding> wanted = sharding_of_view(its_view, *model.sharding());
-  if (!wanted) return;
-  wanted->dtype = *trace::ir_type(view.dtype);
-  slot_.sharding = sharding_of_storage(view, *wanted, slot_.bytes);
+  if (!has_mesh_ || !is_on_a_mesh(model.sharding()) || slot_.sharding != nullptr ||
+      view.numel() == 0 || !is_made_as(view) || view.sizes != its_view.sizes)
+    return;
+  if (std::optional<ir::Sharding> wanted = sharding_of_view(its_view, *model.sharding())) {
+    wanted->dtype = *trace::ir_type(view.dtype);
+    slot_.sharding = sharding_of_storage(view, *wanted, slot_.bytes);
+  } else if (view == its_view && slot_.bytes == model.slot_.bytes) {
+    slot_.sharding = model.sharding();  // As `deepcopy` copies a storage's bytes.
+  }
 }
 
 Value Storage::elements(DType dtype) {

@@ -122,10 +122,18 @@ class Splitter {
   ir::Value split_dot(const ir::Node& node, Factors& own) {
     Factors a = factors_[node.operands[0]], b = factors_[node.operands[1]];
     const int64_t batch = node.attrs[0], shared = batch + node.attrs[1];
+    const auto is_a_weight = [&](Id id) {
+      const bool is_a_matrix = flattened(factors_[id]).size() == 2;
+      while (is_view(graph_[id].op) || graph_[id].op == Op::Convert) id = graph_[id].operands[0];
+      return is_a_matrix && graph_[id].op == Op::Input;
+    };
     int batch_dims = 0, summed_dims = 0;
     for (int64_t dim = 0; dim < shared; ++dim) {
       Dims& in_a = a[dim < batch ? dim : length(a) - shared + dim];
-      b[dim] = in_a = refined(in_a, b[dim]);
+      in_a = refined(in_a, b[dim]);
+      // A weight that the passes read in two shapes would be gathered twice.
+      if (dim >= batch && std::ranges::any_of(node.operands, is_a_weight)) in_a = {product(in_a)};
+      b[dim] = in_a;
       (dim < batch ? batch_dims : summed_dims) += length(in_a);
     }
     own.assign(a.begin(), a.end() - node.attrs[1]);

@@ -123,7 +123,11 @@ Tensor Builder::broadcast(const Tensor& x, const Dims& shape) {
 
 Tensor Builder::transpose(const Tensor& x, const Dims& order) {
   if (std::ranges::is_sorted(order)) return x;
-  return op("transpose", {x}, x.dtype, pick(x.shape, order), "permutation = " + array_of(order));
+  Tensor turned =
+      op("transpose", {x}, x.dtype, pick(x.shape, order), "permutation = " + array_of(order));
+  turned.unturned = std::make_shared<Tensor>(x);
+  turned.order = order;
+  return turned;
 }
 
 Tensor Builder::slice(const Tensor& x, const Dims& starts, const Dims& sizes, const Dims& steps) {

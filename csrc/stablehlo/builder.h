@@ -18,6 +18,8 @@ struct Tensor {
   DType dtype = DType::Bool;
   Dims shape;
   std::shared_ptr<const Tensor> unshaped = {};  // What it is a reshape of, if anything.
+  std::shared_ptr<const Tensor> unturned = {};  // The same for a transpose, with its order.
+  Dims order = {};
 
   [[nodiscard]] int rank() const { return length(shape); }
   [[nodiscard]] int64_t numel() const { return product(shape); }

@@ -151,6 +151,22 @@ class Emitter {
                             "], result_layouts = [", join(result_layouts, ", "), "]"))};
   }
 
+  // XLA's partitioner gives wrong results for some convolutions that are split along anything but
+  // the batch, and fails on uneven shards of operands that are narrower than the result.
+  Tensor convolve(const ir::Node& node, Tensors x) {
+    const auto by_batch = [&](const Tensor& array, bool has_one) {
+      ir::Sharding sharding = ir::Sharding::whole(array.dtype, array.shape);
+      if (has_one) sharding.dims[0].axes = "?";
+      return constrained(array, sharding);
+    };
+    const Precision precision = is_half(x[0].dtype) ? Precision::Default : options_.of_convolutions;
+    const bool gives_filter = node.op == Op::ConvFilterGrad;
+    for (int i = 0; has_mesh_ && i < 2; ++i)
+      x[i] = b_.convert(by_batch(x[i], i == 0 || gives_filter), node.dtype);
+    return by_batch((node.op == Op::ConvInputGrad ? conv_input_grad : conv)(b_, node, x, precision),
+                    !gives_filter);
+  }
+
   Tensor compute(const ir::Node& node) {
     Tensors x;
     for (const ir::Id id : node.operands) x.push_back(values_.at(id));
@@ -192,8 +208,8 @@ class Emitter {
       case Op::Fft: return fft(b_, x[0]);
       case Op::Dot: return dot(b_, node, x, options_.of_matmuls);
       case Op::Conv:
-      case Op::ConvFilterGrad: return conv(b_, node, x, options_.of_convolutions);
-      case Op::ConvInputGrad: return conv_input_grad(b_, node, x, options_.of_convolutions);
+      case Op::ConvFilterGrad:
+      case Op::ConvInputGrad: return convolve(node, x);
       default: break;
     }
     LAZULI_ASSERT(is_elementwise(node.op));

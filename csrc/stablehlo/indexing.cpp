@@ -13,6 +13,8 @@ struct Addressing {
   Dims order;    // The space's batch dimensions, then its windows.
   Dims windows;  // Positions in `order`.
   Dims indexed;  // Dimensions of the array.
+  // Dimensions of the array, and of the batch, that run together. The partitioner can split those.
+  Dims paired, partners;
   Dims slice_sizes;
 
   Addressing(Builder& b, Tensor x, DimsRef follows, const Tensors& given, const Dims& space)
@@ -38,9 +40,15 @@ struct Addressing {
         order.push_back(follows[i]);
         continue;
       }
+      const int64_t partner = std::ranges::find(batch, follows[i]) - batch.begin();
+      if (follows[i] >= 0 && array.shape[i] == space[follows[i]] && !contains(partners, partner)) {
+        paired.push_back(i);
+        partners.push_back(partner);
+        continue;
+      }
       indexed.push_back(i);
       if (follows[i] >= 0) {
-        columns.push_back(b.iota(column, std::ranges::find(batch, follows[i]) - batch.begin()));
+        columns.push_back(b.iota(column, partner));
         continue;
       }
       const Tensor& index = given[next++];
@@ -61,10 +69,12 @@ struct Addressing {
   }
 
   // The fields of the dimension numbers, under the names that one of the two operations uses.
-  [[nodiscard]] std::string numbers(const char* window, const char* dropped,
-                                    const char* map) const {
-    return str(window, " = ", list_of(windows), ", ", dropped, " = ", list_of(indexed), ", ", map,
-               " = ", list_of(indexed), ", index_vector_dim = ", indices.rank() - 1);
+  [[nodiscard]] std::string numbers(const char* window, const char* dropped, const char* of_array,
+                                    const char* of_indices, const char* map) const {
+    return str(window, " = ", list_of(windows), ", ", dropped, " = ", list_of(indexed), ", ",
+               of_array, "_batching_dims = ", list_of(paired), ", ", of_indices,
+               "_indices_batching_dims = ", list_of(partners), ", ", map, " = ", list_of(indexed),
+               ", index_vector_dim = ", indices.rank() - 1);
   }
 };
 
@@ -72,11 +82,11 @@ Tensor take(Builder& b, const Tensor& x, DimsRef follows, const Tensors& indices
             const Dims& shape) {
   if (x.numel() == 0) return b.constant(x.dtype, 0, shape);
   const Addressing at(b, x, follows, indices, shape);
-  const Tensor taken =
-      b.op("gather", {at.array, at.indices}, x.dtype, pick(shape, at.order),
-           str("dimension_numbers = #stablehlo.gather<",
-               at.numbers("offset_dims", "collapsed_slice_dims", "start_index_map"),
-               ">, slice_sizes = ", array_of(at.slice_sizes)));
+  const Tensor taken = b.op(
+      "gather", {at.array, at.indices}, x.dtype, pick(shape, at.order),
+      str("dimension_numbers = #stablehlo.gather<",
+          at.numbers("offset_dims", "collapsed_slice_dims", "operand", "start", "start_index_map"),
+          ">, slice_sizes = ", array_of(at.slice_sizes)));
   return b.transpose(taken, inverse(at.order));
 }
 
@@ -91,12 +101,12 @@ Tensor scatter(Builder& b, const ir::Node& node, const Tensors& x) {
   const Addressing at(b, x[0], ir::Graph::part(node, 0, node.rank()), {x.begin() + 2, x.end()},
                       x[1].shape);
   const Tensor updates = b.transpose(x[1], at.order);
-  const Tensor result = b.op(
-      "scatter", {at.array, at.indices, updates}, node.dtype, at.array.shape,
-      str("scatter_dimension_numbers = #stablehlo.scatter<",
-          at.numbers("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"),
-          ">"),
-      b.combiner(static_cast<Op>(node.attrs[node.rank()]), node.dtype));
+  const Tensor result = b.op("scatter", {at.array, at.indices, updates}, node.dtype, at.array.shape,
+                             str("scatter_dimension_numbers = #stablehlo.scatter<",
+                                 at.numbers("update_window_dims", "inserted_window_dims", "input",
+                                            "scatter", "scatter_dims_to_operand_dims"),
+                                 ">"),
+                             b.combiner(static_cast<Op>(node.attrs[node.rank()]), node.dtype));
   return b.reshape(result, node.shape);
 }
 

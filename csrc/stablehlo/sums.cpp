@@ -30,6 +30,25 @@ Dims merged(Dims shape, int dim) {
   return shape;
 }
 
+// An operand of a dot, from before its transpose if the dot can do that. A sharded weight is then
+// gathered once for the forward and the backward pass.
+struct Factor {
+  Factor(const Tensor& x, int64_t batch_dims, int64_t first_summed, int64_t summed_dims)
+      : array(x),
+        batch(range(0, batch_dims)),
+        summed(range(first_summed, first_summed + summed_dims)) {
+    const Dims kept =
+        joined(range(batch_dims, first_summed), range(first_summed + summed_dims, x.rank()));
+    if (!x.unturned || !std::ranges::is_sorted(pick(x.order, kept))) return;
+    array = *x.unturned;
+    batch = pick(x.order, batch);
+    summed = pick(x.order, summed);
+  }
+
+  Tensor array;
+  Dims batch, summed;
+};
+
 }  // namespace
 
 Tensor reduce(Builder& b, const ir::Node& node, const Tensor& x) {
@@ -66,13 +85,12 @@ Tensor dot(Builder& b, const ir::Node& node, const Tensors& x, Precision precisi
   if (x[0].numel() == 0) return b.constant(node.dtype, 0, node.shape);
   const int64_t batch = node.attrs[0];
   const int64_t summed = node.attrs[1];
-
+  const Factor left(x[0], batch, x[0].rank() - summed, summed), right(x[1], batch, batch, summed);
   return b.op(
-      "dot_general", x, node.dtype, node.shape,
-      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
-          list_of(range(0, batch)), ", rhs_batching_dimensions = ", list_of(range(0, batch)),
-          ", lhs_contracting_dimensions = ", list_of(range(x[0].rank() - summed, x[0].rank())),
-          ", rhs_contracting_dimensions = ", list_of(range(batch, batch + summed)), ">, ",
+      "dot_general", {left.array, right.array}, node.dtype, node.shape,
+      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", list_of(left.batch),
+          ", rhs_batching_dimensions = ", list_of(right.batch), ", lhs_contracting_dimensions = ",
+          list_of(left.summed), ", rhs_contracting_dimensions = ", list_of(right.summed), ">, ",
           precision_config(x[0].dtype, precision)));
 }
 

@@ -113,7 +113,10 @@ def jax_step(model, scheme):
             x = layer(x, lambda name, i=i: weights[f"model.layers.{i}.{name}.weight"])
         x = norm(jax.lax.with_sharding_constraint(x, on(*BATCH)), weights["model.norm.weight"])
         logs = jax.nn.log_softmax(x @ weights["lm_head.weight"].T)
-        return -jnp.take_along_axis(logs[:, :-1], tokens[:, 1:, None], -1).mean()
+        labels = jnp.pad(tokens[:, 1:, None], ((0, 0), (0, 1), (0, 0)), constant_values=-100)
+        counts = labels != -100
+        picked = jnp.take_along_axis(logs, jnp.where(counts, labels, 0), -1)
+        return -jnp.where(counts, picked, 0).sum() / counts.sum()
 
     def step(state, tokens):
         weights, means, squares = state

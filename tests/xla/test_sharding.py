@@ -128,7 +128,7 @@ def test_a_library_call_in_a_sharded_step(shard):
 def test_a_bad_index_raises_and_loses_nothing(shard):
     table = shard(torch.arange(32.0).view(8, 4).to("lazuli"), "y")
     with pytest.raises(IndexError):
-        table[(table[:, 0] * 1).long()] = 0
+        table[(table[:, 0] + 8).long()] = 0
         lazuli.sync()
     assert table.flatten().tolist() == list(range(32)) and held(table) == [(2, 4)] * 8
 

@@ -42,16 +42,19 @@ Value linspace(Call& c) {
                advance(-step, ((steps - 1) - i).to(type), end));
 }
 
+Value copy_of(Call& c, Name name) {
+  const Argument& source = c.signature[name];
+  if (source.kind == Argument::Tensor)
+    c.result_storage(0).inherit_sharding(c.result(), c.storage_of(source), source.layout);
+  return c.stored(name);
+}
+
 }  // namespace
 
 void add_creation(Registry& r) {
-  r.add({"clone", "_to_copy", "lift_fresh_copy", "alias_copy"}, [](Call& c) {
-    const Argument& self = c.signature["self"];
-    if (self.kind == Argument::Tensor && !c.signature.results.empty())
-      c.result_storage(0).inherit_sharding(c.result(), c.storage_of(self), self.layout);
-    return c.stored("self");
-  });
-  r.add({"copy"}, [](Call& c) { return c.stored("src"); });
+  r.add({"clone", "_to_copy", "lift_fresh_copy", "alias_copy"},
+        [](Call& c) { return copy_of(c, "self"); });
+  r.add({"copy"}, [](Call& c) { return copy_of(c, "src"); });
   r.add({"fill"}, [](Call& c) { return c.stored("value"); });
   r.add({"full", "full_like", "new_full"}, [](Call& c) { return c.stored("fill_value"); });
   r.add({"scalar_tensor"}, [](Call& c) { return c.stored("s"); });
