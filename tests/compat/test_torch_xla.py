@@ -54,3 +54,33 @@ def test_it_stands_in_only_on_request_and_shadows_nothing(tmp_path):
     (tmp_path / "torch_xla.py").touch()
     source = f"import sys, lazuli; sys.path.append({str(tmp_path)!r}); lazuli.compat.install()"
     assert "does not shadow it" in run_command("-c", source).stderr
+
+
+def test_its_helpers_and_unsupported_names():
+    source = "import lazuli, pytest; lazuli.compat.install(); raise SystemExit(pytest.main())"
+    result = run_command("-c", source, "--noconftest", "tests/compat/torch_xla_names.py")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_libraries_find_no_tpu_and_train_as_without_it(tmp_path):
+    script = "tests/compat/library_script.py"
+    (*found, loss), (*wanted, wanted_loss) = (
+        printed(*command, script, tmp_path).splitlines()[-1].split() for command in (RUN, ())
+    )
+    assert found == wanted == ["False", "lazuli:0", "lazuli:0", "{}"]
+    assert float(loss) == pytest.approx(float(wanted_loss), rel=1e-5)
+
+
+def test_the_script_counts_a_checkouts_tests(tmp_path):
+    (tmp_path / "test_some.py").write_text(
+        "import unittest, torch_xla\n"
+        "class Some(unittest.TestCase):\n"
+        "    def test_passes(self): torch_xla.sync()\n"
+        "    def test_is_skipped(self): self.skipTest('')\n"
+        "    def test_fails_twice(self):\n"
+        "        for n in range(2):\n"
+        "            with self.subTest(n=n): self.fail()\n"
+        "unittest.main()"
+    )
+    output = printed("scripts/run_torch_xla_tests.py", tmp_path, "test_some.py")
+    assert output == "test_some.py: 1 of 3 pass, 1 fail, 1 skipped\n"

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from _lazuli.compat import ranks
 from _lazuli.compat.ranks import Groups
 from _lazuli.compat.steps import mark_step
+from _lazuli.compat.unsupported import refusal
 
 _REDUCTIONS = {
     "sum": ReduceOp.SUM,
@@ -80,6 +81,23 @@ def all_gather(
     return whole if output is None else output.copy_(whole)
 
 
+@torch.no_grad()
+def collective_broadcast(
+    tensors: Sequence[torch.Tensor],
+    root_ordinal: int = 0,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> None:
+    if groups:
+        raise NotImplementedError(refusal("collective_broadcast within groups"))
+    if not 0 <= root_ordinal < ranks.world_size():
+        raise ValueError(f"no process of {ranks.world_size()} has the ordinal {root_ordinal}")
+    for tensor in tensors if ranks.world_size() > 1 else ():
+        host = tensor.cpu().contiguous()
+        ranks.group().broadcast(host, root_ordinal).wait()
+        tensor.copy_(host)
+
+
 def _exchange(data: Any, groups: Groups = None) -> list[Any]:
     if ranks.world_size() == 1:
         return [data]
@@ -114,10 +132,6 @@ def reduce_gradients(
         all_reduce("sum", _fetch_gradients(optimizer), 1 / ranks.world_size(), groups)
 
 
-@torch.no_grad()
 def broadcast_master_param(model: torch.nn.Module) -> None:
-    for tensor in [*model.parameters(), *model.buffers()] if ranks.world_size() > 1 else ():
-        host = tensor.cpu().contiguous()
-        ranks.group().broadcast(host, 0).wait()
-        tensor.copy_(host)
+    collective_broadcast([*model.parameters(), *model.buffers()])
     mark_step()

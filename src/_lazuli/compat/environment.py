@@ -6,7 +6,7 @@ import sys
 
 from _lazuli import _C
 from _lazuli.compat import ranks
-from _lazuli.compat.finder import refusal
+from _lazuli.compat.unsupported import refusal
 from _lazuli.observe import listener
 from _lazuli.observe.causes import CAUSES
 from _lazuli.observe.difference import EVICTION, first_difference

@@ -1,66 +1,86 @@
-"""Serves the modules of `torch_xla`, and refuses by name whatever they lack."""
+"""Serves the modules of `torch_xla`."""
 
 import importlib
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, DistributionFinder
 from types import ModuleType
+from typing import Any, NoReturn
 
-# Each module, and the one here that holds its contents.
+from _lazuli.compat.unsupported import known_names, stand_in
+
+VERSION = "2.9.0+lazuli"
+
+# Each module with supported names, and those here whose `__all__` holds them.
 _MODULES = {
     "torch_xla": "top_level",
     "torch_xla._XLAC": "native",
+    "torch_xla._dynamo.dynamo_backend2": "dynamo",
+    "torch_xla._internal.tpu": "tpu",
     "torch_xla.amp": "amp",
     "torch_xla.amp.syncfree": "syncfree",
-    "torch_xla.core": None,
+    "torch_xla.backends": "precision",
+    "torch_xla.core.xla_env_vars": "variable_names",
     "torch_xla.core.xla_model": "xla_model",
-    "torch_xla.debug": None,
     "torch_xla.debug.metrics": "metrics",
-    "torch_xla.distributed": None,
+    "torch_xla.debug.model_comparator": "comparator",
+    "torch_xla.debug.profiler": "profiler",
+    "torch_xla.distributed.data_parallel": "data_parallel",
+    "torch_xla.distributed.fsdp": "recomputation",
+    "torch_xla.distributed.fsdp.utils": "recomputation linear",
     "torch_xla.distributed.parallel_loader": "parallel_loader",
-    "torch_xla.distributed.xla_backend": None,
+    "torch_xla.distributed.spmd": "linear",
+    "torch_xla.distributed.spmd.xla_sharding": "linear",
     "torch_xla.distributed.xla_multiprocessing": "launcher",
+    "torch_xla.experimental": "eager",
+    "torch_xla.experimental.custom_kernel": "repeats",
+    "torch_xla.experimental.eager": "eager",
+    "torch_xla.experimental.scan": "scan",
+    "torch_xla.experimental.scan_layers": "scan",
     "torch_xla.runtime": "runtime",
     "torch_xla.stablehlo": "stablehlo",
-    "torch_xla.test": None,
     "torch_xla.test.test_utils": "progress",
-    "torch_xla.utils": None,
+    "torch_xla.utils.checkpoint": "recomputation",
+    "torch_xla.utils.serialization": "serialization",
     "torch_xla.utils.utils": "utils",
 }
 
 
-# Libraries that probe for a feature expect the first base of each.
-class UnsupportedModule(ImportError, NotImplementedError):
-    pass
+class _Release(Distribution):
+    """Without a version to read, Lightning takes `torch_xla` for a release before 2.1."""
+
+    def read_text(self, filename: str) -> str | None:
+        fields = f"Metadata-Version: 2.1\nName: torch_xla\nVersion: {VERSION}\n"
+        return fields if filename == "METADATA" else None
+
+    def locate_file(self, path: str | os.PathLike[str]) -> NoReturn:
+        raise FileNotFoundError(f"lazuli's stand-in for torch_xla has no file {path}")
 
 
-class UnsupportedName(AttributeError, NotImplementedError):
-    pass
+class Finder(DistributionFinder, Loader):
+    def find_distributions(self, context: Any = None) -> Iterable[Distribution]:
+        """Only on request: a list of what is installed does not have it."""
+        name = getattr(context, "name", None) or ""
+        return [_Release()] if name.lower().replace("-", "_") == "torch_xla" else []
 
-
-def refusal(name: str) -> str:
-    return f"{name} is not supported by lazuli; docs/migrating.md lists what is"
-
-
-class Finder(MetaPathFinder, Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != "torch_xla":
+        if name not in known_names():
             return None
-        if name not in _MODULES:
-            raise UnsupportedModule(refusal(name), name=name)
-        is_package = any(other.startswith(f"{name}.") for other in _MODULES)
+        is_package = any(other.startswith(f"{name}.") for other in known_names())
         return ModuleSpec(name, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
-        def missing(attribute: str) -> ModuleType:
-            name = f"{module.__name__}.{attribute}"
-            if name not in _MODULES:
-                raise UnsupportedName(refusal(name))
-            return importlib.import_module(name)
+        def missing(attribute: str) -> Any:
+            if (name := f"{module.__name__}.{attribute}") in known_names():
+                return importlib.import_module(name)
+            return stand_in(module.__name__, attribute, sys._getframe(1))
 
         vars(module)["__getattr__"] = missing
-        if source := _MODULES[module.__name__]:
+        for source in _MODULES.get(module.__name__, "").split():
             contents = importlib.import_module(f"{__package__}.{source}")
             vars(module).update({name: getattr(contents, name) for name in contents.__all__})

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from _lazuli.compat import environment, ranks
-from _lazuli.compat.finder import refusal
+from _lazuli.compat.unsupported import refusal
 
 __all__ = ["spawn"]
 

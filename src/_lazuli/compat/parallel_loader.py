@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from _lazuli.compat.batches import moved_to
-from _lazuli.compat.finder import refusal
 from _lazuli.compat.steps import mark_step
+from _lazuli.compat.unsupported import refusal
 
 __all__ = ["MpDeviceLoader", "ParallelLoader"]
 

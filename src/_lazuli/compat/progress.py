@@ -1,14 +1,16 @@
 """How scripts report progress: `xm.RateTracker`, and `torch_xla.test.test_utils`."""
 
+import functools
+import multiprocessing
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from _lazuli.compat.ranks import global_ordinal
 from _lazuli.compat.utils import getenv_as
 
 __all__ = [
-    "close_summary_writer", "get_summary_writer", "now", "print_test_update",
+    "close_summary_writer", "get_summary_writer", "mp_test", "now", "print_test_update",
     "print_training_update", "write_to_summary",
 ]  # fmt: skip
 
@@ -92,3 +94,17 @@ def write_to_summary(
 def close_summary_writer(summary_writer: Any) -> None:
     if summary_writer:
         summary_writer.close()
+
+
+def mp_test(func: Callable[..., Any]) -> Callable[..., None]:
+    """Runs a test in a forked process, and fails if that does."""
+
+    @functools.wraps(func)
+    def forked(*args: Any, **kwargs: Any) -> None:
+        child = multiprocessing.get_context("fork").Process(target=func, args=args, kwargs=kwargs)
+        child.start()
+        child.join()
+        if child.exitcode:
+            raise AssertionError(f"the process of {func.__name__} ended with {child.exitcode}")
+
+    return forked

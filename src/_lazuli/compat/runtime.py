@@ -7,9 +7,10 @@ from _lazuli.settings import Config
 from _lazuli.xla import pjrt
 
 __all__ = [
-    "addressable_device_count", "device_type", "global_device_count", "global_ordinal",
-    "global_runtime_device_count", "initialize_cache", "is_spmd", "local_device_count",
-    "local_ordinal", "local_process_count", "process_count", "process_index", "world_size",
+    "addressable_device_count", "addressable_runtime_device_count", "device_type",
+    "global_device_count", "global_ordinal", "global_runtime_device_count", "initialize_cache",
+    "is_bf16_supported", "is_spmd", "local_device_count", "local_ordinal", "local_process_count",
+    "process_count", "process_index", "world_size",
 ]  # fmt: skip
 
 # Each process has one device.
@@ -20,6 +21,13 @@ local_device_count = local_process_count
 
 def addressable_device_count() -> int:
     return 1
+
+
+addressable_runtime_device_count = addressable_device_count
+
+
+def is_bf16_supported() -> bool:
+    return True
 
 
 def is_spmd() -> bool:

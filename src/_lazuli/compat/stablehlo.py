@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
-from _lazuli.compat.finder import refusal
+from _lazuli.compat.unsupported import refusal
 from _lazuli.export.program import export
 from _lazuli.export.source import user_inputs
 from _lazuli.fx.operators import SYMBOLIC

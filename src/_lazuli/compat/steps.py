@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from _lazuli import _C
+from _lazuli.compat.eager import eager_mode_context
 from _lazuli.observe.listener import explain
 
 _closures: list[tuple[Callable[..., Any], Sequence[Any]]] = []
@@ -58,7 +59,7 @@ def compile(
     def step() -> Iterator[None]:
         _C.sync()
         limited = full_graph or max_different_graphs is not None
-        with limits() if limited else contextlib.nullcontext():
+        with eager_mode_context(False), limits() if limited else contextlib.nullcontext():
             try:
                 yield
             finally:

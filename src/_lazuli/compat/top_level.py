@@ -6,17 +6,19 @@ from typing import Any
 import torch
 
 from _lazuli.compat import environment
+from _lazuli.compat.finder import VERSION
 from _lazuli.compat.launcher import spawn
 from _lazuli.compat.steps import compile
 from _lazuli.compat.steps import mark_step as sync
 from _lazuli.compat.xla_model import set_rng_state as manual_seed
 from _lazuli.compat.xla_model import xla_device
+from _lazuli.compat.xla_model import xla_real_devices as real_devices
 
 __all__ = [
-    "__version__", "compile", "device", "device_count", "devices", "launch", "manual_seed", "step",
-    "sync",
+    "__version__", "compile", "device", "device_count", "devices", "launch", "manual_seed",
+    "real_devices", "step", "sync",
 ]  # fmt: skip
-__version__ = "2.9.0+lazuli"
+__version__ = VERSION
 
 environment.apply()
 

@@ -1,16 +1,19 @@
 """`torch_xla.core.xla_model`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import torch
 
+import lazuli
 from _lazuli.compat import device_name, ranks
 from _lazuli.compat.collectives import (
     _fetch_gradients,
     all_gather,
     all_reduce,
     broadcast_master_param,
+    collective_broadcast,
     mesh_reduce,
     reduce_gradients,
     rendezvous,
@@ -21,14 +24,23 @@ from _lazuli.compat.ranks import local_ordinal as get_local_ordinal
 from _lazuli.compat.ranks import world_size as xrt_world_size
 from _lazuli.compat.runtime import device_type
 from _lazuli.compat.steps import add_step_closure, mark_step, wait_device_ops
+from _lazuli.compat.transfers import (
+    ToXlaTensorArena,
+    _maybe_convert_to_cpu,
+    send_cpu_data_to_device,
+)
+from _lazuli.compat.unsupported import refusal
 
 __all__ = [
     "REDUCE_AND", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_MUL", "REDUCE_OR", "REDUCE_SUM",
-    "RateTracker", "_fetch_gradients", "add_step_closure", "all_gather", "all_reduce",
-    "broadcast_master_param", "get_local_ordinal", "get_ordinal", "get_rng_state",
+    "RateTracker", "ToXlaTensorArena", "_fetch_gradients", "_maybe_convert_to_cpu",
+    "add_step_closure", "all_gather", "all_reduce", "broadcast_master_param",
+    "collective_broadcast", "do_on_ordinals", "fork_rng", "get_local_ordinal", "get_memory_info",
+    "get_ordinal", "get_rng_state", "get_stablehlo", "get_xla_supported_devices",
     "is_master_ordinal", "is_xla_tensor", "mark_step", "master_print", "mesh_reduce",
-    "optimizer_step", "reduce_gradients", "rendezvous", "save", "set_rng_state", "wait_device_ops",
-    "xla_device", "xla_device_hw", "xrt_world_size",
+    "optimizer_step", "reduce_gradients", "rendezvous", "save", "send_cpu_data_to_device",
+    "set_replication", "set_rng_state", "unlazy", "wait_device_ops", "xla_device", "xla_device_hw",
+    "xla_real_devices", "xrt_world_size",
 ]  # fmt: skip
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR = "sum", "mul", "and", "or"
@@ -45,6 +57,43 @@ def xla_device_hw(device: Any) -> str:
     return device_type()
 
 
+def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
+    """By the name that a tensor's `device` has, so that the two compare equal."""
+    return [str(xla_device())]
+
+
+def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
+    for device in devices or ():
+        if torch.device(device).type not in ("xla", "lazuli"):
+            raise ValueError(f"{device} is not an XLA device")
+        xla_device(torch.device(device).index)
+    return [f"{device_type()}:{get_ordinal()}"] * len(devices or get_xla_supported_devices())
+
+
+def set_replication(device: Any, devices: Sequence[Any]) -> None:
+    """The replicas are always the processes, so there is only a request to check."""
+    if len(xla_real_devices(devices)) > 1:
+        raise NotImplementedError(refusal("replication over several devices of a process"))
+
+
+def get_memory_info(device: Any = None) -> dict[str, int]:
+    return {
+        "bytes_used": torch.accelerator.memory_allocated(),
+        "peak_bytes_used": torch.accelerator.max_memory_allocated(),
+        "bytes_limit": torch.accelerator.get_memory_info()[1],
+    }
+
+
+def unlazy(tensors: Sequence[torch.Tensor]) -> None:
+    """All pending work runs, not only theirs. Step closures go on waiting."""
+    lazuli.sync()
+    wait_device_ops()
+
+
+def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
+    return lazuli.ir(*tensors or (), format="stablehlo")
+
+
 def is_xla_tensor(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "lazuli"
 
@@ -58,6 +107,14 @@ def master_print(
 ) -> None:
     if is_master_ordinal(local):
         print(*args, file=fd, flush=flush)
+
+
+def do_on_ordinals(
+    target: Callable[..., Any], data: Any = (), ordinals: Sequence[int] = (0,)
+) -> Any:
+    result = target(*_maybe_convert_to_cpu(data)) if get_ordinal() in ordinals else None
+    rendezvous("do_on_ordinals")
+    return result
 
 
 def optimizer_step(
@@ -91,3 +148,9 @@ def get_rng_state(device: Any = None) -> int:
     if not torch.equal(fresh.get_state(), torch.get_rng_state()):
         set_rng_state(int(torch.randint(2**32, (), device="cpu")))
     return torch.initial_seed()
+
+
+@contextlib.contextmanager
+def fork_rng(device: Any = None, enabled: bool = True) -> Iterator[None]:
+    with torch.random.fork_rng([0], enabled, device_type="lazuli"):
+        yield

@@ -1,0 +1,10 @@
+"""`torch_xla.core.xla_env_vars`, but for the variables that describe a TPU."""
+
+__all__ = ["CPU_NUM_DEVICES", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "PJRT_DEVICE", "RANK", "WORLD_SIZE"]
+
+CPU_NUM_DEVICES = "CPU_NUM_DEVICES"
+LOCAL_RANK = "LOCAL_RANK"
+LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
+PJRT_DEVICE = "PJRT_DEVICE"
+RANK = "RANK"
+WORLD_SIZE = "WORLD_SIZE"
