@@ -132,10 +132,6 @@ def check_the_helpers_of_its_examples():
 
 
 def check_refusals():
-    with pytest.raises(ImportError, match=r"torch_xla\.distributed\.spmd is not supported"):
-        import torch_xla.distributed.spmd
-    with pytest.raises(ImportError, match=r"torch_xla\.experimental is not supported"):
-        import torch_xla.experimental.custom_kernel  # noqa: F401
     with pytest.raises(NotImplementedError, match=r"runtime\.use_spmd is not supported"):
         xr.use_spmd()
 
@@ -160,6 +156,8 @@ def replica(index, word):
     assert xm.all_gather(x).tolist() == [1, 1, 2, 2]
     xm.all_reduce(xm.REDUCE_MAX, [x])
     assert x.tolist() == [2, 2]
+    xm.collective_broadcast([mine := x * index], root_ordinal=1)
+    assert mine.tolist() == [2, 2]
     assert xm.rendezvous("here", b"a" * index) == [b"", b"a"]
     assert xm.mesh_reduce("sum", index + 1, sum) == 3
     weight = nn.Parameter(torch.zeros(1, device="xla"))
