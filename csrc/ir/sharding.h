@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "base/dims.h"
-#include "ir/dtype.h"
+#include "ir/graph.h"
 
 namespace lazuli::ir {
 
@@ -24,6 +23,11 @@ struct Sharding {
 
   static Sharding whole(DType dtype, DimsRef shape);
   [[nodiscard]] Dims shape() const;
+  [[nodiscard]] int64_t devices() const;
+  // The same text for meshes whose devices are in the same order.
+  [[nodiscard]] std::string_view order() const {
+    return std::string_view(mesh).substr(mesh.find(']'));
+  }
   // XLA takes and gives only arrays whose shards are equal.
   [[nodiscard]] Dims padded_shape() const;
   // Equal shardings have one address, which stays valid for ever.
@@ -39,6 +43,13 @@ inline bool is_on_a_mesh(const Sharding* sharding) {
 struct Shardings {
   std::vector<const Sharding*> inputs, outputs;
   bool has_mesh = false;  // Then XLA chooses for an output that has none and replaces no input.
+
+  // With those of the graph's constraints, but none that is whole.
+  [[nodiscard]] std::vector<const Sharding*> on_meshes(const Graph& graph) const;
+  [[nodiscard]] const Sharding* some_on_a_mesh(const Graph& graph) const {
+    const std::vector<const Sharding*> all = has_mesh ? on_meshes(graph) : decltype(all)();
+    return all.empty() ? nullptr : all[0];
+  }
 };
 
 }  // namespace lazuli::ir

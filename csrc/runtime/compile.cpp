@@ -64,8 +64,10 @@ ProgramRef make_program(const trace::Trace& trace, Draft& draft) {
   if (draft.plan) {
     program.executable = draft.plan();
   } else if (backend_has_own_memory()) {
-    program.executable = xla::compile(std::move(lowered.graph), donated_slots(trace),
-                                      lowered.shardings, precisions(venue()));
+    stablehlo::Options options = precisions(venue());
+    options.is_for_cpu = is_on_xlas_cpu();
+    program.executable =
+        xla::compile(std::move(lowered.graph), donated_slots(trace), lowered.shardings, options);
   } else {
     program.executable = ir::make_interpreter(std::move(lowered.graph));
   }

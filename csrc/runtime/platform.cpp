@@ -83,6 +83,8 @@ void assume_platform(const std::string& platform) {
   verdicts.clear();
 }
 
+bool is_on_xlas_cpu() { return backend_has_own_memory() && hardware() == Hardware::Cpu; }
+
 bool draws_by_counter() {
   if (settings::draws.number() != settings::kAutoDraws)
     return settings::draws.number() == settings::kCounterDraws;

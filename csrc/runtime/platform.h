@@ -16,6 +16,8 @@ lower::Venue venue_of(const std::string& platform);
 // For tests: XLA is given the programs of this platform, or of its own if that is empty.
 void assume_platform(const std::string& platform);
 
+bool is_on_xlas_cpu();
+
 // Whether random numbers are hashed in the step, and are not eager's.
 bool draws_by_counter();
 

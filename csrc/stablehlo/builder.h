@@ -3,6 +3,7 @@
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,10 @@ std::string list_of(DimsRef values);
 // The methods that only move data write nothing if there is nothing to do.
 class Builder {
  public:
+  // For the operands and results of a gather or a scatter: the partitioner may split these
+  // dimensions at most.
+  std::function<Tensor(const Tensor&, DimsRef)> evenly;
+
   [[nodiscard]] const std::string& text() const { return text_; }
   void comment(const std::string& words);
   // XLA's metadata keeps this name for the operations that follow.

@@ -19,7 +19,11 @@ class Emitter {
 
   std::string run(const Function& function) {
     std::vector<std::string> arguments;
-    has_mesh_ = function.has_mesh;
+    if (function.has_mesh()) {
+      devices_ = function.some_sharding->devices();
+      order_ = function.some_sharding->order();
+    }
+    b_.evenly = [this](const Tensor& x, DimsRef dims) { return evenly(x, dims); };
     const auto declare = [&](DType dtype, const Dims& shape, const Function::Port& port) {
       Tensor argument{str("%arg", arguments.size()), dtype, shape};
       arguments.push_back(str(argument.name, ": ", type_of(dtype, shape), attributes_of(port)));
@@ -78,7 +82,7 @@ class Emitter {
 
   std::string attributes_of(const Function::Port& port) {
     std::vector<std::string> all;
-    if (has_mesh_ && !port.is_open) {
+    if (devices_ > 0 && !port.is_open) {
       const ir::Sharding whole = ir::Sharding::whole(DType::Bool, port.shape);
       all.push_back("sdy.sharding = " + text_of(port.sharding != nullptr ? *port.sharding : whole));
     }
@@ -87,7 +91,7 @@ class Emitter {
   }
 
   Tensor constrained(const Tensor& x, const ir::Sharding& sharding) {
-    if (!has_mesh_) return x;
+    if (devices_ == 0) return x;
     return b_.op("sdy.sharding_constraint", {x}, x.dtype, x.shape,
                  "sharding = " + text_of(sharding));
   }
@@ -151,20 +155,39 @@ class Emitter {
                             "], result_layouts = [", join(result_layouts, ", "), "]"))};
   }
 
-  // XLA's partitioner gives wrong results for some convolutions that are split along anything but
-  // the batch, and fails on uneven shards of operands that are narrower than the result.
+  // XLA's partitioner gives wrong results, or aborts, for some gathers, scatters and convolutions
+  // whose shards are uneven. This lets it split only those of `dims` whose shards cannot be.
+  Tensor evenly(const Tensor& x, DimsRef dims) {
+    if (devices_ == 0) return x;
+    ir::Sharding sharding = ir::Sharding::whole(x.dtype, x.shape);
+    for (const int64_t dim : dims) {
+      if (x.shape[dim] % devices_ == 0) sharding.dims[dim].axes = "?";
+    }
+    return constrained(x, sharding);
+  }
+
+  // It is also wrong for some convolutions that are split along anything but the batch. And it adds
+  // a grouped filter's gradient up over all devices, even those that hold copies of one shard.
   Tensor convolve(const ir::Node& node, Tensors x) {
-    const auto by_batch = [&](const Tensor& array, bool has_one) {
-      ir::Sharding sharding = ir::Sharding::whole(array.dtype, array.shape);
-      if (has_one) sharding.dims[0].axes = "?";
-      return constrained(array, sharding);
-    };
-    const Precision precision = is_half(x[0].dtype) ? Precision::Default : options_.of_convolutions;
     const bool gives_filter = node.op == Op::ConvFilterGrad;
-    for (int i = 0; has_mesh_ && i < 2; ++i)
-      x[i] = b_.convert(by_batch(x[i], i == 0 || gives_filter), node.dtype);
-    return by_batch((node.op == Op::ConvInputGrad ? conv_input_grad : conv)(b_, node, x, precision),
-                    !gives_filter);
+    const Dims batch{0}, none;
+    for (int i = 0; i < 2; ++i) {
+      x[i] = evenly(x[i], i == 0 || gives_filter ? batch : none);
+      if (devices_ == 0 || !gives_filter || x[i].shape[1] == 1 || x[i].shape[0] % devices_ != 0)
+        continue;
+      ir::Sharding over_all = ir::Sharding::whole(x[i].dtype, x[i].shape);
+      over_all.mesh = str("[\"all\"=", devices_, order_);
+      over_all.dims[0].axes = "\"all\"";
+      x[i] = constrained(x[i], over_all);
+    }
+    const auto write = node.op == Op::ConvInputGrad ? conv_input_grad : conv;
+    return evenly(write(b_, node, x, options_.of_convolutions), gives_filter ? none : batch);
+  }
+
+  // The CPU client lacks some of the 16-bit products that the partitioner asks for.
+  Tensors factors(const ir::Node& node, const Tensors& x) {
+    if (devices_ == 0 || !options_.is_for_cpu) return x;
+    return {b_.convert(x[0], node.dtype), b_.convert(x[1], node.dtype)};
   }
 
   Tensor compute(const ir::Node& node) {
@@ -206,10 +229,10 @@ class Emitter {
       case Op::Scan: return scan(b_, node, x[0]);
       case Op::Argsort: return argsort(b_, node, x[0]);
       case Op::Fft: return fft(b_, x[0]);
-      case Op::Dot: return dot(b_, node, x, options_.of_matmuls);
+      case Op::Dot: return dot(b_, node, factors(node, x), options_.of_matmuls);
       case Op::Conv:
       case Op::ConvFilterGrad:
-      case Op::ConvInputGrad: return convolve(node, x);
+      case Op::ConvInputGrad: return convolve(node, factors(node, x));
       default: break;
     }
     LAZULI_ASSERT(is_elementwise(node.op));
@@ -227,7 +250,8 @@ class Emitter {
   Builder b_;
   std::unordered_map<ir::Id, Tensor> values_;
   Tensor params_;
-  bool has_mesh_ = false;
+  int64_t devices_ = 0;  // Of its meshes, if it has any.
+  std::string order_;
   std::vector<std::string> meshes_;
 };
 
@@ -247,7 +271,7 @@ Function whole(const ir::Graph& graph, const ir::Shardings& shardings) {
     function.results.push_back({output.value, {graph[output.value].numel()}});
   }
   function.num_params = params_used(graph, function.body);
-  function.has_mesh = shardings.has_mesh;
+  function.some_sharding = shardings.some_on_a_mesh(graph);
   if (!shardings.has_mesh) return function;
   for (Function::Port& port : function.arguments)
     port.sharding = shardings.inputs[graph[port.value].attrs[0]];

@@ -29,7 +29,10 @@ struct Function {
   std::vector<Port> results;
   // If it is not 0, a last argument holds the bits of that many params, as i64.
   int64_t num_params = 0;
-  bool has_mesh = false;  // Without one, sharding constraints are left out.
+  // Any of the graph's that is on a mesh. Without one, sharding constraints are left out.
+  const ir::Sharding* some_sharding = nullptr;
+
+  [[nodiscard]] bool has_mesh() const { return some_sharding != nullptr; }
 };
 
 struct Options {
@@ -37,6 +40,7 @@ struct Options {
   std::span<const ir::Word> params;    // Compiled in, for a function that does not take them.
   std::span<const std::string> notes;  // A comment for each origin, or nothing.
   bool names_origins = false;          // As "op12", in the locations of operations.
+  bool is_for_cpu = false;
 };
 
 // A module with the function as its `main`. Checks become comments, and ATen's calls become custom

@@ -64,8 +64,15 @@ struct Addressing {
       columns.push_back(b.integer(0, column));
     }
     indices = b.concat(columns, length(batch));
-    // XLA's partitioner aborts on an unevenly sharded scatter with wider ones.
+    // XLA's partitioner takes them to be so.
     if (std::ranges::max(array.shape) <= INT32_MAX) indices = b.convert(indices, DType::I32);
+    array = evenly(b, array, paired);
+    indices = evenly(b, indices, partners);
+  }
+
+  // The partitioner mixes up the shards of arrays that run together along several split dimensions.
+  static Tensor evenly(Builder& b, const Tensor& x, const Dims& together) {
+    return b.evenly(x, together.empty() ? range(0, x.rank()) : Dims{together[0]});
   }
 
   // The fields of the dimension numbers, under the names that one of the two operations uses.
@@ -87,7 +94,7 @@ Tensor take(Builder& b, const Tensor& x, DimsRef follows, const Tensors& indices
       str("dimension_numbers = #stablehlo.gather<",
           at.numbers("offset_dims", "collapsed_slice_dims", "operand", "start", "start_index_map"),
           ">, slice_sizes = ", array_of(at.slice_sizes)));
-  return b.transpose(taken, inverse(at.order));
+  return b.transpose(Addressing::evenly(b, taken, at.partners), inverse(at.order));
 }
 
 }  // namespace
@@ -100,14 +107,14 @@ Tensor scatter(Builder& b, const ir::Node& node, const Tensors& x) {
   if (x[1].numel() == 0) return x[0];
   const Addressing at(b, x[0], ir::Graph::part(node, 0, node.rank()), {x.begin() + 2, x.end()},
                       x[1].shape);
-  const Tensor updates = b.transpose(x[1], at.order);
+  const Tensor updates = Addressing::evenly(b, b.transpose(x[1], at.order), at.partners);
   const Tensor result = b.op("scatter", {at.array, at.indices, updates}, node.dtype, at.array.shape,
                              str("scatter_dimension_numbers = #stablehlo.scatter<",
                                  at.numbers("update_window_dims", "inserted_window_dims", "input",
                                             "scatter", "scatter_dims_to_operand_dims"),
                                  ">"),
                              b.combiner(static_cast<Op>(node.attrs[node.rank()]), node.dtype));
-  return b.reshape(result, node.shape);
+  return b.reshape(Addressing::evenly(b, result, at.paired), node.shape);
 }
 
 Tensor window(Builder& b, const ir::Node& node, const Tensor& x) {

@@ -3,7 +3,9 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "base/error.h"
 #include "ir/custom_call.h"
 #include "observe/metrics.h"
 #include "xla/arrays.h"
@@ -87,6 +89,13 @@ class LastParams {
   ArrayRef array_;
 };
 
+// A program has one order of its devices.
+void require_one_order(const ir::Graph& graph, const ir::Shardings& shardings) {
+  std::set<std::string_view> orders;
+  for (const ir::Sharding* sharding : shardings.on_meshes(graph)) orders.insert(sharding->order());
+  if (orders.size() > 1) throw InternalError("its meshes have their devices in different orders");
+}
+
 // A stage's program, with the arrays that it takes and gives.
 struct Loaded {
   std::unique_ptr<Program> program;  // Null if it has no results.
@@ -102,10 +111,11 @@ class XlaExecutable final : public ir::Executable {
         stages_(split_into_stages(graph_, dead_inputs)),
         loaded_(stages_.size()),
         is_kept_(graph_.num_inputs) {
+    const ir::Sharding* some_sharding = shardings.some_on_a_mesh(graph_);
     std::map<Id, const ir::Sharding*> handed;
     for (int i = 0; i < length(stages_); ++i) {
       Function& function = stages_[i].function;
-      function.has_mesh = shardings.has_mesh;
+      function.some_sharding = some_sharding;
       for (Function::Port& port : function.arguments) {
         const ir::Node& node = graph_[port.value];
         port.sharding = node.op == Op::Input ? shardings.inputs[node.attrs[0]] : handed[port.value];
@@ -163,7 +173,7 @@ class XlaExecutable final : public ir::Executable {
 
   [[nodiscard]] Span span_of(const Function& function) const {
     const auto reduces = [&](Id id) { return call_of<ir::AllReduce>(graph_, graph_[id]); };
-    if (function.has_mesh) return Span::Mesh;
+    if (function.has_mesh()) return Span::Mesh;
     return std::ranges::any_of(function.body, reduces) ? Span::Replicas : Span::Local;
   }
 
@@ -176,7 +186,7 @@ class XlaExecutable final : public ir::Executable {
       Function::Port& port = function.results[k];
       if (is_last) port.sharding = shardings.outputs[k];
       const bool replaces = is_last && graph_.outputs[k].replaces >= 0;
-      if (function.has_mesh && port.sharding == nullptr && !replaces) port.leave_open(graph_);
+      if (function.has_mesh() && port.sharding == nullptr && !replaces) port.leave_open(graph_);
       chooses[k] = port.is_open;
     }
     for (Function::Port& port : function.arguments) {
@@ -198,9 +208,9 @@ class XlaExecutable final : public ir::Executable {
     // PJRT does not tell what a program costs to keep; it grows with the text.
     bytes_ += kBytesPerProgram + kBytesPerCharacter * text.size();
     const auto type_of = [&](const Function::Port& port) {
-      if (port.sharding != nullptr) return ArrayType::of(*port.sharding, function.has_mesh);
+      if (port.sharding != nullptr) return ArrayType::of(*port.sharding, function.has_mesh());
       const ir::Node& node = graph_[port.value];
-      return ArrayType{node.dtype, node.numel(), nullptr, function.has_mesh};
+      return ArrayType{node.dtype, node.numel(), nullptr, function.has_mesh()};
     };
     for (const Function::Port& port : function.arguments) loaded.arguments.push_back(type_of(port));
     for (int k = 0; k < length(chooses); ++k) {
@@ -224,8 +234,8 @@ class XlaExecutable final : public ir::Executable {
     donations += std::ranges::count_if(function.arguments,
                                        [](const auto& port) { return port.becomes >= 0; });
     if (function.num_params > 0) {
-      arguments.push_back(
-          loaded.params.array_of(invocation.params.first(function.num_params), function.has_mesh));
+      arguments.push_back(loaded.params.array_of(invocation.params.first(function.num_params),
+                                                 function.has_mesh()));
     }
     return loaded.program->run(arguments, loaded.results);
   }
@@ -254,6 +264,7 @@ class XlaExecutable final : public ir::Executable {
 std::unique_ptr<ir::Executable> compile(ir::Graph graph, const std::vector<int>& dead_inputs,
                                         const ir::Shardings& shardings,
                                         const stablehlo::Options& options) {
+  require_one_order(graph, shardings);
   merge_checks(graph);
   return std::make_unique<XlaExecutable>(std::move(graph), dead_inputs, shardings, options);
 }

@@ -110,11 +110,33 @@ def test_two_meshes_and_plain_steps_mix(shard):
         a, b, plain = (torch.randn(8, 8).to(device).tanh() for _ in range(3))
         if device == "lazuli":
             lazuli.sync()
-            lazuli.shard(b, lazuli.Mesh(8, "z", devices=range(7, -1, -1)), (None, "z"))
+            lazuli.shard(b, lazuli.Mesh(8, "z"), (None, "z"))
         total = (shard(a, "y") * b + plain).sum(0)
         return total.cpu(), plain.exp().cpu(), (plain @ a).cpu(), total.max().cpu()
 
     check_on_device(program)
+
+
+def test_devices_in_another_order():
+    mesh = lazuli.Mesh((2, 2, 2), tuple("xyz"), devices=(5, 0, 3, 6, 1, 4, 7, 2))
+
+    def program(device):
+        weight, x = torch.randn(38, 20).to(device), torch.randn(3, 20).to(device)
+        if device == "lazuli":
+            lazuli.shard(weight, mesh, ("z", ("x", "y")))
+        return F.linear(x, weight.mul_(2))[:, :8].exp(), weight
+
+    weight = check_on_device(program)[1]
+    (first,) = (x for x in _C.array_of(weight).addressable_shards if x.device.id == 5)
+    assert first.data.tolist() == weight[:19, :5].tolist()
+
+
+@pytest.mark.falls_back
+def test_two_orders_in_one_step_fall_back(shard):
+    a, b = (torch.arange(8.0).to("lazuli") for _ in range(2))
+    lazuli.shard(b, lazuli.Mesh(8, "z", devices=range(7, -1, -1)), "z")
+    assert (shard(a, "y") * b).tolist() == [i * i for i in range(8)]
+    assert lazuli.metrics.fallbacks() == {"lazuli::compile": 1}
 
 
 def test_a_library_call_in_a_sharded_step(shard):
@@ -386,3 +408,4 @@ def test_an_interrupted_save_leaves_the_last_checkpoint(shard, tmp_path, monkeyp
 def test_random_programs_match_eager():
     assert fuzzer.reports("aliasing", range(40), "sharded") == []
     assert fuzzer.reports("network", range(8), "sharded") == []
+    assert fuzzer.reports("even", range(30), "sharded") == []

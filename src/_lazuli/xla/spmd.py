@@ -41,12 +41,52 @@ def collectives_in(hlo: str) -> list[tuple[str, int, int]]:
     return found
 
 
+class _Reordered:
+    """The results of a program whose devices are not in JAX's order, in which arrays have them."""
+
+    def __init__(self, results: Any) -> None:
+        self._results = results
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
+
+    @hidden_from_dynamo
+    def consume_with_handlers(self, handlers: list[Any]) -> list[Any]:
+        results, devices = self._results.disassemble_into_single_device_arrays(), cluster.devices()
+        return [wrap(_in_order(x, devices)) for wrap, x in zip(handlers, results, strict=True)]
+
+
+def _in_order(shards: list[Any], devices: Sequence[Any]) -> list[Any]:
+    on = {shard.device: shard for shard in shards}
+    return [on[device] for device in devices if device in on]
+
+
 class Executable:
-    def __init__(self, stablehlo: str, grid: Any, chooses: Sequence[bool] = ()) -> None:
-        self.loaded = pjrt.load(stablehlo, grid, chooses)
-        self.execute_sharded = self.loaded.execute_sharded
-        self._grids = list(map(Grid.parse, re.findall(r"sdy.mesh @\w+ = <(\[\".*)>", stablehlo)))
+    """Of several devices. Unless it is for replicas, XLA partitions it."""
+
+    def __init__(self, stablehlo: str, chooses: Sequence[bool] = ()) -> None:
         self._digest = hashlib.sha256(stablehlo.encode()).hexdigest()
+        self._grids = list(map(Grid.parse, re.findall(r'sdy.mesh @\w+ = <(\[".*)>', stablehlo)))
+        # The partitioner gives wrong results on a mesh that lists its devices, so the program's own
+        # are put in that order instead. All of its meshes have the same.
+        plain = re.sub(r", device_ids=\[[\d, ]*\]>", ">", stablehlo)
+        self._devices = cluster.devices() if chooses else cluster.replicas()
+        if plain != stablehlo:
+            self._devices = [self._devices[number] for number in self._grids[0].devices]
+        grid = [self._devices] if chooses else [[device] for device in self._devices]
+        self.loaded = pjrt.load(plain, grid, chooses)
+        is_in_order = plain == stablehlo
+        self.execute_sharded = self.loaded.execute_sharded if is_in_order else self._run_reordered
+
+    @hidden_from_dynamo
+    def _run_reordered(self, arguments: list[Any], with_tokens: bool = False) -> _Reordered:
+        from jaxlib import xla_client
+
+        # Only its devices matter to the run.
+        sharding = xla_client.GSPMDSharding(self._devices, xla_client.HloSharding.replicate())
+        shards = [_in_order(array._arrays, self._devices) for array in arguments]
+        arrays = [pjrt.assemble(each[0].aval, sharding, each) for each in shards]
+        return _Reordered(self.loaded.execute_sharded(arrays, with_tokens))
 
     @functools.cached_property
     def _result_shardings(self) -> Any:
@@ -60,7 +100,8 @@ class Executable:
             chosen = xla_client.HloSharding.from_proto(self._result_shardings[result])
             if chosen.is_tiled():
                 parts = chosen.tile_assignment_dimensions()[: len(shape)]
-                tiles = np.reshape(chosen.tile_assignment_devices(), (*parts, -1))
+                devices = np.take(self._grids[0].devices, chosen.tile_assignment_devices())
+                tiles = devices.reshape(*parts, -1)
                 return recognize(tiles, tuple(shape), self._grids).text
         return "", tuple((size, 1, "") for size in shape)
 
@@ -74,12 +115,12 @@ class Executable:
 
 @hidden_from_dynamo
 def compile_for_mesh(stablehlo: str, chooses: list[bool]) -> Executable:
-    return Executable(stablehlo, [cluster.devices()], chooses)
+    return Executable(stablehlo, chooses)
 
 
 @hidden_from_dynamo
 def compile_for_replicas(stablehlo: str) -> Executable:
-    return Executable(stablehlo, [[device] for device in cluster.replicas()])
+    return Executable(stablehlo)
 
 
 has_replicas = hidden_from_dynamo(cluster.has_replicas)

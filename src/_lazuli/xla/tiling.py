@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -88,10 +88,19 @@ def _positions(tiles: np.ndarray) -> dict[int, tuple[int, ...]]:
     return dict(sorted((int(device), at[:-1]) for at, device in np.ndenumerate(tiles)))
 
 
-def recognize(tiles: np.ndarray, shape: tuple[int, ...], grids: Iterable[Grid]) -> Tiling:
-    """The tiling that has these tiles: on the first grid that can, or else on one of its own."""
+def _prime_grids(devices: tuple[int, ...]) -> Iterator[Grid]:
+    primes, rest = [], len(devices)
+    while rest > 1:
+        primes.append(next(factor for factor in itertools.count(2) if rest % factor == 0))
+        rest //= primes[-1]
+    for shape in itertools.permutations(primes):
+        yield Grid(shape, tuple(f"part{axis}" for axis in range(len(shape))), devices)
+
+
+def recognize(tiles: np.ndarray, shape: tuple[int, ...], grids: Sequence[Grid]) -> Tiling:
+    """The tiling that has these tiles. XLA may use a part of an axis, which takes a finer grid."""
     positions = _positions(tiles)
-    for grid in grids:
+    for grid in itertools.chain(grids, _prime_grids(grids[0].devices)):
         # One step along an axis moves on by some shards in the dimension that it splits.
         steps = {
             name: positions[grid.devices[math.prod(grid.shape[axis + 1 :])]]
@@ -104,6 +113,4 @@ def recognize(tiles: np.ndarray, shape: tuple[int, ...], grids: Iterable[Grid]) 
         axes = tuple(tuple(n for n in ranked if steps[n][dim]) for dim in range(len(shape)))
         if (tiling := Tiling(grid, shape, axes)).positions() == positions:
             return tiling
-    names = (*(f"dim{dim}" for dim in range(len(shape))), "copies")
-    axes = tuple((names[dim],) if tiles.shape[dim] > 1 else () for dim in range(len(shape)))
-    return Tiling(Grid(tiles.shape, names, tuple(map(int, tiles.flat))), shape, axes)
+    raise RuntimeError(f"XLA has chosen tiles that lie on no mesh: {tiles.tolist()}")

@@ -4,10 +4,10 @@ import dataclasses
 import warnings
 
 from support.compare import assuming_cache, cutting_every
-from support.fuzzer import aliasing, networks, sharding
+from support.fuzzer import aliasing, even, networks, sharding
 from support.fuzzer.judge import EagerRefuses, difference
 
-KINDS = {"aliasing": aliasing.generate, "network": networks.generate}
+KINDS = {"aliasing": aliasing.generate, "network": networks.generate, "even": even.generate}
 # One, an even split, and more threads than most loops have blocks.
 THREADS = (1, 2, 7)
 # The host's, and one so small that a network's arrays are as a large model's.

@@ -10,7 +10,8 @@ import lazuli
 from _lazuli.xla import pjrt
 
 DEVICES = 8
-MESHES = [((8,), "x", None), ((2, 4), "xy", None), ((2, 2, 2), "xyz", (5, 0, 3, 6, 1, 4, 7, 2))]
+MESHES = [((8,), "x"), ((2, 4), "xy"), ((2, 2, 2), "xyz")]
+ORDERS = [None, None, (5, 0, 3, 6, 1, 4, 7, 2)]
 
 
 def use_eight_devices():
@@ -19,24 +20,24 @@ def use_eight_devices():
         pjrt.jax().config.update("jax_num_cpu_devices", DEVICES)
 
 
-def shard(value, mesh, seed):
+def shard(value, mesh, order, seed):
     if not torch.is_tensor(value) or value.device.type != "lazuli":
         return
-    shape, names, devices = MESHES[mesh]
+    shape, names = MESHES[mesh]
     chance, spec = random.Random(seed), [[] for _ in range(value.dim())]
     for name in chance.sample(names, len(names)):
         if spec and chance.random() < 0.75:
             chance.choice(spec).append(name)
-    lazuli.shard(value, lazuli.Mesh(shape, tuple(names), devices=devices), spec)
+    lazuli.shard(value, lazuli.Mesh(shape, tuple(names), devices=ORDERS[order]), spec)
 
 
 def with_shardings(program, seed):
     chance = random.Random(seed)
-    usual = chance.randrange(len(MESHES))
+    usual, order = chance.randrange(len(MESHES)), chance.randrange(len(ORDERS))
 
     def maybe(name, share):
         mesh = usual if chance.random() < 0.9 else chance.randrange(len(MESHES))
-        return [f"shard({name}, {mesh}, {chance.randrange(1000)})"] * (chance.random() < share)
+        return [f"shard({name}, {mesh}, {order}, {chance.randrange(999)})"] * (chance.random() < share)
 
     lines = [line for name in program.operands for line in maybe(name, 0.7)]
     for line in program.lines:
