@@ -72,13 +72,12 @@ bool run_among_replicas(const c10::OperatorHandle& handle, std::span<const c10::
   if (!combine || !xla::client->has_replicas(group->getSize())) return false;
 
   const trace::PlainDispatch plain;
-  const at::Tensor target = broadcasts ? as_integers(x) : x;
   const bool only_listens = broadcasts && arguments[2].toInt() != group->getRank();
   // In a storage of its own, since one in shared memory cannot wait for the step.
-  at::Tensor all =
-      combined(only_listens ? at::empty_like(target).zero_() : target.clone(), *combine);
+  at::Tensor all = only_listens ? at::empty_like(x).zero_() : x.clone();
+  all = combined(broadcasts ? as_integers(all) : all, *combine).view(x.scalar_type());
   if (reduction.op_ == c10d::ReduceOp::AVG) all.div_(group->getSize());
-  target.copy_(all);
+  x.copy_(all);
   all.reset();
   step::end({runtime::Ending::Collective});
   return true;

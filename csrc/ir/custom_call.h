@@ -42,7 +42,7 @@ struct ShardingConstraint final : XlaCall {
   const Sharding* sharding;
 };
 
-// Combines its operand with that of every other process.
+// Combines its flat operand with that of every other process.
 struct AllReduce final : XlaCall {
   explicit AllReduce(Op combine) : combine(combine) {}
   [[nodiscard]] std::string name() const override { return "all_reduce"; }

@@ -127,7 +127,7 @@ class Program final : public xla::Program {
     const py::list arrays(arguments.size());
     for (int i = 0; i < length(arguments); ++i)
       arrays[i] = static_cast<const Array&>(*arguments[i]).array.get();
-    if (span_ == xla::Span::Mesh) executable_.get().attr("agree")(arrays);
+    if (span_ != xla::Span::Local) executable_.get().attr("agree")(arrays);
     const py::object queued = executable_.get().attr("execute_sharded")(arrays, true);
     py::handle(pjrt).attr("queued").attr("append")(queued.attr("consume_token")());
     const py::list outputs = queued.attr("consume_with_handlers")(handlers_->get());

@@ -184,6 +184,21 @@ class Emitter {
     return evenly(write(b_, node, x, options_.of_convolutions), gives_filter ? none : batch);
   }
 
+  // XLA takes all replicas to run this program, but each has its own. So it must not see that the
+  // operand is a constant, or move work across the exchange. It is flat, and so has one layout.
+  Tensor all_reduce(const Tensor& x, Op combine) {
+    const auto hidden = [&](const Tensor& y) { return b_.map("optimization_barrier", {y}); };
+    const Tensor flat = hidden(x);
+    const std::string replica = b_.typed_op("replica_id", "", "", {"tensor<ui32>"});
+    const Tensor number{b_.typed_op("convert", replica, "tensor<ui32>", {"tensor<i32>"}),
+                        DType::I32};
+    const Tensor never = b_.compare("EQ", number, hidden(b_.constant(DType::I32, -1)));
+    const Tensor own = hidden(b_.map("select", {never, b_.constant(x.dtype, 0, flat.shape), flat}));
+    return hidden(b_.op("all_reduce", {own}, x.dtype, flat.shape,
+                        "replica_groups = dense<> : tensor<0x0xi64>",
+                        b_.combiner(combine, x.dtype)));
+  }
+
   // The CPU client lacks some of the 16-bit products that the partitioner asks for.
   Tensors factors(const ir::Node& node, const Tensors& x) {
     if (devices_ == 0 || !options_.is_for_cpu) return x;
@@ -200,11 +215,8 @@ class Emitter {
     if (const auto* call = call_of<ir::CustomCall>(graph_, node)) return kernel_call(*call, x);
     if (const auto* call = call_of<ir::ShardingConstraint>(graph_, node))
       return constrained(x[0], *call->sharding);
-    if (const auto* call = call_of<ir::AllReduce>(graph_, node)) {
-      return b_.op("all_reduce", x, x[0].dtype, x[0].shape,
-                   "replica_groups = dense<> : tensor<0x0xi64>",
-                   b_.combiner(call->combine, x[0].dtype));
-    }
+    if (const auto* call = call_of<ir::AllReduce>(graph_, node))
+      return all_reduce(x[0], call->combine);
     if (node.op == Op::Result && call_of<ir::XlaCall>(graph_, graph_[node.operands[0]]) != nullptr)
       return {str(x[0].name, "#", node.attrs[0]), node.dtype, node.shape};
     if (node.op == Op::Extern) return custom_call(graph_.externs[node.attrs[0]]->name(), node, x);

@@ -31,6 +31,9 @@ def collectives():
         future = dist.all_reduce(summed, async_op=True).get_future().wait()
         dist.all_reduce(largest[1:3], dist.ReduceOp.MAX)
         dist.broadcast(sent, 1)
+        # Each process's program has another constant.
+        dist.all_reduce(constant := torch.zeros(3, device=device).add_(rank).sign_().long())
+        dist.all_reduce(nothing := blank() if rank else mine(), dist.ReduceOp.MIN)
         dist.reduce(reduced, 0)
         dist.all_gather(gathered, mine())
         dist.all_gather_into_tensor(whole, mine())
@@ -45,7 +48,7 @@ def collectives():
         assert objects == [0, 1]
         assert future[0].device.type == device
         tensors = [before, summed, *future, largest, sent, reduced * (rank == 0), received]
-        tensors += [*gathered, whole, part, swapped, *collected, dealt]
+        tensors += [*gathered, whole, part, swapped, *collected, dealt, constant, nothing]
         return [(tensor + 1).tolist() for tensor in tensors]
 
     assert results("lazuli") == results("cpu")
@@ -72,11 +75,14 @@ def network():
 def training():
     start = network()
     eager, ours, compiles = steps_of(start, "cpu"), steps_of(start, "lazuli"), []
+    downloads = []
     for _ in range(10):
         wanted, got = next(eager).state_dict(), next(ours).state_dict()
         compiles.append(lazuli.metrics.counter("traces_compiled"))
+        downloads.append(lazuli.metrics.counter("xla_downloads"))
     torch.testing.assert_close(got, wanted, check_device=False)
     assert compiles[2] == compiles[-1] > 0, compiles
+    assert downloads[2] == downloads[-1], downloads
 
 
 def death():

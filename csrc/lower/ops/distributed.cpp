@@ -23,7 +23,7 @@ Value shard(Call& c) {
 }
 
 Value all_reduce(Call& c) {
-  const Value x = c.stored("self");
+  const Value x = flatten(c.stored("self"));
   const auto call = std::make_shared<ir::AllReduce>(static_cast<Op>(c.integer("combine")));
   return result(extern_call(c.graph, call, {x}, 1), 0, x.dtype(), x.shape());
 }

@@ -1,13 +1,17 @@
 """Joins the processes of a job into one set of XLA devices, and keeps them in step."""
 
 import atexit
+import ctypes
 import dataclasses
 import functools
 import json
+import math
+import multiprocessing.connection
 import os
 import socket
 import subprocess
 import sys
+import time
 import weakref
 import zlib
 from typing import Any
@@ -19,6 +23,8 @@ from _lazuli.xla import coordinator, pjrt
 
 # No process gets further ahead of another, since only a few programs are queued.
 _LAUNCHES_KEPT = 1024
+# A wait ends late by this share of its length, and by this many seconds at most.
+_SHARE_OVERSLEPT, _LONGEST_SLEEP = 0.02, 0.01
 
 
 @dataclasses.dataclass
@@ -28,7 +34,8 @@ class _Job:
     size: int
     lifeline: socket.socket | None = None
     launches: int = 0
-    disagreement: str = ""
+    finished_by_all: float = math.inf  # Of those, by the processes that have gone.
+    fault: str = ""
     # Of the arrays that have been uploaded and not yet used, by their addresses.
     checksums: dict[int, int] = dataclasses.field(default_factory=dict)
 
@@ -75,8 +82,9 @@ def _connect(job: _Job) -> None:
     if not ports:
         raise RuntimeError(f"lazuli could not start JAX's distributed service on {host}")
     job.lifeline = socket.create_connection((host, int(ports[1])))
+    os.dup(job.lifeline.fileno())  # It stays open for as long as XLA's threads run.
     client = _jax.get_distributed_runtime_client(
-        f"{host}:{ports[0]}", job.rank, init_timeout=coordinator.PATIENCE
+        f"{host}:{ports[0]}", job.rank, init_timeout=coordinator.PATIENCE, shutdown_on_destruction=False
     )
     client.connect()
     pjrt.wait()
@@ -84,6 +92,8 @@ def _connect(job: _Job) -> None:
     pjrt.device.cache_clear()
     _C.note_new_xla_client()
     state.client, state.process_id, state.num_processes = client, job.rank, job.size
+    # JAX would shut the client down at exit, which aborts if another process has gone first.
+    atexit.register(setattr, state, "client", None)
     # JAX's own choice of a network interface may be a public one.
     gloo = _jax.make_gloo_tcp_collectives(client, hostname=address)
     xla_bridge.register_backend_factory(
@@ -93,13 +103,36 @@ def _connect(job: _Job) -> None:
         jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
 
 
-def _finish() -> None:
+def _check_the_others(job: _Job) -> None:
+    while job.lifeline is not None and multiprocessing.connection.wait([job.lifeline], 0):
+        notice = job.lifeline.recv(coordinator.NOTICE.size, socket.MSG_WAITALL)
+        job.finished_by_all = min(job.finished_by_all, *coordinator.NOTICE.unpack(notice))
+    if job.finished_by_all < job.launches:
+        job.fault = job.fault or "have lost one of their number, which has died or ended"
+    if job.fault:
+        raise RuntimeError(f"lazuli: the processes of this job {job.fault}")
+
+
+def _watch(job: _Job, array: Any) -> None:
+    """A collective may wait for a dead process for ever, so this polls until the array is ready."""
+    start = time.monotonic()
+    while not array.is_ready():
+        _check_the_others(job)
+        time.sleep(min((time.monotonic() - start) * _SHARE_OVERSLEPT, _LONGEST_SLEEP))
+
+
+def _finish(job: _Job) -> None:
     """The others may still be waiting for this process's part of a collective."""
-    if _job is not None and not _job.disagreement:
-        try:
-            pjrt.wait()
-        except RuntimeError as error:
-            print(f"lazuli: a step has failed: {error}", file=sys.stderr)
+    try:
+        pjrt.wait()
+    except RuntimeError as error:
+        print(f"lazuli: a step has failed: {error}", file=sys.stderr)
+        job.fault = job.fault or "have had a failure"
+    if job.lifeline is not None:
+        job.lifeline.sendall(coordinator.NOTICE.pack(0 if job.fault else job.launches))
+    if job.fault:
+        # To free the client would be to wait for the step.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pjrt.device().client))
 
 
 def join(store: dist.Store, rank: int, size: int) -> None:
@@ -113,7 +146,8 @@ def join(store: dist.Store, rank: int, size: int) -> None:
     _connect(job)
     job.store.set(f"device {rank}", str(pjrt.device().id))
     _job = job
-    atexit.register(_finish)
+    pjrt.watch = functools.partial(_watch, job)
+    atexit.register(_finish, job)
 
 
 def devices() -> list[Any]:
@@ -150,23 +184,26 @@ def note_upload(array: Any, data: memoryview) -> None:
         weakref.finalize(array, _job.checksums.pop, id(array), None)
 
 
+def note_launch() -> None:
+    """Before a program that the other processes take part in."""
+    if _job is not None:
+        _job.launches += 1
+        _check_the_others(_job)
+
+
 def agree_on(program: str, arguments: list[Any]) -> None:
     """Raises unless the first process to get this far has run this program on the same uploads.
 
     XLA would mix the data of different programs, or wait for ever.
     """
-    if _job is None:
-        return
-    if not _job.disagreement:
-        _job.disagreement = _disagreement(_job, program, arguments)
-    if _job.disagreement:
-        raise RuntimeError(f"lazuli: the processes of the mesh {_job.disagreement}")
+    if _job is not None:
+        _job.fault = _disagreement(_job, program, arguments)
+        _check_the_others(_job)
 
 
 def _disagreement(job: _Job, program: str, arguments: list[Any]) -> str:
     found = {str(i): job.checksums.pop(id(array), None) for i, array in enumerate(arguments)}
     sums = {place: checksum for place, checksum in found.items() if checksum is not None}
-    job.launches += 1
     own = json.dumps([job.rank, program, sums])
     rank, its_program, its_sums = json.loads(job.store.compare_set(str(job.launches), "", own))
     if job.rank == 0 and job.launches > _LAUNCHES_KEPT:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ DTYPES = {
 latest: Any = None  # A result of the last program that ran. The extension sets it.
 # A token for each of the last programs, which the extension adds.
 queued: collections.deque[Any] = collections.deque()
+# With other processes, it waits for an array, and raises if one of them has died.
+watch: Callable[[Any], None] | None = None
 # Each holds its inputs and results. A compiled training step is three, and two steps keep XLA busy.
 MOST_QUEUED = 8
 # Of the reference's norm: a few roundings to 16 bits.
@@ -155,6 +157,8 @@ def assemble(aval: Any, sharding: Any, shards: list[Any]) -> Any:
 
 def get(array: Any) -> np.ndarray:
     """Of an array on one device."""
+    if watch is not None:
+        watch(array)
     # JAX keeps the host's copy for as long as the object that it was asked for.
     return np.asarray(assemble(array.aval, array.sharding, [array]))
 
@@ -199,6 +203,8 @@ def disagreement(tried: str, reference: str, types: list[tuple[str, int]]) -> st
 
 @hidden_from_dynamo
 def wait_for_room() -> None:
+    if watch is not None and len(queued) >= MOST_QUEUED:
+        wait()  # A token cannot be watched.
     while len(queued) >= MOST_QUEUED:
         queued.popleft().block_until_ready()
 
@@ -206,10 +212,13 @@ def wait_for_room() -> None:
 def wait() -> None:
     """Returns once all queued work has run. A device runs programs in order."""
     global latest
-    array, latest = latest, None
+    array = None if latest is None or latest.is_deleted() else latest
+    if watch is not None and array is not None:
+        watch(array)
+    latest = None
     while queued:
         queued.popleft().block_until_ready()
-    if array is not None and not array.is_deleted():
+    if array is not None:
         array.block_until_ready()
 
 

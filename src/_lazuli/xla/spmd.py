@@ -110,7 +110,9 @@ class Executable:
 
     @hidden_from_dynamo
     def agree(self, arguments: list[Any]) -> None:
-        cluster.agree_on(self._digest, arguments)
+        cluster.note_launch()
+        if self._grids:
+            cluster.agree_on(self._digest, arguments)
 
 
 @hidden_from_dynamo
