@@ -132,8 +132,8 @@ def check_the_helpers_of_its_examples():
 
 
 def check_refusals():
-    with pytest.raises(NotImplementedError, match=r"runtime\.use_spmd is not supported"):
-        xr.use_spmd()
+    with pytest.raises(NotImplementedError, match=r"use_spmd\(auto=True\) is not supported"):
+        xr.use_spmd(auto=True)
 
 
 def one_device(folder):

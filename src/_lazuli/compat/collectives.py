@@ -12,7 +12,9 @@ from _lazuli.compat import ranks
 from _lazuli.compat.ranks import Groups
 from _lazuli.compat.steps import mark_step
 from _lazuli.compat.unsupported import refusal
+from _lazuli.settings import Config
 
+_config = Config()
 _REDUCTIONS = {
     "sum": ReduceOp.SUM,
     "mul": ReduceOp.PRODUCT,
@@ -23,13 +25,35 @@ _REDUCTIONS = {
 }
 
 
+def _group_and_copy(tensor: torch.Tensor, groups: Groups) -> tuple[Any, torch.Tensor]:
+    """On XLA, a collective of all processes is a part of the step. Others go through the host."""
+    group, device = ranks.group(groups), torch.device("cpu")
+    has_all = group.size() == ranks.world_size()
+    if tensor.device.type == "lazuli" and _config.backend == "xla" and has_all:
+        ranks.join_devices()
+        device = tensor.device
+    return group, tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+@torch.no_grad()
+def _update_together(
+    tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """One collective for each type, since each ends a step."""
+    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+        alike = [tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind]
+        flat = collective(torch.cat([t.flatten() for t in alike]))
+        for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
 def _reduced(reduce_type: str, tensor: torch.Tensor, scale: float, groups: Groups) -> torch.Tensor:
     if reduce_type not in _REDUCTIONS:
         raise ValueError(f"{reduce_type!r} is not one of {', '.join(_REDUCTIONS)}")
-    if ranks.world_size() > 1:
-        host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        ranks.group(groups).allreduce([host], _REDUCTIONS[reduce_type]).wait()
-        tensor = host.to(tensor.device)
+    if ranks.replica_count() > 1:
+        group, copy = _group_and_copy(tensor, groups)
+        group.allreduce([copy], _REDUCTIONS[reduce_type]).wait()
+        tensor = copy.to(tensor.device)
     return tensor.clone() if scale == 1 else (tensor * scale).to(tensor.dtype)
 
 
@@ -53,12 +77,7 @@ def all_reduce(
     """A tensor gives a new tensor; those of a list are reduced in place."""
     if isinstance(inputs, torch.Tensor):
         return _AllReduce.apply(inputs, reduce_type, scale, groups)
-    with torch.no_grad():
-        for dtype in dict.fromkeys(tensor.dtype for tensor in inputs):
-            alike = [tensor for tensor in inputs if tensor.dtype == dtype]
-            flat = _reduced(reduce_type, torch.cat([t.flatten() for t in alike]), scale, groups)
-            for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
+    _update_together(inputs, lambda flat: _reduced(reduce_type, flat, scale, groups))
     return inputs
 
 
@@ -76,12 +95,12 @@ def all_gather(
     output: torch.Tensor | None = None,
     pin_layout: bool = True,
 ) -> torch.Tensor:
-    parts = _gathered(torch.atleast_1d(value), groups)
+    own = torch.atleast_1d(value.detach())
+    parts = _gathered(own, groups) if ranks.replica_count() > 1 else [own]
     whole = torch.cat(parts, dim).to(value.device)
     return whole if output is None else output.copy_(whole)
 
 
-@torch.no_grad()
 def collective_broadcast(
     tensors: Sequence[torch.Tensor],
     root_ordinal: int = 0,
@@ -90,12 +109,16 @@ def collective_broadcast(
 ) -> None:
     if groups:
         raise NotImplementedError(refusal("collective_broadcast within groups"))
-    if not 0 <= root_ordinal < ranks.world_size():
-        raise ValueError(f"no process of {ranks.world_size()} has the ordinal {root_ordinal}")
-    for tensor in tensors if ranks.world_size() > 1 else ():
-        host = tensor.cpu().contiguous()
-        ranks.group().broadcast(host, root_ordinal).wait()
-        tensor.copy_(host)
+    if not 0 <= root_ordinal < ranks.replica_count():
+        raise ValueError(f"no replica of {ranks.replica_count()} has the ordinal {root_ordinal}")
+
+    def broadcast(flat: torch.Tensor) -> torch.Tensor:
+        group, copy = _group_and_copy(flat, None)
+        group.broadcast(copy, root_ordinal).wait()
+        return copy
+
+    if ranks.replica_count() > 1:
+        _update_together(list(tensors), broadcast)
 
 
 def _exchange(data: Any, groups: Groups = None) -> list[Any]:
@@ -128,8 +151,8 @@ def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def reduce_gradients(
     optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
 ) -> None:
-    if ranks.world_size() > 1:
-        all_reduce("sum", _fetch_gradients(optimizer), 1 / ranks.world_size(), groups)
+    if ranks.replica_count() > 1:
+        all_reduce("sum", _fetch_gradients(optimizer), 1 / ranks.replica_count(), groups)
 
 
 def broadcast_master_param(model: torch.nn.Module) -> None:

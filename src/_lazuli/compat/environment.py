@@ -6,6 +6,7 @@ import sys
 
 from _lazuli import _C
 from _lazuli.compat import ranks
+from _lazuli.compat.spmd.mode import is_spmd, use_spmd
 from _lazuli.compat.unsupported import refusal
 from _lazuli.observe import listener
 from _lazuli.observe.causes import CAUSES
@@ -15,7 +16,7 @@ from _lazuli.observe.places import Place
 from _lazuli.settings import Config
 
 # Ignoring one of these would change what a script computes.
-_REFUSED = ("XLA_USE_SPMD", "XLA_AUTO_SPMD", "XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_REFUSED = ("XLA_AUTO_SPMD", "XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 _config = Config()
 _last: dict[Place, Outline] = {}
@@ -55,6 +56,8 @@ def apply() -> None:
     """It runs again at `import torch_xla`, since scripts set these just before that."""
     for variable in filter(_is_on, _REFUSED):
         raise NotImplementedError(refusal(variable))
+    if is_spmd():
+        use_spmd()
     if notation := os.environ.get("XLA_SAVE_TENSORS_FMT"):
         _set("XLA_SAVE_TENSORS_FMT", "dump_format", "stablehlo" if notation == "hlo" else notation)
     if size := os.environ.get("XLA_COMPILATION_CACHE_SIZE"):

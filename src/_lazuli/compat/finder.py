@@ -14,10 +14,12 @@ from _lazuli.compat.unsupported import known_names, stand_in
 
 VERSION = "2.9.0+lazuli"
 
+_SHARDING = "linear spmd.inputs spmd.marks spmd.mesh spmd.notation spmd.shards spmd.tensor"
+
 # Each module with supported names, and those here whose `__all__` holds them.
 _MODULES = {
     "torch_xla": "top_level",
-    "torch_xla._XLAC": "native",
+    "torch_xla._XLAC": "native spmd.native",
     "torch_xla._dynamo.dynamo_backend2": "dynamo",
     "torch_xla._internal.tpu": "tpu",
     "torch_xla.amp": "amp",
@@ -31,15 +33,26 @@ _MODULES = {
     "torch_xla.distributed.data_parallel": "data_parallel",
     "torch_xla.distributed.fsdp": "recomputation",
     "torch_xla.distributed.fsdp.utils": "recomputation linear",
+    "torch_xla.distributed.fsdp.wrap": "spmd.wrapping",
     "torch_xla.distributed.parallel_loader": "parallel_loader",
-    "torch_xla.distributed.spmd": "linear",
-    "torch_xla.distributed.spmd.xla_sharding": "linear",
+    "torch_xla.distributed.spmd": f"{_SHARDING} spmd.dtensor",
+    "torch_xla.distributed.spmd.api": "spmd.dtensor",
+    "torch_xla.distributed.spmd.debugging": "spmd.drawing",
+    "torch_xla.distributed.spmd.xla_sharded_tensor": "spmd.shards spmd.tensor",
+    "torch_xla.distributed.spmd.xla_sharding": _SHARDING,
     "torch_xla.distributed.xla_multiprocessing": "launcher",
     "torch_xla.experimental": "eager",
     "torch_xla.experimental.custom_kernel": "repeats",
+    "torch_xla.experimental.distributed_checkpoint": "spmd.planners spmd.manager",
+    "torch_xla.experimental.distributed_checkpoint._helpers": "spmd.planners",
+    "torch_xla.experimental.distributed_checkpoint.manager": "spmd.manager",
+    "torch_xla.experimental.distributed_checkpoint.planners": "spmd.planners",
+    "torch_xla.experimental.distributed_checkpoint.util": "spmd.planners",
+    "torch_xla.experimental.dynamo_mark_sharding": "spmd.marks",
     "torch_xla.experimental.eager": "eager",
     "torch_xla.experimental.scan": "scan",
     "torch_xla.experimental.scan_layers": "scan",
+    "torch_xla.experimental.spmd_fully_sharded_data_parallel": "spmd.fsdp",
     "torch_xla.runtime": "runtime",
     "torch_xla.stablehlo": "stablehlo",
     "torch_xla.test.test_utils": "progress",

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from _lazuli.compat import environment, ranks
+from _lazuli.compat.spmd.mode import is_spmd
 from _lazuli.compat.unsupported import refusal
 
 __all__ = ["spawn"]
@@ -38,14 +39,14 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Calls `fn(index, *args)` in each of CPU_NUM_DEVICES processes."""
+    """Calls `fn(index, *args)` in each of CPU_NUM_DEVICES processes; in SPMD mode, in this one."""
     if not join:
         raise NotImplementedError(refusal("spawn(join=False)"))
     wanted = str(nprocs or os.environ.get("CPU_NUM_DEVICES", "1"))
     if not wanted.isdigit() or int(wanted) == 0:
         raise ValueError(f"the number of processes (CPU_NUM_DEVICES) cannot be {wanted!r}")
-    if "RANK" in os.environ or int(wanted) == 1:
-        fn(ranks.local_ordinal(), *args)
+    if "RANK" in os.environ or int(wanted) == 1 or is_spmd():
+        fn(ranks.local_replica_index(), *args)
         return
     main = sys.modules["__main__"]
     script = None

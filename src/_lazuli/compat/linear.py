@@ -5,7 +5,11 @@ from types import MethodType
 
 import torch
 
-__all__ = ["apply_xla_patch_to_nn_linear", "xla_patched_nn_linear_forward"]
+__all__ = ["XLAPatchedLinear", "apply_xla_patch_to_nn_linear", "xla_patched_nn_linear_forward"]
+
+
+class XLAPatchedLinear:
+    apply = staticmethod(torch.nn.functional.linear)
 
 
 def xla_patched_nn_linear_forward(m: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:

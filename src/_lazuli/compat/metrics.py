@@ -22,6 +22,8 @@ _METRICS = {
     "RunCachedGraphInputData": "graph_inputs",
     "RunCachedGraphOutputData": "graph_outputs",
 }
+# These add up bytes.
+_TRAFFIC = {"OutboundData": "to_device", "InboundData": "to_host"}
 
 # Counters and metrics are cleared apart, and Lazuli's own are left as they are.
 _cleared: dict[str, Counter[str]] = {kind: Counter() for kind in ("counters", "samples", "time")}
@@ -33,7 +35,11 @@ def _totals(kind: str) -> Counter[str]:
         return Counter(ours | {"MarkStep": steps.steps_marked} | lazuli.metrics.fallbacks())
     key, unit = ("count", 1) if kind == "samples" else ("total", 1e9)
     timers = {name: lazuli.metrics.timer(own) for name, own in _METRICS.items()}
-    return Counter({name: round(timer[key] * unit) for name, timer in timers.items()})
+    totals = Counter({name: round(timer[key] * unit) for name, timer in timers.items()})
+    for name, own in _TRAFFIC.items():
+        count = lazuli.metrics.timer(own)["count"]
+        totals[name] = int(count) if kind == "samples" else lazuli.metrics.counter(f"bytes_{own}")
+    return totals
 
 
 def _current(kind: str) -> Counter[str]:
@@ -66,7 +72,7 @@ def metric_names() -> list[str]:
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[()]] | None:
-    """The number of samples, their sum in nanoseconds, and none of the samples themselves."""
+    """The number of samples, their sum in nanoseconds or bytes, and none of the samples."""
     samples = _current("samples").get(name)
     return None if samples is None else (samples, float(_current("time")[name]), ())
 
@@ -81,7 +87,8 @@ def short_metrics_report(
     counters, samples, time = map(_current, _cleared)
     return "".join(
         [
-            f"Metric: {name}\n  TotalSamples: {count}\n  Accumulator: {time[name] / 1e6:.3f}ms\n"
+            f"Metric: {name}\n  TotalSamples: {count}\n  Accumulator: "
+            + (f"{time[name]}B\n" if name in _TRAFFIC else f"{time[name] / 1e6:.3f}ms\n")
             for name, count in samples.items()
             if not metric_names or name in metric_names
         ]

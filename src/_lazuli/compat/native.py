@@ -69,6 +69,5 @@ def _xla_sync_multi(
 def _xla_tensors_from_aten(
     tensors: Sequence[torch.Tensor], devices: Sequence[str], shardings: Any = None
 ) -> list[torch.Tensor]:
-    if shardings is not None:
-        raise NotImplementedError(refusal("shardings (SPMD)"))
-    return [sent(tensor, device) for tensor, device in zip(tensors, devices, strict=True)]
+    each = zip(tensors, devices, shardings or [None] * len(tensors), strict=True)
+    return [sent(*arguments) for arguments in each]

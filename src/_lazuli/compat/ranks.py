@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from _lazuli.compat.spmd.mode import is_spmd
 from _lazuli.versions import register_gloo
+from _lazuli.xla import cluster
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -31,6 +34,19 @@ def local_process_count() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
+def replica_count() -> int:
+    """In SPMD mode the processes are one replica together."""
+    return 1 if is_spmd() else world_size()
+
+
+def replica_index() -> int:
+    return 0 if is_spmd() else global_ordinal()
+
+
+def local_replica_index() -> int:
+    return 0 if is_spmd() else local_ordinal()
+
+
 @functools.cache
 def _store() -> dist.Store:
     if world_size() == 1:
@@ -43,7 +59,19 @@ def _store() -> dist.Store:
 @functools.cache
 def _group(members: tuple[int, ...]) -> Any:
     store = dist.PrefixStore(f"torch_xla {members}", _store())
-    return dist.ProcessGroupGloo(store, members.index(global_ordinal()), len(members))
+    place = members.index(global_ordinal()), len(members)
+    # Only through a `ProcessGroup` does a call reach the device's own collectives.
+    made: Any = dist.ProcessGroup(store, *place)
+    gloo, kind = dist.ProcessGroupGloo(store, *place), dist.ProcessGroup.BackendType.GLOO
+    made._set_default_backend(kind)
+    for device in "cpu", "lazuli":
+        made._register_backend(torch.device(device), kind, gloo)
+    return made
+
+
+def join_devices() -> None:
+    """Lets XLA's programs reach the other processes, all of which call it."""
+    cluster.join(_store(), global_ordinal(), world_size())
 
 
 def group(groups: Groups = None) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from _lazuli.compat.batches import rewritten, selected
-from _lazuli.compat.unsupported import refusal
+from _lazuli.compat.spmd.inputs import ShardingSpec
 
 
 class ToXlaTensorArena:
@@ -27,20 +27,24 @@ class ToXlaTensorArena:
         return rewritten(inputs, self._select, lambda _: converted.pop())
 
 
-def sent(tensor: torch.Tensor, device: Any) -> torch.Tensor:
+def sent(tensor: torch.Tensor, device: Any, sharding: ShardingSpec | None = None) -> torch.Tensor:
     """As in PyTorch/XLA, the copy is a leaf, which collects its own gradient."""
+    if sharding is not None and sharding.can_apply(tensor):
+        return sharding._send(tensor).requires_grad_(tensor.requires_grad)
     return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
 
 
 def send_cpu_data_to_device(datas: Any, device: Any, input_sharding: Any = None) -> Any:
     """A lone tensor comes back in a list."""
-    if input_sharding is not None:
-        raise NotImplementedError(refusal("input_sharding (SPMD)"))
+    if not isinstance(input_sharding, ShardingSpec | None):
+        raise TypeError(f"input_sharding is a ShardingSpec, not {input_sharding!r}")
     return rewritten(
         [datas] if type(datas) is torch.Tensor else datas,
         # A packed sequence knows which of its tensors has to stay on the CPU.
         lambda x: isinstance(x, PackedSequence) or (type(x) is torch.Tensor and x.is_cpu),
-        lambda x: x.to(device) if isinstance(x, PackedSequence) else sent(x, device),
+        lambda x: (
+            x.to(device) if isinstance(x, PackedSequence) else sent(x, device, input_sharding)
+        ),
     )
 
 

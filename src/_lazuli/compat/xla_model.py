@@ -19,10 +19,10 @@ from _lazuli.compat.collectives import (
     rendezvous,
 )
 from _lazuli.compat.progress import RateTracker
-from _lazuli.compat.ranks import global_ordinal as get_ordinal
-from _lazuli.compat.ranks import local_ordinal as get_local_ordinal
-from _lazuli.compat.ranks import world_size as xrt_world_size
-from _lazuli.compat.runtime import device_type
+from _lazuli.compat.ranks import local_replica_index as get_local_ordinal
+from _lazuli.compat.ranks import replica_count as xrt_world_size
+from _lazuli.compat.ranks import replica_index as get_ordinal
+from _lazuli.compat.runtime import device_type, is_spmd
 from _lazuli.compat.steps import add_step_closure, mark_step, wait_device_ops
 from _lazuli.compat.transfers import (
     ToXlaTensorArena,
@@ -40,7 +40,7 @@ __all__ = [
     "is_master_ordinal", "is_xla_tensor", "mark_step", "master_print", "mesh_reduce",
     "optimizer_step", "reduce_gradients", "rendezvous", "save", "send_cpu_data_to_device",
     "set_replication", "set_rng_state", "unlazy", "wait_device_ops", "xla_device", "xla_device_hw",
-    "xla_real_devices", "xrt_world_size",
+    "xla_real_devices", "xla_replication_devices", "xrt_world_size",
 ]  # fmt: skip
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR = "sum", "mul", "and", "or"
@@ -68,6 +68,11 @@ def xla_real_devices(devices: Sequence[Any] | None = None) -> list[str]:
             raise ValueError(f"{device} is not an XLA device")
         xla_device(torch.device(device).index)
     return [f"{device_type()}:{get_ordinal()}"] * len(devices or get_xla_supported_devices())
+
+
+def xla_replication_devices(local_devices: Sequence[Any]) -> list[str]:
+    xla_real_devices(local_devices)  # For its errors.
+    return [f"{device_type()}:{ordinal}" for ordinal in range(xrt_world_size())]
 
 
 def set_replication(device: Any, devices: Sequence[Any]) -> None:
@@ -134,7 +139,9 @@ def optimizer_step(
 def save(
     data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False
 ) -> None:
-    if not master_only or is_master_ordinal(local=not global_master):
+    if is_spmd():
+        data = _maybe_convert_to_cpu(data)  # Every process takes part in gathering the shards.
+    if not master_only or (ranks.global_ordinal() if global_master else ranks.local_ordinal()) == 0:
         device_name.save_as_cpu_tensors(data, file_or_path)
 
 
