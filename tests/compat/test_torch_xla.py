@@ -9,6 +9,7 @@ from support.compare import free_port, printed, run_command
 
 RUN = "-m", "lazuli", "run", "--torch-xla"
 SCRIPT = "tests/support/torch_xla_script.py"
+ON_XLA = "tests/compat/processes_script.py"
 EXAMPLE = "examples/torch_xla_training.py"
 
 
@@ -24,6 +25,17 @@ def test_two_devices_by_launch(tmp_path):
 def test_two_devices_by_torchrun(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
     assert printed(*torchrun, *RUN, SCRIPT, "two_devices", tmp_path).splitlines().count("done") == 1
+
+
+def test_on_xla_a_step_with_collectives_downloads_nothing(tmp_path):
+    output = printed(*RUN, ON_XLA, "replicas", tmp_path, CPU_NUM_DEVICES="2", LAZULI_BACKEND="xla")
+    assert output.count("done") == 1
+
+
+def test_two_processes_share_a_mesh(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    variables = {"CPU_NUM_DEVICES": "2", "XLA_USE_SPMD": "1"}
+    assert printed(*torchrun, *RUN, ON_XLA, "one_mesh", tmp_path, **variables).count("done") == 2
 
 
 @pytest.mark.parametrize("devices", ["1", "2"])
@@ -46,7 +58,7 @@ def test_the_environment_variables(tmp_path):
     )
     assert (tmp_path / "graphs.0").read_text().count("digraph") == 3
     assert re.findall("the cause is (.*?):", result.stderr) == ["a changed shape", "an eviction"]
-    assert "XLA_USE_SPMD is not supported" in run_command(*RUN, script, XLA_USE_SPMD="1").stderr
+    assert "XLA_USE_BF16 is not supported" in run_command(*RUN, script, XLA_USE_BF16="1").stderr
 
 
 def test_it_stands_in_only_on_request_and_shadows_nothing(tmp_path):
@@ -56,9 +68,12 @@ def test_it_stands_in_only_on_request_and_shadows_nothing(tmp_path):
     assert "does not shadow it" in run_command("-c", source).stderr
 
 
-def test_its_helpers_and_unsupported_names():
+@pytest.mark.parametrize(("file", "devices"), [("torch_xla_names.py", ""), ("spmd_names.py", "4")])
+def test_its_names(file, devices):
     source = "import lazuli, pytest; lazuli.compat.install(); raise SystemExit(pytest.main())"
-    result = run_command("-c", source, "--noconftest", "tests/compat/torch_xla_names.py")
+    result = run_command(
+        "-c", source, "--noconftest", f"tests/compat/{file}", CPU_NUM_DEVICES=devices
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
