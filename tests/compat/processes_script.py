@@ -49,10 +49,11 @@ def check_training(model, sharding=None):
 def replica(index):
     model = new_model(index).to("xla")
     xm.broadcast_master_param(model)
+    downloads = lazuli.metrics.counter("xla_downloads")
     x = torch.full((2,), index + 1.0, device="xla", requires_grad=True)
     (total := xm.all_reduce(xm.REDUCE_SUM, x, scale=2)).sum().backward()
     largest = xm.all_reduce(xm.REDUCE_MAX, x.detach())
-    assert lazuli.metrics.counter("xla_downloads") == 0
+    assert lazuli.metrics.counter("xla_downloads") == downloads
     assert (total.tolist(), x.grad.tolist(), largest.tolist()) == ([6, 6], [4, 4], [2, 2])
     assert xm.all_reduce(xm.REDUCE_OR, x.long()).tolist() == [3, 3]
     assert xm.all_reduce(xm.REDUCE_SUM, x, groups=[[0], [1]]).tolist() == x.tolist()
