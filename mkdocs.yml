@@ -38,6 +38,7 @@ nav:
       - libraries.md
       - distributed.md
       - xla.md
+      - sharding.md
       - migrating.md
       - debugging.md
   - Reference:

@@ -322,6 +322,8 @@ void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
       returns.push_back(at::Tensor());
     }
   }
+  if (op.has(trace::kClones) && !storages.empty())
+    shard_like(returns[0].toTensor(), arguments[0].toTensor());
   torch::jit::drop(*stack, op.parameters.size());
   for (c10::IValue& value : returns) stack->push_back(std::move(value));
 }

@@ -37,7 +37,9 @@ enum Fact : uint32_t {
   kSoftmax = 1 << 19,     // Its result may be attention's weights, which need not be stored.
   kLooksUp = 1 << 20,     // It reads some rows of its first operand.
 
+  // What matters to a sharding.
   kShards = 1 << 21,  // It changes no value, but puts its trace on a mesh.
+  kClones = 1 << 22,  // Its result takes that of its operand.
 };
 
 // For a family, such as "add" for all forms and overloads of aten::add.

@@ -2,23 +2,20 @@
 
 import pytest
 
-from support.compare import ROOT, free_port, run_command, start_python
+from support.compare import ROOT, free_port, run_command, start_python, torchrun
 
 SCRIPT = ROOT / "tests/support/two_ranks.py"
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_collectives_and_training_match_the_cpus(backend):
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    work = f"--master-port={free_port()}", SCRIPT, "collectives", "training"
-    result = run_command(*torchrun, *work, LAZULI_BACKEND=backend)
+    result = run_command(*torchrun(), SCRIPT, "collectives", "training", LAZULI_BACKEND=backend)
     assert result.returncode == 0, result.stderr
 
 
 def test_ways_of_training_together_match_one_process(tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
     script = ROOT / "tests/support/sharded_ranks.py"
-    result = run_command(*torchrun, f"--master-port={free_port()}", script, tmp_path)
+    result = run_command(*torchrun(), script, tmp_path)
     assert result.returncode == 0, result.stderr
 
 

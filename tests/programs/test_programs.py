@@ -41,7 +41,7 @@ def test_a_saved_adapter_remembers_what_it_was_taught():
     [
         "README.md",
         *("docs/tutorial.md", "docs/libraries.md", "docs/generation.md", "docs/xla.md"),
-        *("docs/quantization.md", "docs/deployment.md"),
+        *("docs/quantization.md", "docs/deployment.md", "docs/sharding.md"),
     ],
 )
 def test_the_code_on_a_page_runs_and_prints_what_it_says(page, tmp_path):

@@ -114,6 +114,12 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+def torchrun():
+    """Python's arguments for two processes on loopback."""
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    return "-m", "torch.distributed.run", "--nproc-per-node=2", *address
+
+
 def run_command(*arguments, **environment):
     """Runs Python with these arguments, in the repository's root."""
     command = [sys.executable, *map(str, arguments)]

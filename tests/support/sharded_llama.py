@@ -90,7 +90,9 @@ def jax_step(model, scheme):
 
     def rotated(x):
         half = x.shape[-1] // 2
-        angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** -(jnp.arange(2 * half) % half / half)
+        angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** -(
+            jnp.arange(2 * half) % half / half
+        )
         turned = jnp.concatenate([-x[..., half:], x[..., :half]], -1)
         return x * jnp.cos(angles) + turned * jnp.sin(angles)
 

@@ -1,8 +1,10 @@
 """One mesh of two processes, on loopback."""
 
+import re
+
 import pytest
 
-from support.compare import ROOT, free_port, run_command, start_python
+from support.compare import ROOT, free_port, run_command, start_python, torchrun
 
 SCRIPT = ROOT / "tests/support/mesh_ranks.py"
 SETTINGS = {
@@ -30,9 +32,7 @@ def run_ranks(*arguments):
 
 
 def test_a_llama_trains_and_its_checkpoint_loads_on_another_mesh(tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    work = f"--master-port={free_port()}", SCRIPT, "training", tmp_path
-    result = run_command(*torchrun, *work, **SETTINGS)
+    result = run_command(*torchrun(), SCRIPT, "training", tmp_path, **SETTINGS)
     assert result.returncode == 0, result.stderr
 
 
@@ -48,3 +48,15 @@ def test_the_death_of_one_is_an_error_in_the_other(victim):
     results = run_ranks("death", str(victim))
     _, errors, code = results[1 - victim]
     assert (results[victim][2], code) == (-9, 1) and "Traceback" in errors, errors
+
+
+@pytest.mark.long
+def test_the_example_learns_and_resumes_in_one_process(tmp_path):
+    def losses(result):
+        assert result.returncode == 0 and "fallbacks: {}" in result.stdout, result.stderr
+        return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+    example = "examples/train_sharded.py", tmp_path
+    first, last = losses(run_command(*torchrun(), *example, **SETTINGS))
+    resumed, _ = losses(run_command(*example, **SETTINGS | {"CPU_NUM_DEVICES": "8"}))
+    assert first > 4 and resumed < 2 * last < 1

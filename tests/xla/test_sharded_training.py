@@ -4,7 +4,6 @@ import collections
 import functools
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
 
 import lazuli

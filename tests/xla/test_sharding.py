@@ -386,6 +386,16 @@ def test_a_checkpoint_of_uneven_shards_and_views(shard, tmp_path):
         assert_same(got, {name: wanted[name].cpu() for name in got}, 0)
 
 
+def test_planning_a_load_writes_nothing(shard, tmp_path):
+    x = shard(torch.arange(8.0).to("lazuli"), "y")
+    dcp.save({"x": x}, checkpoint_id=tmp_path)
+    planner = dcp.DefaultLoadPlanner()
+    planner.set_up_planner({"x": x}, dcp.FileSystemReader(tmp_path).read_metadata())
+    assert len(planner.create_local_plan().items) == 4
+    dcp.load({"x": torch.zeros(8)}, checkpoint_id=tmp_path)
+    assert x.tolist() == list(range(8))
+
+
 @pytest.mark.parametrize("victim", ["_write_item", "FileSystem.rename"])
 def test_an_interrupted_save_leaves_the_last_checkpoint(shard, tmp_path, monkeypatch, victim):
     def fail(*_, **__):

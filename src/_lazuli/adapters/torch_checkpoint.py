@@ -1,5 +1,6 @@
-"""torch.distributed.checkpoint takes a plain tensor to be whole. A sharded one goes by its shards."""
+"""torch.distributed.checkpoint takes a plain tensor to be whole, so it is shown the shards."""
 
+import contextvars
 import dataclasses
 import itertools
 import pathlib
@@ -26,7 +27,8 @@ class _Chunks:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         self.shards = LocalShards(tensor) if is_loaded else LocalShards(tensor).readable()
-        self.listed, self._devices = [], {}
+        self.listed = []
+        self._devices: dict[torch.Size, int] = {}
         # What has been read. It reaches the devices only once the whole load has succeeded.
         self._staged: dict[torch.Size, torch.Tensor] | None = {} if is_loaded else None
         for device in self.shards.indices:
@@ -55,8 +57,9 @@ class _Chunks:
 
 
 # For each tensor that is being saved or loaded. A writer's threads look here too.
-_open = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-_loading: list[_Chunks] = []
+_open = WeakIdKeyDictionary()
+_loading = contextvars.ContextVar[list[_Chunks]]("loading")
+_saving = contextvars.ContextVar[list[_Chunks]]("saving")
 
 
 def _is_sharded(value: Any) -> bool:
@@ -71,6 +74,7 @@ def _write_items(original: Function, fqn: str, object: Any) -> Any:
     from torch.distributed.checkpoint.planner import WriteItemType
 
     chunks = _open[object] = _Chunks(object, False)
+    _saving.get([]).append(chunks)
     if not chunks.shards.are_all and not torch.distributed.is_initialized():
         raise RuntimeError(
             f"other processes have shards of {fqn}: call torch.distributed.init_process_group() "
@@ -90,10 +94,10 @@ def _write_items(original: Function, fqn: str, object: Any) -> Any:
 def _chunk_list(original: Function, tensor: Any) -> Any:
     if not _is_sharded(tensor):
         return original(tensor)
-    chunks = _open.get(tensor)
-    if chunks not in _loading:
+    chunks, loading = _open.get(tensor), _loading.get([])
+    if chunks not in loading:
         chunks = _open[tensor] = _Chunks(tensor, True)
-        _loading.append(chunks)
+        loading.append(chunks)
     return chunks.listed
 
 
@@ -108,21 +112,24 @@ def _forget(chunks: list[_Chunks]) -> None:
 
 
 def _load(original: Function, *args: Any, **kwargs: Any) -> Any:
+    token = _loading.set(loading := list[_Chunks]())
     try:
         result = original(*args, **kwargs)
-        for chunks in _loading:
+        for chunks in loading:
             chunks.commit()
         return result
     finally:
-        _forget(_loading)
-        _loading.clear()
+        _loading.reset(token)
+        _forget(loading)
 
 
 def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
+    token = _saving.set(saving := list[_Chunks]())
     try:
         return original(*args, **kwargs)
     finally:
-        _forget([chunks for chunks in _open.values() if chunks not in _loading])
+        _saving.reset(token)
+        _forget(saving)
 
 
 def _replaces_a_checkpoint(writer: Any) -> bool:

@@ -1,6 +1,7 @@
 """What stands in for a call: its trace, when that holds, and what the Python would have left."""
 
 import dataclasses
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -51,7 +52,7 @@ class Replay:
     differentiable: list[int]
 
     def _leaves(self, arguments: Arguments) -> list[Any]:
-        return argument_leaves(arguments) + [leaf() for leaf in self.outside_leaves]
+        return argument_leaves(arguments) + list(map(operator.call, self.outside_leaves))
 
     def operands(self, arguments: Arguments) -> list[torch.Tensor] | None:
         """None unless it would do what the Python would."""

@@ -45,6 +45,8 @@ def _constant(value: object) -> Recipe:
 
 
 def _part(kind: str, place: int) -> Recipe:
+    if kind == "results":
+        return lambda parts: parts.results[place]
     return lambda parts: getattr(parts, kind)[place]
 
 
@@ -70,6 +72,10 @@ class Results:
         # What leads back to an object finds it half built.
         self._recipes[number] = lambda parts: parts.built[number]
         make, fill = self._maker(value), self._filler(value)
+        # A training step has one for each gradient, and the replay has made it already.
+        if fill is None and type(value) is torch.Tensor and is_on_device(value):
+            self._recipes[number] = make
+            return make
 
         def build(parts: Parts) -> object:
             if number not in parts.built:

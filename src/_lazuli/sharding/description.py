@@ -31,7 +31,7 @@ class Sharding:
     def indices(self) -> dict[int, tuple[slice, ...]]:
         """The elements that each device holds."""
         tiling = self._tiling
-        return {device: tiling.index(at) for device, at in tiling.positions().items()}
+        return {device: tiling.elements(at) for device, at in tiling.positions().items()}
 
     def draw(self) -> str:
         """A table with a cell for each shard, which names its elements and its devices."""
@@ -41,7 +41,7 @@ class Sharding:
             holders.setdefault(at, []).append(str(device))
         cells = [
             (
-                "[" + ", ".join(f"{part.start}:{part.stop}" for part in tiling.index(at)) + "]",
+                "[" + ", ".join(f"{part.start}:{part.stop}" for part in tiling.elements(at)) + "]",
                 f"device{'s' * (len(devices) > 1)} {', '.join(devices)}",
             )
             for at, devices in sorted(holders.items())

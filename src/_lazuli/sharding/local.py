@@ -28,7 +28,7 @@ class LocalShards:
         self._text = found._tiling.text
         self._place = spmd.placement((_NAMES[tensor.dtype], self._text, True))
         # The elements on each device of this process.
-        self.indices = {n: self._place.tiling.index(at) for n, at in self._place.own.items()}
+        self.indices = {n: self._place.tiling.elements(at) for n, at in self._place.own.items()}
 
     @property
     def are_all(self) -> bool:
@@ -107,7 +107,9 @@ def from_local(part: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
         def shard_of(device: int) -> torch.Tensor:
             steps = shards.sharding.shard_shape
             starts = [own.index(at) for own, at in zip(held, place.own[device], strict=True)]
-            return host[tuple(slice(i * n, (i + 1) * n) for i, n in zip(starts, steps, strict=True))]
+            return host[
+                tuple(slice(i * n, (i + 1) * n) for i, n in zip(starts, steps, strict=True))
+            ]
 
         shards.write(shard_of)
     return whole

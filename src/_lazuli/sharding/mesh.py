@@ -99,7 +99,8 @@ class Mesh:
             raise TypeError(f"a spec is a tuple with an entry for each dimension, not {spec!r}")
         if len(entries) > rank:
             raise ValueError(
-                f"the spec {spec!r} has {len(entries)} entries, but the tensor has {rank} dimensions"
+                f"the spec {spec!r} has {len(entries)} entries, "
+                f"but the tensor has {rank} dimensions"
             )
         axes: list[tuple[str, ...]] = []
         used: list[str] = []

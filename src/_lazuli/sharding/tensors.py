@@ -74,7 +74,7 @@ def shard(tensor: AnyTensor, mesh: Mesh, spec: Spec, *, gradients: bool = True) 
         axes = "".join([f"{dim[2]};" for dim in dims])
         if tensor.is_complex():
             return tensor
-        return torch.ops.lazuli.shard(tensor, text, axes, [dim[1] for dim in dims])  # type: ignore[no-any-return]
+        return torch.ops.lazuli.shard(tensor, text, axes, [dim[1] for dim in dims])
     if tensor.is_meta:
         _leave_meta(tensor)
     if tensor.device.type != "lazuli":

@@ -84,7 +84,10 @@ def _connect(job: _Job) -> None:
     job.lifeline = socket.create_connection((host, int(ports[1])))
     os.dup(job.lifeline.fileno())  # It stays open for as long as XLA's threads run.
     client = _jax.get_distributed_runtime_client(
-        f"{host}:{ports[0]}", job.rank, init_timeout=coordinator.PATIENCE, shutdown_on_destruction=False
+        f"{host}:{ports[0]}",
+        job.rank,
+        init_timeout=coordinator.PATIENCE,
+        shutdown_on_destruction=False,
     )
     client.connect()
     pjrt.wait()

@@ -139,9 +139,9 @@ class Placement:
         self.dtype = np.dtype(pjrt.DTYPES[name])
         self.tiling = Tiling.parse(text, len(self.devices))
         self.aval = pjrt.jax().core.ShapedArray(self.tiling.padded_shape, self.dtype)
-        positions, process = self.tiling.positions(), pjrt.device().process_index
+        places, process = self.tiling.positions(), pjrt.device().process_index
         # By the numbers of this process's devices.
-        self.own = {n: at for n, at in positions.items() if self.devices[n].process_index == process}
+        self.own = {n: at for n, at in places.items() if self.devices[n].process_index == process}
         tiles = self.tiling.tiles()
         if not is_everywhere:
             self.sharding = pjrt.jax().sharding.SingleDeviceSharding(pjrt.device())
@@ -165,9 +165,9 @@ class Placement:
 
     def get(self, array: Any, number: int) -> np.ndarray:
         """The elements on a device of this process, without padding."""
-        index = self.tiling.index(self.own[number])
+        index = self.tiling.elements(self.own[number])
         shard = pjrt.get(array._arrays[list(self.own).index(number)])
-        return shard[(*(slice(part.stop - part.start) for part in index), ...)]
+        return np.asarray(shard[tuple(slice(part.stop - part.start) for part in index)])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -191,7 +191,7 @@ def result_handler(array_type: ArrayType, of_a_replica: bool) -> Any:
 def upload(data: memoryview, array_type: ArrayType) -> Any:
     place = placement(array_type)
     whole = np.frombuffer(data, place.dtype).reshape(place.tiling.shape)
-    array = place.put(lambda number: whole[(*place.tiling.index(place.own[number]), ...)])
+    array = place.put(lambda number: np.asarray(whole[place.tiling.elements(place.own[number])]))
     if array_type[2]:
         cluster.note_upload(array, data)
     return array
@@ -222,7 +222,7 @@ def download(array: Any, to: memoryview, array_type: ArrayType) -> None:
         whole[...] = pjrt.get(copies[0])[tuple(map(slice, tiling.shape))]
         return
     for position, number in {position: n for n, position in place.own.items()}.items():
-        whole[tiling.index(position)] = place.get(array, number)
+        whole[tiling.elements(position)] = place.get(array, number)
 
 
 @hidden_from_dynamo

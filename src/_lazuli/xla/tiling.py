@@ -76,8 +76,8 @@ class Tiling(NamedTuple):
         """Each device's shard, counted along each dimension."""
         return _positions(self.tiles())
 
-    def index(self, position: Sequence[int]) -> tuple[slice, ...]:
-        """The elements of a shard, which may be none."""
+    def elements(self, position: Sequence[int]) -> tuple[slice, ...]:
+        """Those of a shard, which may be none."""
         return tuple(
             slice(min(at * step, size), min((at + 1) * step, size))
             for at, step, size in zip(position, self.shard_shape, self.shape, strict=True)

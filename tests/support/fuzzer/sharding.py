@@ -37,7 +37,9 @@ def with_shardings(program, seed):
 
     def maybe(name, share):
         mesh = usual if chance.random() < 0.9 else chance.randrange(len(MESHES))
-        return [f"shard({name}, {mesh}, {order}, {chance.randrange(999)})"] * (chance.random() < share)
+        return [f"shard({name}, {mesh}, {order}, {chance.randrange(999)})"] * (
+            chance.random() < share
+        )
 
     lines = [line for name in program.operands for line in maybe(name, 0.7)]
     for line in program.lines:
