@@ -66,13 +66,6 @@ struct Addressing {
     indices = b.concat(columns, length(batch));
     // XLA's partitioner takes them to be so.
     if (std::ranges::max(array.shape) <= INT32_MAX) indices = b.convert(indices, DType::I32);
-    array = evenly(b, array, paired);
-    indices = evenly(b, indices, partners);
-  }
-
-  // The partitioner mixes up the shards of arrays that run together along several split dimensions.
-  static Tensor evenly(Builder& b, const Tensor& x, const Dims& together) {
-    return b.evenly(x, together.empty() ? range(0, x.rank()) : Dims{together[0]});
   }
 
   // The fields of the dimension numbers, under the names that one of the two operations uses.
@@ -85,16 +78,21 @@ struct Addressing {
   }
 };
 
+// The partitioner may split one of the dimensions that run together, or any if there are none.
+Tensor evenly(Builder& b, const Tensor& x, const Dims& together = {}) {
+  return b.evenly(x, together.empty() ? range(0, x.rank()) : Dims{together[0]});
+}
+
 Tensor take(Builder& b, const Tensor& x, DimsRef follows, const Tensors& indices,
             const Dims& shape) {
   if (x.numel() == 0) return b.constant(x.dtype, 0, shape);
   const Addressing at(b, x, follows, indices, shape);
   const Tensor taken = b.op(
-      "gather", {at.array, at.indices}, x.dtype, pick(shape, at.order),
+      "gather", {evenly(b, at.array), evenly(b, at.indices)}, x.dtype, pick(shape, at.order),
       str("dimension_numbers = #stablehlo.gather<",
           at.numbers("offset_dims", "collapsed_slice_dims", "operand", "start", "start_index_map"),
           ">, slice_sizes = ", array_of(at.slice_sizes)));
-  return b.transpose(Addressing::evenly(b, taken, at.partners), inverse(at.order));
+  return b.transpose(evenly(b, taken), inverse(at.order));
 }
 
 }  // namespace
@@ -107,14 +105,17 @@ Tensor scatter(Builder& b, const ir::Node& node, const Tensors& x) {
   if (x[1].numel() == 0) return x[0];
   const Addressing at(b, x[0], ir::Graph::part(node, 0, node.rank()), {x.begin() + 2, x.end()},
                       x[1].shape);
-  const Tensor updates = Addressing::evenly(b, b.transpose(x[1], at.order), at.partners);
-  const Tensor result = b.op("scatter", {at.array, at.indices, updates}, node.dtype, at.array.shape,
-                             str("scatter_dimension_numbers = #stablehlo.scatter<",
-                                 at.numbers("update_window_dims", "inserted_window_dims", "input",
-                                            "scatter", "scatter_dims_to_operand_dims"),
-                                 ">"),
-                             b.combiner(static_cast<Op>(node.attrs[node.rank()]), node.dtype));
-  return b.reshape(Addressing::evenly(b, result, at.paired), node.shape);
+  // With more of them split, it would mix up the shards.
+  const Tensor updates = evenly(b, b.transpose(x[1], at.order), at.partners);
+  const Tensor result =
+      b.op("scatter", {evenly(b, at.array, at.paired), evenly(b, at.indices, at.partners), updates},
+           node.dtype, at.array.shape,
+           str("scatter_dimension_numbers = #stablehlo.scatter<",
+               at.numbers("update_window_dims", "inserted_window_dims", "input", "scatter",
+                          "scatter_dims_to_operand_dims"),
+               ">"),
+           b.combiner(static_cast<Op>(node.attrs[node.rank()]), node.dtype));
+  return b.reshape(evenly(b, result, at.paired), node.shape);
 }
 
 Tensor window(Builder& b, const ir::Node& node, const Tensor& x) {
