@@ -18,8 +18,8 @@ inline const Source* (*source)(bool with_phase) = [](bool) -> const Source* { re
 
 inline void (*warn)(const std::string& message) = [](const std::string&) {};
 
-// Calls `farewell` once Python is done with this thread, if it knows it. `Thread.join` returns after
-// that, but before C++ has destroyed the thread's variables.
+// Calls `farewell` once Python is done with this thread, if it knows it. `Thread.join` returns
+// after that, but before C++ has destroyed the thread's variables.
 inline void (*at_thread_end)(void (*farewell)(void*), void* argument) = [](auto, auto) {};
 
 // Throws lazuli.FallbackError in a form that PyTorch's bindings hand on unchanged.
