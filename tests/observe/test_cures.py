@@ -78,6 +78,19 @@ def strides(cured):
 
 
 @cure(RECOMPILES)
+def sharding(cured):
+    lazuli.config.backend = "xla"
+    weight, mesh = torch.ones(8, 3).to("lazuli"), lazuli.Mesh(-1, "x")
+
+    def step(i):
+        if cured or i > 0:
+            lazuli.shard(weight, mesh, "x")
+        return weight.square().sum().item()
+
+    return step
+
+
+@cure(RECOMPILES)
 def option(cured):
     def step(i):
         x = torch.randn(16)
@@ -420,9 +433,8 @@ def watch(make, cured):
 
 @pytest.fixture
 def restoring(configure):
-    configure(
-        **{name: getattr(lazuli.config, name) for name in ("cache_size", "winograd", "dropout")}
-    )
+    names = "cache_size", "winograd", "dropout", "backend"
+    configure(**{name: getattr(lazuli.config, name) for name in names})
 
 
 @pytest.mark.falls_back
