@@ -236,7 +236,7 @@ Values attend(Attention<Value> a) {
   }
   const DType wide = widened(a.query.dtype());
   Dims shape = a.query.shape();
-  const Dims attrs{present, a.causal ? 1 : 0, a.safe_softmax ? 1 : 0};
+  const Dims attrs{present, a.causal ? 1 : 0, a.safe_softmax ? 1 : 0, a.few_queries ? 1 : 0};
   if (a.grad) {
     const Value call = add(a.query.graph(), Op::AttentionGrad, wide, shape, operands, attrs);
     return {result(call, 0, wide, shape), result(call, 1, wide, a.key.shape()),

@@ -124,7 +124,12 @@ class Verifier {
                 a.key->shape.back() == a.query->shape.back(),
             "batches, keys and features agree");
     Dims scores = a.query->shape;
-    scores.back() = a.key->shape[rank - 3];
+    scores.back() = a.slots != nullptr ? a.slots->shape.back() : a.key->shape[rank - 3];
+    require(a.slots == nullptr ||
+                (a.grad == nullptr && a.slots->rank() == rank - 2 &&
+                 broadcasts_to(*a.slots, joined(to_dims(DimsRef(scores).first(rank - 3)),
+                                                Dims{scores.back()}))),
+            "slots are a table for each batch, with no gradient");
     for (const Node* each : {a.scale, a.bias, a.hidden, a.fill, a.keep, a.peak, a.share,
                              a.along_output, a.grad_scale, a.grad_fill, a.first, a.end}) {
       require(each == nullptr || broadcasts_to(*each, scores), "operands broadcast to the scores");

@@ -509,6 +509,7 @@ class Attender {
 
 std::array<Expr, 3> attend(Builder& b, const ir::Node& node, std::span<Expr> operands,
                            std::array<bool, 3> wanted) {
+  if (node.attrs[3] != 0) return attend_few(b, node, operands);
   Attender attender(b, node, operands);
   return node.op == Op::Attention ? attender.forward(wanted) : attender.backward(wanted);
 }

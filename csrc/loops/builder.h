@@ -123,5 +123,7 @@ Expr convolve(Builder& b, const ir::Node& node, Expr x, Expr other, ConvInput& i
 // attend.cpp. Results that are not `wanted` may be left empty.
 std::array<Expr, 3> attend(Builder& b, const ir::Node& node, std::span<Expr> operands,
                            std::array<bool, 3> wanted);
+// attend_few.cpp
+std::array<Expr, 3> attend_few(Builder& b, const ir::Node& node, std::span<Expr> operands);
 
 }  // namespace lazuli::loops

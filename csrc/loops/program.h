@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "ir/coding.h"
+#include "loops/few_queries.h"
 #include "loops/nest.h"
 #include "plan/plan.h"
 
@@ -50,15 +51,16 @@ using Seq = std::vector<Statement>;
 
 struct Statement {
   enum Kind : uint8_t {
-    Loop,   // runs `nest`
-    Gemm,   // runs `gemm`, and `nest` on the sums, which it reads from kAccumulator
-    Copy,   // copies the whole variable of accesses[0] to that of accesses[1]
-    Call,   // an extern call: reads its operands, writes its results
-    Check,  // fails the run if accesses[0] is true
-    Par,    // runs the statements of `body` in any order
-    For,    // runs `body` for each turn
-    If,     // runs `body` if no flag in the variable of accesses[0] is set, or else `otherwise`
-    Alloc,  // gives `body` the memory of kScratch
+    Loop,    // runs `nest`
+    Gemm,    // runs `gemm`, and `nest` on the sums, which it reads from kAccumulator
+    Attend,  // runs `attention`
+    Copy,    // copies the whole variable of accesses[0] to that of accesses[1]
+    Call,    // an extern call: reads its operands, writes its results
+    Check,   // fails the run if accesses[0] is true
+    Par,     // runs the statements of `body` in any order
+    For,     // runs `body` for each turn
+    If,      // runs `body` if no flag in the variable of accesses[0] is set, or else `otherwise`
+    Alloc,   // gives `body` the memory of kScratch
   };
   Kind kind = Loop;
   // It runs as it is written, after all that has written its results, and joins no other statement.
@@ -66,6 +68,7 @@ struct Statement {
   bool ordered = false;
   Nest nest;
   std::unique_ptr<loops::Gemm> gemm;
+  std::unique_ptr<FewQueries> attention;
   std::unique_ptr<Scope> scope;
   Seq body, otherwise;
   plan::Window window;  // In a task, a leaf has one axis for each of these.

@@ -164,4 +164,11 @@ AttentionBlocks attention_blocks(int64_t heads, int64_t queries, int64_t keys, i
                    plan::kTileRows)};
 }
 
+int64_t parts_of_keys(int64_t tasks, int64_t keys, const Target& target) {
+  // Reading fewer takes no longer than joining the parts does.
+  constexpr int64_t kFewestKeys = 128;
+  return std::clamp<int64_t>(keys / kFewestKeys, 1,
+                             plan::pieces_to_even_out(tasks, target.threads));
+}
+
 }  // namespace lazuli::loops

@@ -65,6 +65,9 @@ struct AttentionBlocks {
 AttentionBlocks attention_blocks(int64_t heads, int64_t queries, int64_t keys, int64_t features,
                                  DType dtype, bool is_grad, const Target& target);
 
+// Of attention for few queries: into how many parts the keys of each of so many tasks are cut.
+int64_t parts_of_keys(int64_t tasks, int64_t keys, const Target& target);
+
 // So much stays in the caches near the threads, and still gives each of them enough to do.
 inline int64_t band_bytes(const Target& target) { return 4 * target.l2_bytes * target.threads; }
 

@@ -24,7 +24,8 @@ bool is_worth_bounding(const ir::Graph& graph, const ir::Node& node) {
   const int64_t scores = a.query->numel() / a.query->shape.back() * keys;
   // What differs between the heads is a bias for positions, which hides nothing.
   const bool is_shared = length(mask) < 4 || mask.end()[-3] * mask.end()[-4] == 1;
-  return a.first == nullptr && mask.back() == keys && is_shared && 2 * product(mask) <= scores;
+  return !a.few_queries && a.first == nullptr && mask.back() == keys && is_shared &&
+         2 * product(mask) <= scores;
 }
 
 // A weight of 0 still passes on a NaN or an infinity. These bounds on all products rule that out.

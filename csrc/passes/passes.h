@@ -17,12 +17,14 @@ struct AttentionSupport {
 
   // An accelerator wants few large kernels, and tiles only bound its memory.
   static AttentionSupport off_host() { return {.tile_scores = 1 << 27}; }
+  [[nodiscard]] bool suits_few_queries(const ir::Graph& graph, const ir::Node& attention) const;
   [[nodiscard]] bool suits_flash(int64_t queries, int64_t keys) const;
   [[nodiscard]] bool suits_flash(const ir::Node& query, const ir::Node& value) const;
 };
 
-// Writes attention that does not suit the flash kernel in other primitives, a tile of queries at a
-// time, and so each softmax that cannot be part of any that does. This is what defines both.
+// Writes attention that suits neither the flash kernel nor that for few queries in other
+// primitives, a tile of queries at a time, and so each softmax that cannot be part of any that
+// does. This is what defines both.
 void spell_out_attention(ir::Graph& graph, const AttentionSupport& support);
 
 // Finds a matmul, a softmax and a matmul, with their gradients, and makes them attention. It spells

@@ -136,7 +136,47 @@ class Tiles {
   int64_t most_;
 };
 
+// With its slots and its ranges as a gather and a mask.
+ir::Attention<Value> unpaged(ir::Attention<Value> a) {
+  if (a.slots) {
+    const int dim = a.key.rank() - 2;
+    Dims follows = all_dims(a.key);
+    follows[dim] = -1;
+    const Value index = unsqueeze(a.slots.to(DType::I64), dim + 1);
+    for (Value* x : {&a.key, &a.value})
+      *x = gather(*x, {index}, follows, ir::with_size(x->shape(), dim, a.slots.size(-1)));
+  }
+  if (!a.first) return a;
+  const Value position = iota(a.key.graph(), a.key.size(-2)).to(DType::I32);
+  const Value outside = (position < a.first) | (a.end <= position);
+  const Value nothing = like(a.scale, -kInfinity);
+  a.fill = a.hidden ? where(outside, nothing, a.fill) : nothing;
+  a.hidden = a.hidden ? a.hidden | outside : outside;
+  return a;
+}
+
+ir::Attention<const ir::Node*> operands_of(const ir::Graph& graph, const ir::Node& node) {
+  return ir::Attention<const ir::Node*>::of(node, [&](int i) { return &graph[node.operands[i]]; });
+}
+
 }  // namespace
+
+// Only this kernel reads slots in place. Without ranges to skip, GEMMs do as well from a few tiles
+// of queries on, and for keys that fill few vectors.
+bool AttentionSupport::suits_few_queries(const ir::Graph& graph, const ir::Node& attention) const {
+  constexpr int64_t kMostQueries = 8;
+  constexpr int64_t kFewestKeys = 16;
+  constexpr int64_t kFewestFeatures = 16;
+  const auto a = operands_of(graph, attention);
+  const bool is_plain = !a.causal && a.grad == nullptr && a.hidden == nullptr &&
+                        a.keep == nullptr && a.scale->numel() == 1 &&
+                        widened(a.query->dtype) == DType::F32;
+  if (!has_flash || !is_plain || a.query->numel() == 0 || a.value->numel() == 0) return false;
+  if (a.slots != nullptr) return a.slots->numel() > 0;
+  return a.first != nullptr ||
+         (a.query->shape.end()[-2] <= kMostQueries && a.key->shape.end()[-2] >= kFewestKeys &&
+          std::min(a.key->shape.back(), a.value->shape.back()) >= kFewestFeatures);
+}
 
 // The flash kernel's vectors run along the queries. Few keys do not repay turning those and the
 // output.
@@ -169,6 +209,9 @@ Value spelled_out_softmax(const ir::Node& node, Rebuilder& moved) {
 }
 
 void spell_out_attention(ir::Graph& graph, const AttentionSupport& support) {
+  for (ir::Node& node : graph.nodes) {
+    if (is_attention(node.op)) node.attrs[3] = support.suits_few_queries(graph, node) ? 1 : 0;
+  }
   replace_attention(
       graph,
       [&](const ir::Node& node) {
@@ -176,9 +219,13 @@ void spell_out_attention(ir::Graph& graph, const AttentionSupport& support) {
           return node.rank() < 2 || node.attrs[0] != node.rank() - 1 ||
                  !support.suits_flash(node.shape.end()[-2], node.shape.back());
         }
-        return !support.suits_flash(graph[node.operands[0]], graph[node.operands[2]]);
+        const auto a = operands_of(graph, node);
+        return !a.few_queries && (a.first != nullptr || a.slots != nullptr ||
+                                  !support.suits_flash(*a.query, *a.value));
       },
-      [&](const ir::Attention<Value>& a) { return Tiles(a, support.tile_scores).whole(); });
+      [&](const ir::Attention<Value>& a) {
+        return Tiles(unpaged(a), support.tile_scores).whole();
+      });
 }
 
 }  // namespace lazuli::passes

@@ -97,5 +97,6 @@ void emit_kernel(llvm::Module& module, const Target& target, const LoopKernel& k
 void emit_kernel(llvm::Module& module, const Target& target, const MicroKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const TransposeKernel& kernel);
+void emit_kernel(llvm::Module& module, const Target& target, const AttentionKernel& kernel);
 
 }  // namespace lazuli::cpu

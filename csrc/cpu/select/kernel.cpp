@@ -33,6 +33,8 @@ void append_key(const KernelSpec& spec, Words& key) {
     for (const Instr& instr : block->code) add_instr(instr, 0);
   } else if (const auto* transpose = std::get_if<TransposeKernel>(&spec)) {
     add(transpose->element_bytes);
+  } else if (const auto* few = std::get_if<AttentionKernel>(&spec)) {
+    add(few->dtype, few->tile, few->has_slots, few->has_range, few->has_bias);
   } else {
     const auto& loop = std::get<LoopKernel>(spec);
     add(loop.axes, loop.vector_axis, loop.columns_outside, loop.fetched_ahead, loop.groups.size(),

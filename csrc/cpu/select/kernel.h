@@ -7,6 +7,7 @@
 
 #include "base/dims.h"
 #include "ir/coding.h"
+#include "loops/few_queries.h"
 #include "loops/instr.h"
 #include "loops/target.h"
 
@@ -14,6 +15,7 @@ namespace lazuli::cpu {
 
 using ir::DType;
 using ir::Op;
+using loops::FewQueries;
 using loops::Instr;
 using loops::Target;
 
@@ -72,7 +74,16 @@ struct TransposeKernel {
   int element_bytes;
 };
 
-using KernelSpec = std::variant<LoopKernel, MicroKernel, TransposeKernel, FusedMicroKernel>;
+// Of loops::FewQueries. It is called as a loop is, for one row. Its numbers are that struct's, and
+// then each operand's step from column to column.
+struct AttentionKernel {
+  DType dtype;  // Of the keys and the values.
+  int tile;
+  bool has_slots, has_range, has_bias;
+};
+
+using KernelSpec =
+    std::variant<LoopKernel, MicroKernel, TransposeKernel, FusedMicroKernel, AttentionKernel>;
 
 // The distinct kernels of one plan.
 class KernelTable {

@@ -29,23 +29,41 @@ ir::Attention<Value> attention_operands(Call& c) {
     if (mask.node().op == Op::Broadcast) mask = Value(c.graph, mask.node().operands[0]);
     a.bias = by_group(c, reshape(mask, joined(Dims(4 - mask.rank(), 1), mask.shape()))).to(type);
   }
-  a.causal = c.flag("is_causal");
   a.safe_softmax = true;
   return a;
 }
 
+ir::Attention<Value> flash_operands(Call& c) {
+  ir::Attention<Value> a = attention_operands(c);
+  a.causal = c.flag("is_causal");
+  return a;
+}
+
 Values attend_forward(Call& c) {
-  const Values results = attend(attention_operands(c));
+  const Values results = attend(flash_operands(c));
   return {results[0], results[1] + log(results[2])};
 }
 
 Values attend_backward(Call& c) {
-  ir::Attention<Value> a = attention_operands(c);
+  ir::Attention<Value> a = flash_operands(c);
   a.grad = by_group(c, c.stored("grad_out"));
   a.peak = by_group(c, c.stored("logsumexp"));
   a.along_output = sum(widen(a.grad) * widen(by_group(c, c.stored("out"))), {4});
   a.grad_scale = a.scale;
   return attend(a);
+}
+
+// Lazuli's own: src/_lazuli/generation/operator.py defines it.
+Value attend_paged(Call& c) {
+  const auto of_batches = [&](Name name) {
+    const Value x = c.stored(name);
+    return reshape(x, {x.size(0), 1, 1, x.size(1), 1});
+  };
+  ir::Attention<Value> a = attention_operands(c);
+  a.first = of_batches("first");
+  a.end = of_batches("end");
+  if (c.has("slots")) a.slots = unsqueeze(c.stored("slots"), 1);
+  return move_dim(attend(a)[0], 3, 1);
 }
 
 bool has_keys(const Signature& call) { return call["key"].layout.numel() > 0; }
@@ -60,6 +78,7 @@ bool scales_the_mask_away(Call& c) {
 }  // namespace
 
 void add_attention(Registry& r) {
+  r.add({"paged_attention"}, attend_paged);
   r.add({"_scaled_dot_product_flash_attention_for_cpu"}, attend_forward)
       .when(has_keys)
       .unless(scales_the_mask_away);
