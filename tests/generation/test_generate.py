@@ -13,6 +13,7 @@ import lazuli
 from support.compare import assert_same, count
 from support.generation import (
     DECODERS,
+    ENCODER_DECODERS,
     both_loops,
     cache_of,
     check,
@@ -85,22 +86,6 @@ def test_streamers_criteria_and_processors(loop):
     assert_same(generate(models[1], tokens, loop, streamer=streamers[1], **options), wanted)
     assert streamers[0] == streamers[1]
     assert wanted.shape[1] < 47
-
-
-ENCODER_DECODERS = {
-    "t5": (
-        {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
-        hf.AutoModelForSeq2SeqLM,
-        lambda: prompt(2),
-    ),
-    "whisper": (
-        {"vocab_size": 96, "d_model": 36, "num_mel_bins": 8, "max_source_positions": 10}
-        | {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
-        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "begin_suppress_tokens": None},
-        hf.AutoModelForSpeechSeq2Seq,
-        lambda: torch.randn(2, 8, 20),
-    ),
-}
 
 
 @pytest.mark.parametrize("kind", ENCODER_DECODERS)
@@ -182,7 +167,7 @@ def test_a_long_chat_prints_no_warning(caplog):
 
 
 FALLBACKS = {
-    "it decodes with GenerationMixin._beam_search": ({}, {"num_beams": 2}),
+    "its beams have a static cache": ({}, {"num_beams": 2, "cache_implementation": "static"}),
     "use_cache is off": ({}, {"use_cache": False}),
     "a host read": ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}),
 }

@@ -29,6 +29,20 @@ DECODERS = {
     "mixtral": SIZES | {"num_local_experts": 4},
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
 }
+ENCODER_DECODERS = {
+    "t5": (
+        {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
+        hf.AutoModelForSeq2SeqLM,
+        lambda: prompt(2),
+    ),
+    "whisper": (
+        {"vocab_size": 96, "d_model": 36, "num_mel_bins": 8, "max_source_positions": 10}
+        | {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "begin_suppress_tokens": None},
+        hf.AutoModelForSpeechSeq2Seq,
+        lambda: torch.randn(2, 8, 20),
+    ),
+}
 # "fixed" is the plain loop with the cache of fixed capacity that it has on XLA.
 LOOPS = {"plain": {}, "fixed": {}, "captured": {"custom_generate": lazuli.generate}}
 DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}

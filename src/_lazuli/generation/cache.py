@@ -7,10 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 from transformers import cache_utils
-from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    EncoderDecoderCache,
+    StaticCache,
+    StaticLayer,
+)
+from transformers.generation.utils import ALL_CACHE_NAMES
 
-# A new capacity costs the time of about two tokens. The room that is not yet used costs a token at
-# most an eighth of its attention, or as much as this many positions do in the whole batch.
+from _lazuli.generation.attention import Pages
+from _lazuli.generation.operator import gathered
+from _lazuli.settings import Config
+
+# A new capacity costs the time of about two tokens. The room that is not yet used is at most an
+# eighth of the cache, or this many positions in the whole batch.
 _SPARE_POSITIONS = 256
 _LEAST_GROWTH = 32
 
@@ -26,6 +37,15 @@ _HYBRID = tuple(
     for kind in ("Full", "SlidingWindow", "StaticFull", "StaticSlidingWindow")
 )
 _FIXED = ("LinearAttentionLayer", "DummyLayer")
+
+
+def cache_name(inputs: Any) -> str:
+    """Releases and models differ in what they call it."""
+    return next((name for name in ALL_CACHE_NAMES if inputs.get(name) is not None), "")
+
+
+def most_positions(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
 
 
 def _is_among(layer: object, names: tuple[str, ...]) -> bool:
@@ -54,21 +74,67 @@ def why_unsupported(cache: Any) -> str:
     return ""
 
 
-def _contents(layer: Any, length: int) -> list[torch.Tensor]:
-    """The keys and values that it holds, which are those of the last positions."""
-    return [
-        states[..., : min(length, states.shape[-2]), :] for states in (layer.keys, layer.values)
-    ]
+def can_rewind(cache: Any) -> bool:
+    """Whether it holds nothing but keys and values, so that positions can be dropped or shared."""
+    return all(map(_is_plain, _own_part(cache).layers))
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is cache_utils.DynamicLayer or _window_of(layer) is not None
+
+
+def _window_of(layer: Any) -> int | None:
+    is_sliding = type(layer) is cache_utils.DynamicSlidingWindowLayer and layer.sliding_window > 1
+    return layer.sliding_window if is_sliding else None
+
+
+class FixedLayer(StaticLayer):
+    """It has room for the positions from `offset` on. It does not count in Python."""
+
+    def __init__(self, window: int | None) -> None:
+        super().__init__(max_cache_len=0)
+        self.window, self.offset = window, 0
+        # Under beam search: for each beam and position, the row of the batch that holds it.
+        self.sources: torch.Tensor | None = None
+        # XLA would only mask what lies outside a range, which the mask does already.
+        self.has_ranges = Config().backend == "cpu"
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        count = keys.shape[-2]
+        new = torch.arange(count, device=keys.device) + (self.cumulative_length - self.offset)
+        self.cumulative_length.add_(count)
+        self.keys.index_copy_(2, new, keys)
+        self.values.index_copy_(2, new, values)
+        if not self.has_ranges:
+            return self.in_order()
+        ends = (new + 1).int()[None]
+        first = torch.zeros_like(ends) if self.window is None else ends - self.window
+        return Pages(*self._rows(), first, ends[:, -1:]).in_order()
+
+    def in_order(self) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values, slots = self._rows()
+        return (keys, values) if slots is None else (gathered(keys, slots), gathered(values, slots))
+
+    def _rows(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if self.sources is None:
+            return self.keys, self.values, None
+        room = self.keys.shape[-2]
+        positions = torch.arange(room, dtype=torch.int32, device=self.keys.device)
+        keys, values = (x.transpose(0, 1).flatten(1, 2)[None] for x in (self.keys, self.values))
+        return keys, values, self.sources[:, self.offset :] * room + positions
+
+    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
+        return self.keys.shape[-2], self.offset
 
 
 class GrowingCache:
     """Stands in for the cache that a prompt has filled, and hands its contents back.
 
-    A layer with a sliding window gets the same room as any other, and the mask hides the rest. So
-    no layer counts in Python.
+    A layer with a sliding window drops what has left it whenever the cache grows. With `beams`,
+    no key moves: a table says which beam has written each.
     """
 
-    def __init__(self, original: Any, most_positions: int | None) -> None:
+    def __init__(self, original: Any, most_positions: int | None, beams: int = 1) -> None:
         self.original = original
         self._most_positions = most_positions
         own = _own_part(original)
@@ -82,9 +148,14 @@ class GrowingCache:
         ]
         self._lengths = [int(theirs.get_seq_length()) for theirs, _ in self._pairs]
         self._added = 0
-        self._capacity = self._capacity_for(max(self._lengths, default=0) + 1)
+        self._is_ahead = False  # Of the original.
+        self._batch = max((theirs.keys.shape[0] for theirs, _ in self._pairs), default=1)
+        self._sources = (
+            torch.empty(self._batch, 0, dtype=torch.int32, device="cpu") if beams > 1 else None
+        )
+        self._choose_capacity(1)
         for (theirs, ours), length in zip(self._pairs, self._lengths, strict=True):
-            keys, values = _contents(theirs, length)
+            keys, values = (x[..., :length, :] for x in (theirs.keys, theirs.values))
             # Not lazy_initialization, which takes seconds to import Dynamo.
             ours.is_initialized, ours.device, ours.dtype = True, keys.device, keys.dtype
             ours.batch_size, ours.num_heads = keys.shape[:2]
@@ -96,26 +167,55 @@ class GrowingCache:
         if own is not original:
             whole = copy.copy(original)
             whole.self_attention_cache, self.cache = self.cache, whole
+            self._has_one_source = beams == self._batch > 1
+            if self._has_one_source:
+                whole.cross_attention_cache = _padded(original.cross_attention_cache, 0, True)
 
-    def is_full(self) -> bool:
-        return bool(self._pairs) and max(self._lengths) + self._added == self._capacity
+    @property
+    def length(self) -> int:
+        return max(self._lengths, default=0) + self._added
 
-    def grow(self) -> None:
-        length = self._capacity
-        self._capacity = self._capacity_for(length + 1)
-        for _, ours in self._pairs:
-            self._fill(ours, ours.keys, ours.values, length)
+    def lacks_room(self, count: int = 1) -> bool:
+        return bool(self._pairs) and self.length + count > self.capacity
+
+    def grow(self, count: int = 1) -> None:
+        self._choose_capacity(count)
+        for (_, ours), length in zip(self._pairs, self._lengths, strict=True):
+            end = length + self._added - getattr(ours, "offset", 0)
+            self._fill(
+                ours, ours.keys[..., :end, :], ours.values[..., :end, :], length + self._added
+            )
         self._share()
 
-    def count_token(self) -> None:
-        self._added += 1
+    def count_tokens(self, count: int = 1) -> None:
+        self._added += count
+        self._is_ahead = True
+
+    def pad_source(self, length: int) -> int:
+        """Pads the keys of an encoder's positions. Returns by how many, which have to be masked."""
+        added = -length % _growth_at(length, _LEAST_GROWTH)
+        cross = self.original.cross_attention_cache
+        if not all(
+            type(x) is cache_utils.DynamicLayer and x.get_seq_length() == length
+            for x in cross.layers
+        ):
+            return 0
+        self.cache.cross_attention_cache = _padded(cross, added, self._has_one_source)
+        return added
+
+    def reorder(self, beams: torch.Tensor) -> None:
+        assert self._sources is not None
+        self._sources[:, : self.length] = self._sources[beams.cpu(), : self.length]
+        self._table.copy_(self._sources)
+        self._is_ahead = True
 
     def hand_back(self) -> None:
-        if self._added == 0:
+        if not self._is_ahead:
             return
-        self._share()
+        self._is_ahead = False
+        self._share(is_final=True)
         for (theirs, ours), length in zip(self._pairs, self._lengths, strict=True):
-            if type(theirs) is not cache_utils.DynamicLayer:
+            if not _is_plain(theirs):
                 new = slice(length, length + self._added)
                 theirs.update(ours.keys[..., new, :], ours.values[..., new, :])
         self._lengths, self._added = [length + self._added for length in self._lengths], 0
@@ -129,33 +229,74 @@ class GrowingCache:
         )
 
     def recurrent_states(self) -> list[torch.Tensor]:
-        """All that a step overwrites, since a token's keys and values wait for `count_token`."""
+        """All that a step overwrites, since a token's keys and values wait for `count_tokens`."""
         layers = _own_part(self.original).layers
         tables = [vars(layer) for layer in layers if not _is_among(layer, _ATTENTION)]
         parts = [table[name] for table in tables for name in table.keys() - {"keys", "values"}]
         return [part for part in tree_leaves(parts) if isinstance(part, torch.Tensor)]
 
-    def _capacity_for(self, length: int) -> int:
-        batch = max((theirs.keys.shape[0] for theirs, _ in self._pairs), default=1)
-        eighth = 1 << max(length.bit_length() - 4, 0)
-        growth = max(_LEAST_GROWTH, _SPARE_POSITIONS // max(batch, 1), eighth)
-        capacity = -(-length // growth) * growth
+    def _choose_capacity(self, count: int) -> None:
+        length = self.length + count
+        self._growth = _growth_at(length, _SPARE_POSITIONS // max(self._batch, 1))
+        self.capacity = length + -length % self._growth
         # Some models cut their mask out of a table with a row for each position.
-        most = self._most_positions
-        return min(capacity, most) if most is not None and length <= most else capacity
+        if self._most_positions is not None and length <= self._most_positions:
+            self.capacity = min(self.capacity, self._most_positions)
+        if self._sources is not None:
+            own = torch.arange(self._batch, dtype=torch.int32, device="cpu")[:, None]
+            new = own.expand(-1, self.capacity - self._sources.shape[1])
+            self._sources = torch.cat([self._sources, new], 1)
+            self._table = self._sources.to("lazuli")
 
     def _fill(self, layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
-        room = (0, 0, length - keys.shape[-2], self._capacity - length)
-        layer.keys, layer.values = F.pad(keys, room).contiguous(), F.pad(values, room).contiguous()
-        layer.max_cache_len = self._capacity
+        """With those of the last positions."""
+        if window := getattr(layer, "window", None):
+            layer.offset = max(length - window + 1, 0) // self._growth * self._growth
+        before = length - keys.shape[-2] - getattr(layer, "offset", 0)
+        padded = [F.pad(x, (0, 0, before, self.capacity - length)) for x in (keys, values)]
+        # The rows of all beams are one table for each head.
+        outer = 0 if self._sources is None else 1
+        layer.keys, layer.values = (
+            x.transpose(0, outer).contiguous().transpose(0, outer) for x in padded
+        )
+        layer.max_cache_len = self.capacity
+        if self._sources is not None:
+            layer.sources = self._table
 
-    def _share(self) -> None:
-        """A plain dynamic layer never writes its tensors, so it can do with views of ours."""
+    def _share(self, is_final: bool = False) -> None:
+        """A dynamic layer never writes its tensors, so it can do with views of ours."""
         self._views = []
-        for (theirs, ours), length in zip(self._pairs, self._lengths, strict=True):
-            if type(theirs) is cache_utils.DynamicLayer:
-                theirs.keys, theirs.values = _contents(ours, length + self._added)
+        for (theirs, ours), before in zip(self._pairs, self._lengths, strict=True):
+            if not _is_plain(theirs):
+                continue
+            length = before + self._added
+            first = max(length - ours.window + 1, 0) if ours.window else 0
+            held = slice(first - ours.offset, length - ours.offset)
+            states = ours.in_order() if is_final else (ours.keys, ours.values)
+            theirs.keys, theirs.values = (x[..., held, :] for x in states)
+            if ours.window:
+                theirs.cumulative_length = length
+            else:
                 self._views.append((theirs.keys, theirs.values))
+
+
+def _growth_at(length: int, least: int) -> int:
+    return max(_LEAST_GROWTH, least, 1 << max(length.bit_length() - 4, 0))
+
+
+def _padded(cache: Any, added: int, has_one_source: bool) -> Any:
+    """All beams of one source have the same keys for it, which are then read once."""
+
+    def padded(states: torch.Tensor) -> torch.Tensor:
+        own = F.pad(states[:1] if has_one_source else states, (0, 0, 0, added))
+        return own.contiguous().expand(len(states), -1, -1, -1)
+
+    shared = copy.copy(cache)
+    shared.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in shared.layers:
+        if layer.is_initialized:
+            layer.keys, layer.values = padded(layer.keys), padded(layer.values)
+    return shared
 
 
 def _static_twin(layer: Any) -> Any:
@@ -165,6 +306,6 @@ def _static_twin(layer: Any) -> Any:
         for name in vars(cache_utils.LinearAttentionLayer()):
             setattr(twin, name, getattr(layer, name))
     else:
-        twin = cache_utils.StaticLayer(max_cache_len=0)
+        twin = FixedLayer(_window_of(layer))
     twin.is_sliding = layer.is_sliding
     return twin

@@ -1,7 +1,7 @@
-"""Runs Transformers' own sampling loop so that the model's step is the same at every token.
+"""Runs Transformers' sampling or beam search so that the model's step is the same at every token.
 
 The loop's tokens and masks grow, so its own operators are kept apart from the model's, and left to
-ATen.
+ATen: on the host, if they can be.
 """
 
 import contextlib
@@ -14,12 +14,20 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation.utils import ALL_CACHE_NAMES
 
 from _lazuli import _C
 from _lazuli.capture.observer import Abandoned
-from _lazuli.generation.cache import GrowingCache, has_fixed_shapes, why_unsupported
+from _lazuli.generation import host
+from _lazuli.generation.cache import (
+    GrowingCache,
+    cache_name,
+    has_fixed_shapes,
+    most_positions,
+    why_unsupported,
+)
 from _lazuli.generation.choice import Choice
+from _lazuli.generation.drafts import Drafts
+from _lazuli.generation.inputs import FixedInputs, have_fixed_shapes
 from _lazuli.generation.lookout import Lookout, Tripwire
 from _lazuli.settings import Config
 
@@ -29,11 +37,6 @@ Step = Callable[[dict[str, Any], Callable[[], Any]], tuple[Any, bool]]
 NewStep = Callable[[], Step]
 # A step that needs this much takes far longer than getting it from the system again.
 _MOST_SPARE_BYTES = 32 << 20
-
-
-def cache_name(inputs: Any) -> str:
-    """Releases and models differ in what they call it."""
-    return next((name for name in ALL_CACHE_NAMES if inputs.get(name) is not None), "")
 
 
 def why_no_fixed_step(model: Any, config: GenerationConfig, inputs: dict[str, Any]) -> str:
@@ -121,7 +124,9 @@ class Decoding:
         new_step: NewStep | None,
         say: Callable[[str], None] | None = None,
         prompt_lookout: Lookout | None = None,
+        drafts: Drafts | None = None,
     ) -> None:
+        self.fed: list[torch.Tensor] = []  # The tokens that steps have put into the cache.
         self.has_met_user_code = False  # In the model.
         self.between_tokens = Lookout()  # Processors, criteria and streamers.
         self._model, self._new_step, self._say = model, new_step, say
@@ -136,20 +141,35 @@ class Decoding:
         self._is_held = False
         self._inputs_for: Callable[..., Any] = dict
         self._choice: Choice | None = None
+        self._fixed: FixedInputs | None = None
+        self._drafts = drafts
+        self._draft: list[int] = []
+        self._beams = 1
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def run(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._say and Config().backend == "xla":
-            self._choice = Choice.take_over(args[0], kwargs)
-        kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
+    def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_on_host = False
+        if self._say:
+            self._beams = kwargs["generation_config"].num_beams or 1
+            self._fixed = (
+                FixedInputs(self._model) if have_fixed_shapes(self._model, kwargs) else None
+            )
+            is_on_host = host.move_loop(kwargs)
+            if Config().backend == "xla" and self._beams == 1:
+                self._choice = Choice.take_over(args[0], kwargs)
+        if is_on_host:
+            args = args[0].cpu(), *args[1:]
+        else:
+            kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
         with _short_steps_in_aten(True):
             try:
-                result = sample(self, *args, **kwargs)
+                result = loop(self, *args, **kwargs)
             finally:
                 self.between_tokens.stop()
                 self._leave("")
+            result = host.to_device(result) if is_on_host else result
             _C.sync()
         if isinstance(result, dict):
             self._put_original(result)
@@ -166,6 +186,9 @@ class Decoding:
             self._say(reason)
         self._new_step = self._step = None
         if self._growing:
+            if self._drafts:
+                self._drafts.drop(self._growing)
+                self._drafts = None
             with _short_steps_in_aten(False):
                 self._growing.hand_back()
 
@@ -181,6 +204,7 @@ class Decoding:
 
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
         generator = torch.get_rng_state()
+        args = args[0].to("lazuli"), *args[1:]
         with _rare_work():
             outputs = self._looked_at(
                 self._prompt_lookout, lambda: self._model._prefill(*args, **kwargs)
@@ -215,7 +239,7 @@ class Decoding:
         )
 
     def _start(self, cache: Any) -> None:
-        self._growing = GrowingCache(cache, getattr(self._text, "max_position_embeddings", None))
+        self._growing = GrowingCache(cache, most_positions(self._model), self._beams)
         self._step = self._new_step and self._new_step()
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
@@ -224,9 +248,21 @@ class Decoding:
         update = functools.partial(self._model._update_model_kwargs_for_generation, *args, **kwargs)
         updated = update() if self._steps else self._looked_at(Lookout(), update)
         _C.sync()
+        if self._fixed and not self._steps:
+            self._fixed.move(updated, "cpu")
         if self._new_step and not self._steps:
             self.between_tokens.start()
         return updated
+
+    def _reorder_cache(self, cache: Any, beams: torch.Tensor) -> Any:
+        growing = self._growing
+        if not growing or (cache is not growing.cache and cache is not growing.original):
+            cache.reorder_cache(beams.to("lazuli"))
+        elif self._new_step:
+            growing.reorder(beams)
+        else:
+            growing.original.reorder_cache(beams.to("lazuli"))
+        return cache
 
     def _follow_callbacks(self) -> None:
         if self._premises != self._current_premises():
@@ -234,10 +270,10 @@ class Decoding:
         elif self._is_held and not (self._say and self._growing and self._growing.is_mirrored()):
             self._leave(f"{self.between_tokens.found}, which you passed")
 
-    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+    def prepare_inputs_for_generation(self, tokens: torch.Tensor, **kwargs: Any) -> Any:
         self.between_tokens.stop()
         if self._choice:
-            self._choice.tokens = args[0]
+            self._choice.tokens = tokens
         if self._new_step and self.between_tokens.found:
             self._follow_callbacks()
         # Hooks first show on Transformers' cache what they are given for one token.
@@ -245,20 +281,43 @@ class Decoding:
             with _rare_work():
                 self._start(kwargs[self._name])
         self._put_original(kwargs)
-        prepare = functools.partial(self._model.prepare_inputs_for_generation, *args, **kwargs)
+        prepare = self._inputs_for = functools.partial(self._prepared, tokens, **kwargs)
         growing = self._growing
         # A model may drop its cache, as Phi-3 does where its rotary embedding changes.
         if not self._new_step or not growing or kwargs.get(self._name) is not growing.original:
             return prepare()
-        if growing.is_full():
+        drafts, rewound = self._drafts, 0
+        if drafts and drafts.is_next(tokens):
+            self.fed.append(tokens[:, -1:].clone())
+            return {"is_drafted": True}
+        if drafts:
+            rewound = drafts.drop(growing)
+            # A hook would be given several tokens, and the caller could see them in the cache.
+            is_private = not self._hooks and not self._is_held
+            with _short_steps_in_aten(False):
+                self._draft = (
+                    drafts.propose(tokens, most_positions(self._model)) if is_private else []
+                )
+        if growing.lacks_room(1 + len(self._draft)):
             _C.sync()
             with _rare_work():
                 self._step = self._new_step()
-                growing.grow()
-        self._inputs_for = prepare
-        return prepare(**{self._name: growing.cache})
+                growing.grow(1 + len(self._draft))
+        if not self._fixed:
+            return prepare(**{self._name: growing.cache})
+        inputs = self._fixed.of(tokens, kwargs, growing, self._draft)
+        if drafts:
+            inputs["rewound"] = torch.tensor(rewound, device="cpu").to("lazuli")
+        return inputs
 
-    def __call__(self, **inputs: Any) -> Any:
+    def _prepared(self, tokens: torch.Tensor, **kwargs: Any) -> Any:
+        if self._fixed:
+            self._fixed.move(kwargs, "lazuli")
+        return self._model.prepare_inputs_for_generation(tokens.to("lazuli"), **kwargs)
+
+    def __call__(self, is_drafted: bool = False, **inputs: Any) -> Any:
+        if is_drafted and self._drafts:
+            return self._drafts.outputs()
         _C.sync()
         with _short_steps_in_aten(False), _replays_pending(self._choice is not None):
             if self._step and self._growing and inputs.get(self._name) is self._growing.cache:
@@ -282,7 +341,11 @@ class Decoding:
         except Abandoned:
             self._leave(tripwire.found)
             return self._model(**self._inputs_for(), return_dict=True)
-        growing.count_token()
+        growing.count_tokens(1 + len(self._draft))
+        self.fed += [inputs["input_ids"][:, :1]] if "input_ids" in inputs else []
+        if self._drafts and self._draft:
+            self._drafts.hold(self._draft, outputs)
+            outputs = self._drafts.outputs()
         if tripwire.hooks and not has_replay:
             self._leave("a hook has to run at every token, since it has an effect or reads a value")
         elif self._is_held and self.between_tokens.found:
