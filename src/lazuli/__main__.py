@@ -1,12 +1,15 @@
-"""`python -m lazuli`: runs or explains a script, inspects a package, checks the installation."""
+"""`python -m lazuli`: runs or explains a script, serves a model, inspects a package or itself."""
 
 import argparse
+import importlib
 import os
 import runpy
 import sys
 
 import lazuli
+import lazuli_autoload
 from _lazuli import _C, doctor
+from _lazuli.adapters.transformers import SERVING_RELEASES
 from lazuli_runtime.__main__ import print_package
 
 
@@ -27,6 +30,7 @@ def _writable(path: str) -> str:
 def _run(args: argparse.Namespace) -> None:
     if args.torch_xla:
         lazuli.compat.install()
+    lazuli_autoload.enable_in_children()
     sys.argv = [args.script, *args.arguments]
     sys.path[0] = os.path.dirname(os.path.abspath(args.script))
     runpy.run_path(args.script, run_name="__main__")
@@ -41,6 +45,26 @@ def _explain(args: argparse.Namespace) -> None:
         print(explanation.text(full=args.full), flush=True)
         if args.html:
             explanation.save_html(args.html)
+
+
+def _port(text: str) -> int:
+    if not text.isdigit() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is no port")
+    return int(text)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    lazuli_autoload.enable_in_children()
+    options = {k: v for k, v in vars(args).items() if k not in ("command", "action")}
+    try:
+        importlib.import_module("_lazuli.serving.server").serve(**options)
+    except ImportError as error:
+        sys.exit(
+            f"lazuli serve needs transformers{SERVING_RELEASES} and its server ({error}). "
+            "Install them with: pip install 'torch-lazuli[serve]'"
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        sys.exit(f"lazuli cannot serve {args.model}: {error}")
 
 
 def _doctor(args: argparse.Namespace) -> None:
@@ -61,6 +85,15 @@ def _parse(words: list[str]) -> argparse.Namespace:
         command.add_argument("script", type=_script)
         command.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
         command.set_defaults(action=action)
+    serve = commands.add_parser("serve", help="serve a language model, with OpenAI's interface")
+    serve.add_argument("model", help="its name on the Hugging Face Hub, or its folder")
+    serve.add_argument("--quantize", choices=("int8", "int4"), help="its weights, as it loads")
+    serve.add_argument("--dtype", default="auto", help="such as float32; by default its own")
+    serve.add_argument("--host", default="127.0.0.1", help="by default, this machine alone")
+    serve.add_argument("--port", type=_port, default=8000)
+    serve.add_argument("--max-model-len", type=int, metavar="TOKENS", help="of prompt and reply")
+    serve.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
+    serve.set_defaults(action=_serve)
     inspect = commands.add_parser("inspect", help="check a package, and describe it")
     inspect.add_argument("file")
     inspect.set_defaults(action=print_package)

@@ -5,6 +5,7 @@ a capture. `generate` records traces whose shapes change at every token.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import operator
@@ -16,6 +17,9 @@ from _lazuli import _C
 from _lazuli.adapters.patching import Adapter, amend, faults, wrap
 from _lazuli.generation.entry import FEATURE, generate
 from _lazuli.observe.loops import generating
+
+SERVING_RELEASES = ">=5.27,<6"
+_BATCHING = "generation.continuous_batching.continuous_api"
 
 
 def _training_device(device: Any, self: Any) -> Any:
@@ -83,6 +87,44 @@ def _loop_arguments(
     return extract(model, loop, kwargs, *rest, **named)
 
 
+def _start_batching(start: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_on_device(model):
+        _install_paging()
+        if _PAGING.feature not in faults:
+            from _lazuli.serving import manager
+
+            return manager.start(start, model, *args, **kwargs)
+    return start(model, *args, **kwargs)
+
+
+@functools.cache
+def _install_paging() -> None:
+    """Every model imports this module, so only one that batches is told if it does not fit."""
+    _PAGING.install()
+
+
+def _adapt_paging(module: Any) -> None:
+    # This raises if a name is gone that ours overrides.
+    operator.attrgetter(
+        "_run_probe_and_infer_num_sectors", "_build_cache_and_batch_processor", "_generation_step"
+    )(module.ContinuousBatchingManager)
+    importlib.import_module("_lazuli.serving.manager")
+
+
+def _adapt_batching(module: Any) -> None:
+    wrap(module.ContinuousMixin, "init_continuous_batching", _start_batching)
+
+
+def _adapt_threads(module: Any) -> None:
+    """It takes any device for one that computes by itself, and leaves the host one thread."""
+
+    def set_threads(theirs: Any, /, device: Any) -> None:
+        if device.type != "lazuli":
+            theirs(device)
+
+    wrap(module, "set_torch_threads_for_serving", set_threads)
+
+
 def _adapt_decoding(module: Any) -> None:
     # This raises if a name is gone that the loop would miss only halfway.
     operator.attrgetter(
@@ -116,12 +158,15 @@ def _adapt_masks(module: Any) -> None:
 
 
 _DECODING = Adapter(FEATURE, "transformers.generation.utils", ">=5.4,<6", _adapt_decoding)
+_PAGING = Adapter("paged attention", f"transformers.{_BATCHING}", SERVING_RELEASES, _adapt_paging)
 ADAPTERS = [_DECODING] + [
     Adapter(feature, f"transformers.{module}", versions, adapt)
     for feature, module, versions, adapt in (
-        # These two use only public names, and keep any release working beside the others.
+        # These three use only public names, and keep any release working beside the others.
         ("Trainer on the device", "training_args", "", _adapt_trainer),
         ("generate on the device", "generation.utils", "", _adapt_generate),
+        ("continuous batching on the device", _BATCHING, "", _adapt_batching),
+        ("all threads in the server", "cli.serving.utils", SERVING_RELEASES, _adapt_threads),
         ("bf16 in Trainer", "training_args", ">=4.48,<6", _adapt_bf16),
         ("the device as a pipeline's default", "pipelines.base", ">=4.48,<6", _adapt_pipelines),
         ("capturing a model's masks", "utils.import_utils", ">=5.0,<6", _adapt_masks),

@@ -30,12 +30,17 @@ class Pages:
     slots: Tensor | None
     first: Tensor
     end: Tensor
+    needs_mask: bool = True  # Or else the ranges say all.
+    was_read: bool = False
 
     def in_order(self) -> tuple[Tensor, Tensor]:
         keys, values = (
             rows.view_as(rows) if self.slots is None else gathered(rows, self.slots)
             for rows in (self.keys, self.values)
         )
+        return self.noted_on(keys, values)
+
+    def noted_on(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys.lazuli_pages = self, values  # type: ignore[attr-defined]
         return keys, values
 
@@ -45,6 +50,7 @@ class Pages:
         return pages if values is value else None
 
     def attend(self, query: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+        self.was_read = True
         operands = self.keys, self.values, self.slots, self.first, self.end
         return paged_attention(query, *operands, mask, scale)
 
@@ -68,9 +74,13 @@ def _sdpa(
     **kwargs: Any,
 ) -> Any:
     pages = None if torch.compiler.is_compiling() else Pages.of(key, value)
-    if (
+    is_plain = not (args or kwargs.get("dropout") or kwargs.get("softcap"))
+    if pages is not None and is_plain and not pages.needs_mask:
+        if attention_mask is None and kwargs.get("position_bias") is None:
+            return pages.attend(query, None, kwargs.get("scaling")), None
+    elif (
         pages is not None
-        and not (args or kwargs.get("dropout") or kwargs.get("softcap"))
+        and is_plain
         and attention_mask is not None
         and attention_mask.dim() == 4
         and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention

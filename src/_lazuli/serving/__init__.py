@@ -1,0 +1,1 @@
+"""Transformers' continuous batching and its server, on the device."""
