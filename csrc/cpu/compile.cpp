@@ -35,7 +35,8 @@ class CpuExecutable final : public ir::Executable {
     }
     plan::for_each_node(plan_.body, [&](const plan::Node& /*node*/) { ++nodes_; });
     for (const plan::Weight& weight : plan_.weights) {
-      is_weight_[weight.place.index] = true;
+      // A narrow copy is not worth watching a CPU tensor for writes.
+      if (weight.form == plan::Weight::Panels) is_weight_[weight.place.index] = true;
       if (weight.replaces_input && weight.source_end > Residence::kMostBytesKept)
         replacement_[weight.place.index] = &weight;
     }
@@ -56,13 +57,19 @@ class CpuExecutable final : public ir::Executable {
     executor::Arguments arguments{executor::openmp_crew(), inputs, invocation.outputs,
                                   invocation.params, invocation.threads};
     std::vector<char*> weights(kept.size());
+    const int64_t run_bytes = invocation.workspace != nullptr ? 0 : workspace_bytes();
     for (int i = 0; i < length(kept); ++i) {
       const plan::Weight& weight = plan_.weights[i];
       const ir::InputBuffer& input = invocation.inputs[weight.place.index];
-      if (!kept[i] && input.derived != nullptr) {
-        kept[i] = kept_panels(weight, *input.derived, input.offset,
-                              invocation.workspace != nullptr ? 0 : workspace_bytes(),
-                              kernels_.code, arguments);
+      if (weight.form != plan::Weight::Panels) {
+        const bool has_bf16 = weight.form == plan::Weight::Fp16 && kept[i - 1];
+        if (input.derived != nullptr && !has_bf16) {
+          kept[i] = kept_narrow(weight, *input.derived, input.offset, run_bytes,
+                                inputs[weight.place.index]);
+        }
+      } else if (!kept[i] && input.derived != nullptr) {
+        kept[i] =
+            kept_panels(weight, *input.derived, input.offset, run_bytes, kernels_.code, arguments);
         // Its plain form goes before the next is packed.
         if (kept[i] && may_take_over(weight.place.index)) take_over(input, weight, kept[i]);
       }
@@ -138,6 +145,7 @@ Target target_for(const CompileOptions& options) {
   Target target = host(options.vector_bits);
   target.threads = options.threads;
   target.allows_winograd = options.winograd;
+  target.narrows_weights = true;
   target.streams_inputs = options.streams_inputs;
   if (assumed_cache_bytes > 0) target.l2_bytes = assumed_cache_bytes;
   static const std::array has_math{executor::has_vector_math(16), executor::has_vector_math(32),

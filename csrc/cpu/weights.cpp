@@ -1,9 +1,12 @@
 #include "cpu/weights.h"
 
+#include <bit>
 #include <cstring>
 
 #include "base/dims.h"
 #include "base/error.h"
+#include "cpu/narrow.h"
+#include "observe/metrics.h"
 
 namespace lazuli::cpu {
 
@@ -63,6 +66,29 @@ std::shared_ptr<char> kept_panels(const plan::Weight& weight, Derived& derived, 
   std::shared_ptr<char> panels = derived.get(recipe, source, pack);
   // It is made at the second request, which a second use in this run would be.
   return panels || weight.uses < 2 ? panels : derived.get(recipe, source, pack);
+}
+
+std::shared_ptr<char> kept_narrow(const plan::Weight& weight, Derived& derived, int64_t offset,
+                                  int64_t run_bytes, const char* data) {
+  static auto& packed = metrics::counter("weights_packed");
+  // That it is not exact, or that there was no room, is kept too.
+  const auto make = [&] {
+    auto copy = std::make_shared<std::shared_ptr<char>>();
+    try {
+      const memory::Block room = memory::block(run_bytes);
+      *copy = narrowed({std::bit_cast<const float*>(data + weight.source_begin),
+                        (weight.source_end - weight.source_begin) / sizeof(float)},
+                       weight.form == plan::Weight::Bf16 ? ir::DType::BF16 : ir::DType::F16);
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): it is only a way to be faster.
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    }
+    if (*copy) ++packed;
+    return copy;
+  };
+  const Derived::Source source{offset + weight.source_begin, offset + weight.source_end};
+  const auto copy =
+      derived.of_plain_reads().get(Dims{weight.form, source.begin, source.end}, source, make);
+  return copy ? *copy : nullptr;
 }
 
 }  // namespace lazuli::cpu

@@ -27,4 +27,8 @@ std::shared_ptr<char> kept_panels(const plan::Weight& weight, Derived& derived, 
                                   int64_t run_bytes, std::span<const executor::Code> kernels,
                                   const executor::Arguments& arguments);
 
+// The same for a weight of a narrow form, whose input is at `data`.
+std::shared_ptr<char> kept_narrow(const plan::Weight& weight, Derived& derived, int64_t offset,
+                                  int64_t run_bytes, const char* data);
+
 }  // namespace lazuli::cpu

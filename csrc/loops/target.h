@@ -23,6 +23,7 @@ struct Target {
   int threads = 1;
   bool allows_winograd = true;
   bool has_packed_weights = false;  // They exist anyway, so even a GEMM of one row reads them.
+  bool narrows_weights = false;     // Whoever runs the plan keeps exact 16-bit copies of fp32.
   bool streams_inputs = false;      // What runs between two runs pushes them out of the caches.
 
   [[nodiscard]] bool outgrows_caches(int64_t bytes) const { return bytes > 8 * l2_bytes; }

@@ -172,6 +172,9 @@ struct Packing {
 
 // An input that is packed once, and kept so for as long as it does not change.
 struct Weight {
+  // The last two are its fp32 values as they lie, in half the bytes. They need no packing, and
+  // exist only if they are exact.
+  enum Form : uint8_t { Panels, Bf16, Fp16 };
   Place place;
   Packing packing;
   Words recipe;             // Differs for packings of one address that give different bytes.
@@ -181,6 +184,7 @@ struct Weight {
   int64_t source_begin = 0, source_end = 0;  // In the input, before the place moves.
   // Whether the packed form holds all of the input, and the plan reads that in no other way.
   bool replaces_input = false;
+  Form form = Panels;
 };
 
 // Packs every panel of an operand.

@@ -225,7 +225,7 @@ void verify(const Plan& plan) {
   for (const Weight& weight : plan.weights) {
     verifier.require(weight.place.base == Place::Input, "weights are inputs");
     verifier.check(weight.place);
-    verifier.check(weight.packing);
+    if (weight.form == Weight::Panels) verifier.check(weight.packing);
   }
   verifier(plan.body);
 }

@@ -104,6 +104,18 @@ def test_a_hook_that_is_added_midway_gets_the_beams_in_order():
     assert_same(run(models[1], "captured"), run(models[0], "plain"))
 
 
+def test_the_prompt_is_read_once_unless_a_hook_could_tell():
+    models, tokens, rows = pair(), prompt(1, 50), []
+    with lazuli.explain() as explanation:
+        check_beams(models, tokens)
+    names = [kernel.name for trace in explanation.traces for kernel in trace._kernels]
+    assert any("m=50 " in name for name in names)
+    assert not any("m=150 " in name for name in names)
+    models[1].model.norm.register_forward_hook(lambda _, args, output: rows.append(len(output)))
+    check_beams(models, tokens)
+    assert rows == [3] * 6
+
+
 def test_on_xla(configure):
     configure(backend="xla")
     check_beams(pair(), prompt())

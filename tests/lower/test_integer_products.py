@@ -147,3 +147,14 @@ def test_quantized_decomposed(rows):
     operands = torch.randn(rows, 96), random_bytes(70, 96), torch.rand(70), torch.randint(4, (70,))
     check_with_packing(decomposed_linear, *operands)
     check_compiled(lambda compile: compile(decomposed_linear)(*operands), 1e-5)
+
+
+@pytest.mark.parametrize("size", [8, 32, 64, 136])
+def test_a_table_that_is_looked_up_in_is_multiplied_as_it_lies(every_width, size):
+    def tied(x, words, tokens):
+        return quantized_linear(x, words, 8), F.embedding(tokens, words.flatten(1))
+
+    words = random_words(203, 300, 8, size)
+    for rows in (1, 2, 3, 4, 6, 7):
+        check_with_packing(tied, torch.randn(rows, 300), words, torch.arange(2), tolerance=2e-5)
+    assert count("weights_packed") == 0

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import lazuli
 from _lazuli import _C
-from support.compare import assert_same, count
+from support.compare import WIDTHS, assert_same, count
 
 PRODUCTS = {
     "linear": (F.linear, (40, 600), (517, 600)),
@@ -101,3 +101,44 @@ def test_a_tied_embedding_is_held_once():
     there = tokens.to("lazuli"), weight.to("lazuli")
     assert_same(settled(tied, *there, runs=6), tied(tokens, weight))
     assert _C.host_bytes_in_use() - before < 1.2 * weight.nbytes
+
+
+def every_value(dtype, shape):
+    """All finite ones, denormals and both zeros among them."""
+    values = torch.arange(-(1 << 15), 1 << 15).short().view(dtype).float()
+    values = values[values.abs() < 1e30]
+    return values[torch.randint(len(values), shape)]
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp32_that_is_exactly_narrow_is_read_so_with_the_same_bits(dtype, bits, configure):
+    configure(vector_bits=bits)
+    # Each row of the first picks single weights.
+    x = torch.stack([F.one_hot(torch.tensor(7), 1003).float(), torch.randn(1003)])
+    weight = every_value(dtype, (5001, 1003))
+    there = x.to("lazuli"), weight.to("lazuli")
+    first = settled(F.linear, *there, runs=1)
+    assert count("weights_packed") == 0
+    assert torch.equal(settled(F.linear, *there), first)
+    assert torch.equal(first[0], weight[:, 7])
+    assert count("weights_packed") == 1
+    for inexact in (1 + 2**-20, 2**-30 + 2**-50, 65536.5):
+        there[1][-1, 7] = inexact
+        assert settled(F.linear, *there)[0, -1] == inexact
+    assert count("weights_packed") == 1
+
+
+def test_a_narrow_copy_is_not_read_after_a_write_in_the_same_step():
+    x, weight = torch.randn(1, 1024), torch.randn(5000, 1024).bfloat16().float()
+    there = x.to("lazuli"), weight.to("lazuli")
+
+    def update(x, weight):
+        weight[3] += 1
+        picked = weight[:8, 0].topk(2).values  # The step is cut here.
+        return F.linear(x, weight) + picked.sum()
+
+    for _ in range(3):
+        assert_same(settled(F.linear, *there), F.linear(x, weight))
+        assert_same(update(*there), update(x, weight))
+    assert count("weights_packed") > 0

@@ -13,6 +13,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import lazuli
+from _lazuli.generation.cache import cache_name, can_rewind, why_unsupported
+from _lazuli.generation.inputs import have_fixed_shapes
+from _lazuli.serving.manager import why_not_paged
 
 # The names under which configurations hold each size. Widths keep rows aligned to 16 bytes, as the
 # experts' grouped product demands.
@@ -149,8 +152,35 @@ def _results(model, device):
     return results
 
 
+def check_decoding(model):
+    """Beams, drafts and continuous batching, for a cache of keys and values alone."""
+    ids, ours = (torch.arange(9) * 37 % 96 + 3)[None], copy.deepcopy(model.eval()).to("lazuli")
+    options = {"do_sample": False, "max_new_tokens": 5, "eos_token_id": -1, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+
+    def compare(wanted, **how):
+        got = ours.generate(ids.to("lazuli"), custom_generate=lazuli.generate, **options, **how)
+        logits = torch.stack(wanted.logits)
+        atol = _TOLERANCE * logits.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(torch.stack(got.logits).cpu(), logits, rtol=0, atol=atol)
+
+    greedy = model.generate(ids, **options)
+    cache = cache_name(greedy) and greedy[cache_name(greedy)]
+    if not cache or why_unsupported(cache) or not can_rewind(cache):
+        return
+    compare(model.generate(ids, num_beams=2, **options), num_beams=2)
+    if model._can_compile_fullgraph and have_fixed_shapes(ours, {cache_name(greedy): cache}):
+        compare(greedy, assistant_model=copy.deepcopy(ours))
+    if not why_not_paged(ours):
+        how = transformers.GenerationConfig(max_new_tokens=5, eos_token_id=-1)
+        pool = transformers.ContinuousBatchingConfig(page_size=4, return_logprobs=True)
+        reply, _ = ours.generate_batch([ids[0].tolist(), [5, 6]], how, pool).values()
+        wanted = torch.cat(greedy.logits).log_softmax(-1).amax(-1)
+        torch.testing.assert_close(torch.tensor(reply.logprobs), wanted, rtol=0, atol=_TOLERANCE)
+
+
 def check(kind):
-    """Raises if the loss, the gradients or a chat's two turns differ, or if anything falls back."""
+    """Raises if the loss, the gradients or any text differs, or if anything falls back."""
     try:
         model = _toy(kind)
         wanted = _results(model, "cpu")
@@ -162,6 +192,7 @@ def check(kind):
         torch.testing.assert_close(
             {name: got}, {name: wanted[name]}, rtol=0, atol=_TOLERANCE * scale
         )
+    check_decoding(model)
     assert lazuli.metrics.fallbacks() == {}, f"fell back: {lazuli.metrics.fallbacks()}"
 
 

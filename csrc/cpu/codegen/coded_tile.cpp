@@ -121,11 +121,12 @@ class CodedTile : TileEmitter {
       : TileEmitter(module, target, kernel), products_(e, kernel.coding) {}
 
   void run() {
-    const int most = products_.is_direct() ? plan::kTileRows : plan::kTileRows / 2;
+    const bool in_place = kernel_.vectors == MicroKernel::kFewRows;
+    const int most = products_.is_direct() && !in_place ? plan::kTileRows : plan::kTileRows / 2;
     for_rows(most, [&](Value* first, int rows) {
       a_ = row_addresses(first, rows);
       c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, e.integer(row_bytes_)));
-      has_groups(kernel_.coding) ? sum_groups() : sum_exactly();
+      in_place ? along_depth() : has_groups(kernel_.coding) ? sum_groups() : sum_exactly();
     });
     e.CreateRetVoid();
   }
@@ -218,16 +219,78 @@ class CodedTile : TileEmitter {
     over_segments({LAZULI_TILE_POINTER(prefetch)}, segment);
   }
 
+  GroupScale unbiased(GroupScale right) {
+    if (!products_.is_biased()) return right;
+    return {right.scale,
+            multiply_add(right.scale, llvm::ConstantFP::get(vector_of(DType::F32), -128),
+                         right.offset)};
+  }
+
   void add_scaled(const Values& sums, Value* a_offset, Value* b) {
     for (int j = 0; j < kernel_.vectors; ++j) {
-      GroupScale right = scale_of(load_words(b, j));
-      if (products_.is_biased()) {
-        right.offset = multiply_add(right.scale, llvm::ConstantFP::get(vector_of(DType::F32), -128),
-                                    right.offset);
-      }
+      const GroupScale right = unbiased(scale_of(load_words(b, j)));
       for (int i = 0, k = j; i < length(a_); ++i, k += kernel_.vectors)
         add_group(sums[k], left_header(e.at(a_[i], a_offset)), right, sums_at(k));
     }
+  }
+
+  // For groups of bytes that have not been packed. There is one segment, which counts the groups.
+  // Each row has the lanes of its scaled sums, and then what the offsets add, alike in every lane.
+  void along_depth() {
+    const int rows = length(a_);
+    Value* a_step = LAZULI_TILE_NUMBER(a_step);
+    Value* words = e.CreateSub(e.CreateLShr(a_step, 2), e.integer(ir::kLeftHeaderWords));
+    Value* group_bytes = e.CreateShl(e.CreateAdd(words, e.integer(1)), 2);
+    Value* groups = e.word(LAZULI_TILE_POINTER(segments), 2);
+    const auto none = [&](DType dtype, int count) {
+      return Values(count, llvm::Constant::getNullValue(vector_of(dtype)));
+    };
+    const auto add = [&](Value* a_offset, Value* b, Values totals) {
+      const auto multiply_words = [&](Value* k, Value* mask, Values sums) {
+        const auto load = [&](Value* group, int64_t header) {
+          Value* first = e.at(group, header * kWordBytes);
+          return e.load(DType::I32, lanes_, e.CreateGEP(e.getInt32Ty(), first, k), mask);
+        };
+        if (kernel_.fetches_ahead)
+          e.prefetch(e.at(e.CreateGEP(e.getInt32Ty(), b, k), kStreamedAhead));
+        const Values right = products_.right(load(b, 1));
+        for (int i = 0; i < rows; ++i) {
+          const Values left = products_.left(load(e.at(a_[i], a_offset), ir::kLeftHeaderWords));
+          sums[i] = products_.add(sums[i], left, right);
+        }
+        return sums;
+      };
+      const Values sums =
+          e.target.cheap_masks
+              ? e.vector_loop(e.integer(0), words, lanes_, none(DType::I32, rows), multiply_words)
+              : e.loop(e.integer(0), words, lanes_, none(DType::I32, rows),
+                       [&](Value* k, const Values& so_far) {
+                         return multiply_words(k, nullptr, so_far);
+                       });
+      const GroupScale right = unbiased(scale_of(broadcast(DType::I32, b)));
+      for (int i = 0; i < rows; ++i) {
+        const LeftHeader left = left_header(e.at(a_[i], a_offset));
+        Value* scaled = e.CreateFMul(e.CreateSIToFP(sums[i], vector_of(DType::F32)), right.scale);
+        totals[i] = multiply_add(scaled, left.step, totals[i]);
+        totals[rows + i] = multiply_add(right.offset, left.sum, totals[rows + i]);
+      }
+      return totals;
+    };
+    e.loop(e.integer(0), LAZULI_TILE_NUMBER(columns), 1, {}, [&](Value* column, const Values&) {
+      Value* b = e.at(LAZULI_TILE_POINTER(b), e.CreateMul(column, LAZULI_TILE_NUMBER(b_step)));
+      const Values totals = e.loop(e.integer(0), groups, 1, none(DType::F32, 2 * rows),
+                                   [&](Value* group, const Values& so_far) {
+                                     return add(e.CreateMul(group, a_step),
+                                                e.at(b, e.CreateMul(group, group_bytes)), so_far);
+                                   });
+      for (int i = 0; i < rows; ++i) {
+        Value* scaled = emit_across_lanes(e, Op::Add, DType::F32, totals[i]);
+        e.store(DType::F32,
+                e.CreateFAdd(scaled, e.CreateExtractElement(totals[rows + i], uint64_t{0})),
+                e.CreateGEP(e.getFloatTy(), e.at(c_, i * row_bytes_), column));
+      }
+      return Values();
+    });
   }
 
   void sum_exactly() {

@@ -94,8 +94,10 @@ class GemmSelector {
                             packing_is_wasted() && depth_.a.back() == size_of(a_.dtype) &&
                             depth_.b.back() == size_of(b_.dtype) &&
                             depth_.extents.back() >= p.kernels.lanes;
+    p.kernels.along_depth |= reads_groups_in_place();
     if (p.kernels.along_depth) {
-      in_place_ = in_chunks(depth_, depth_.count);
+      in_place_ = has_groups(work_.coding) ? plan::Depth::single(depth_.extents[0], depth_.a[0], 0)
+                                           : in_chunks(depth_, depth_.count);
       in_place_->b_step = p.column_step;
       request_kernel(MicroKernel::kFewRows);
     } else {
@@ -115,6 +117,7 @@ class GemmSelector {
                                  size_of(b_.dtype), s.target);
 
     if (hoists_ || (work_.winograd_tile != 0 && chunk_ == 0)) return packed_first();
+    if (may_be_narrow()) return narrow_if_exact();
     if (weight_ < 0) return unpacked();
     plan::If choice{{plan::Place::Packed, weight_}};
     choice.body = plan::seq_of(packed(p, choice.flags));
@@ -148,6 +151,48 @@ class GemmSelector {
       p.repack = {std::move(*packing_), std::move(packed_),
                   in_place_ ? (panels_ - 1) * p.panel_columns : 0};
     return s.launch(std::move(p), cycles_);
+  }
+
+  // Such a product waits for memory, and its kernel sums the same way whatever it widens.
+  [[nodiscard]] bool may_be_narrow() const {
+    return s.target.narrows_weights && streams_b() && !work_.paired &&
+           work_.coding == ir::Coding::None && b_.dtype == DType::F32 &&
+           p.b.base == plan::Place::Input && p.b.moves.empty() && p.batches.count == 1 &&
+           depth_.extents.size() == 1 && !s.is_unusual &&
+           p.columns * p.column_step >= s.target.l2_bytes / 2;
+  }
+
+  plan::Node narrow_if_exact() {
+    const int64_t end = p.b.offset + p.columns * p.column_step;
+    const plan::Place source = p.b;
+    std::vector<plan::Weight>& weights = s.result.plan.weights;
+    const int first = length(weights);
+    for (const auto form : {plan::Weight::Bf16, plan::Weight::Fp16})
+      weights.push_back(
+          {.place = source, .source_begin = source.offset, .source_end = end, .form = form});
+    s.weight_readers.resize(weights.size());
+    plan::Gemm narrow = p;
+    narrow.depth = *in_place_;
+    narrow.depth.b_step = narrow.column_step /= 2;
+    plan::Node node = unpacked();
+    for (const auto& [weight, dtype] : {std::pair(first + 1, DType::F16), {first, DType::BF16}}) {
+      narrow.b = {plan::Place::Packed, weight};
+      narrow.kernels.by_vectors = {s.result.kernels.request(
+          MicroKernel{a_.dtype, dtype, MicroKernel::kFewRows, false, true})};
+      plan::If choice{narrow.b, 0, plan::seq_of(s.launch(plan::Gemm(narrow), cycles_))};
+      choice.otherwise.push_back(std::move(node));
+      node = {std::move(choice)};
+    }
+    return node;
+  }
+
+  // Codes that are not kept packed, as those of a table that is also looked up in, take longer to
+  // pack than three rows take to read them as they lie. A group has to fill half a vector.
+  [[nodiscard]] bool reads_groups_in_place() const {
+    return work_.coding == ir::Coding::ByteGroups && !b_is_constant() && !work_.is_invariant &&
+           p.rows.count <= kTileRows / 2 && depth_.extents.size() == 2 &&
+           2 * (depth_.extents[1] - 1) >= p.kernels.lanes &&
+           (s.target.cheap_masks || (depth_.extents[1] - 1) % p.kernels.lanes == 0);
   }
 
   // Unless the weight is kept, all threads pack it into the run's spare memory.
@@ -214,13 +259,16 @@ class GemmSelector {
     p.kernels.tile_rows = 2 * kSide;
   }
 
+  // Fetching ahead slows a GEMM whose operand stays near the core from one run to the next.
+  [[nodiscard]] bool streams_b() const {
+    return p.kernels.along_depth && is_b_dense() &&
+           (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
+  }
+
   void request_kernel(int vectors) {
-    // Fetching ahead slows a GEMM whose operand stays near the core from one run to the next.
-    const bool fetches_ahead = p.kernels.along_depth && is_b_dense() &&
-                               (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
-    p.kernels.by_vectors.push_back(s.result.kernels.request(
-        MicroKernel{a_.dtype, b_.dtype, vectors, work_.paired, fetches_ahead, work_.coding,
-                    p.kernels.matrix_words > 0}));
+    p.kernels.by_vectors.push_back(
+        s.result.kernels.request(MicroKernel{a_.dtype, b_.dtype, vectors, work_.paired, streams_b(),
+                                             work_.coding, p.kernels.matrix_words > 0}));
   }
 
   [[nodiscard]] bool is_b_dense() const {

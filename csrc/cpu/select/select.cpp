@@ -128,6 +128,7 @@ void find_replacements(Selector& s) {
     });
   }
   for (int i = 0; i < length(plan.weights); ++i) {
+    if (plan.weights[i].form != plan::Weight::Panels) continue;
     plan.weights[i].replaces_input &= uses[plan.weights[i].place.index] == s.weight_readers[i];
     s.result.streamed.erase(plan.weights[i].place.index);
   }

@@ -18,6 +18,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from _lazuli import _C
 from _lazuli.capture.observer import Abandoned
 from _lazuli.generation import host
+from _lazuli.generation.beams import prefill_once
 from _lazuli.generation.cache import (
     GrowingCache,
     cache_name,
@@ -206,9 +207,12 @@ class Decoding:
         generator = torch.get_rng_state()
         args = args[0].to("lazuli"), *args[1:]
         with _rare_work():
-            outputs = self._looked_at(
-                self._prompt_lookout, lambda: self._model._prefill(*args, **kwargs)
-            )
+            prefill = functools.partial(self._model._prefill, **kwargs)
+            outputs = None
+            if self._beams > 1 and self._fixed and len(args) == 3:
+                outputs = prefill_once(prefill, self._beams, *args)
+            if outputs is None:
+                outputs = self._looked_at(self._prompt_lookout, lambda: prefill(*args))
             self._name = cache_name(outputs)
             cache = outputs.get(self._name)
             self._is_held = getattr(cache, "_is_user_defined", False)

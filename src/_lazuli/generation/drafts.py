@@ -51,8 +51,8 @@ class Lookup:
                 self._followers[tuple(tokens[max(end - size, 0) : end])] = end
         self._indexed = len(tokens)
         ends = (self._followers.get(tuple(tokens[-size:])) for size in self._sizes)
-        end = next((end for end in ends if end is not None), None)
-        guess = [] if end is None else (tokens[end : end + count] * count)[:count]
+        found = next((end for end in ends if end is not None), len(tokens))
+        guess = (tokens[found : found + count] * count)[:count]
         self._guess = len(tokens), guess
         return guess if self._trust >= self._LEAST_TRUST else []
 

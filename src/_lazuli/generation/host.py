@@ -71,8 +71,17 @@ def move_loop(options: dict[str, Any]) -> bool:
     ):
         return False
     options["generation_config"] = _on_host(options["generation_config"])
-    for name in names:
-        options[name] = type(options[name])(_narrowed(_on_host(each)) for each in options[name])
+    criteria = options["stopping_criteria"]
+    options["stopping_criteria"] = type(criteria)(map(_on_host, criteria))
+    processors = [_narrowed(_on_host(each)) for each in options["logits_processor"]]
+
+    def process(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Transformers' list would inspect each one's signature at each call."""
+        for processor in processors:
+            scores = processor(tokens, scores)
+        return scores
+
+    options["logits_processor"] = process
     return True
 
 

@@ -99,7 +99,7 @@ class _Turn:
     ) -> None:
         self._model, self._memory, self._new_drafts = model, memory, new_drafts
         self._stamp = Stamp.of(model, memory.replays.last)
-        self._is_steady = True
+        self._is_steady, self._has_stepped = True, False
 
     def run(self, sample: Callable[..., Any], tokens: torch.Tensor, kwargs: dict[str, Any]) -> Any:
         last, self._memory.conversation = self._memory.conversation, None
@@ -143,8 +143,11 @@ class _Turn:
         replays, replayed = self._memory.replays, self._memory.new_step()
 
         def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
-            outputs = replayed(inputs, around_python)
-            if self._stamp and replays.last is not self._stamp.replay():
+            before, outputs = replays.last, replayed(inputs, around_python)
+            # The same replay as at the last token has found the same model.
+            is_same = before is not None and replays.last is before and self._has_stepped
+            self._has_stepped = True
+            if self._stamp and not is_same and replays.last is not self._stamp.replay():
                 self._is_steady = self._is_steady and self._stamp.holds()
             return outputs
 

@@ -62,7 +62,7 @@ def why_not_paged(model: Any, config: ContinuousBatchingConfig | None = None) ->
         return f"Transformers cannot page it ({error})"
 
 
-class Manager(ContinuousBatchingManager):  # type: ignore[misc]
+class Manager(ContinuousBatchingManager):
     def _run_probe_and_infer_num_sectors(self, cached: dict[int, list[Any]]) -> int:
         """It is only a bound, so the activations need not be measured."""
         config = dataclasses.replace(self.continuous_batching_config, num_sectors=1)

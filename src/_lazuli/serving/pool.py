@@ -15,7 +15,7 @@ from _lazuli import _C
 _FEWEST_ROWS = 1024
 
 
-class _Pool(CachePool):  # type: ignore[misc]
+class _Pool(CachePool):
     """Gives each of Transformers' blocks, while it is taken, the lowest page of ours that is free.
 
     Page 0 takes what padding writes.
@@ -73,7 +73,7 @@ class Rows:
         self.count = count
 
 
-class GrowingPagedCache(PagedAttentionCache):  # type: ignore[misc]
+class GrowingPagedCache(PagedAttentionCache):
     """Transformers keeps the accounts, of a tensor that has no memory."""
 
     def __init__(self, **options: Any) -> None:

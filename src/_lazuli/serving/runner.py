@@ -1,4 +1,4 @@
-"""What the server's model process does with a request: batch it, or give it to `lazuli.generate`."""
+"""What the model's process does with a request: batch it, or give it to `lazuli.generate`."""
 
 import logging
 import math
@@ -41,7 +41,7 @@ def _as_tensors(inputs: dict[str, Any]) -> dict[str, Any]:
     return {k: torch.tensor([v]) if isinstance(v, list) else v for k, v in inputs.items()}
 
 
-class OneByOne(GenerateRunner):  # type: ignore[misc]
+class OneByOne(GenerateRunner):
     def __init__(self, model: Any, processor: Any, send: Callable[..., None], context: int | None):
         super().__init__(model, processor, send)
         self._context = context
@@ -51,7 +51,7 @@ class OneByOne(GenerateRunner):  # type: ignore[misc]
         super().generate(number, _as_tensors(inputs), options, stream)
 
 
-class Batching(CBGenerateRunner):  # type: ignore[misc]
+class Batching(CBGenerateRunner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._context = args[-1]

@@ -16,7 +16,7 @@ from _lazuli.serving.manager import PAGE_SIZE
 from _lazuli.serving.runner import runner_for
 
 
-class _Loader(model_manager.ModelLoader):  # type: ignore[misc]
+class _Loader(model_manager.ModelLoader):
     """It is handed to the model's own process, and loads there."""
 
     def __init__(self, quantize: str | None, **options: Any) -> None:
@@ -54,7 +54,7 @@ def _refusal(_: object, error: Exception) -> JSONResponse:
     return JSONResponse({"error": {"message": message, "type": kind}}, status_code=status)
 
 
-class _Server(Serve):  # type: ignore[misc]
+class _Server(Serve):
     def __init__(self, quantize: str | None, loading: dict[str, Any], **options: Any) -> None:
         self._loader = _Loader(quantize, **loading)
         super().__init__(continuous_batching=True, **loading, **options)

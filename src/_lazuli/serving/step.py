@@ -37,7 +37,7 @@ class Places:
     earlier: Tensor | None = None
 
 
-class Batch(PagedAttentionCache):  # type: ignore[misc]
+class Batch(PagedAttentionCache):
     """What the model takes for its cache. It is of this class so that no mask is made."""
 
     def __init__(self, states: dict[int, Any], places: dict[int, Places]) -> None:
@@ -118,7 +118,7 @@ class _Captures:
 
 
 def _padded(numbers: np.ndarray, count: int, dtype: type = np.int64) -> Tensor:
-    padded = np.zeros(count, dtype)
+    padded: np.ndarray = np.zeros(count, dtype)
     padded[: len(numbers)] = numbers
     return torch.from_numpy(padded).to("lazuli")
 
@@ -143,7 +143,7 @@ class Step:
         places: dict[int, Places] = {}
         for name, rows in self._cache.rows.items():
             places |= dict.fromkeys(rows.states, self._places(batch, name, rows, size))
-        inputs = {
+        inputs: dict[str, Any] = {
             name: _padded(batch[name][0].numpy(), size)[None]
             for name in ("input_ids", "position_ids")
         }
@@ -198,7 +198,10 @@ class Step:
                 slots[~is_new], slots[is_new] = np.arange(len(old) - 1), len(old) + tokens
         # Only shared pages make the table longer than the pool.
         room = rows.count if len(slots) <= rows.count else 1 << (len(slots) - 1).bit_length()
-        tables = ((slots, room), (first, size), (end, size))
         return Places(
-            _padded(written, size), *(_padded(*x, np.int32)[None] for x in tables), earlier
+            _padded(written, size),
+            _padded(slots, room, np.int32)[None],
+            _padded(first, size, np.int32)[None],
+            _padded(end, size, np.int32)[None],
+            earlier,
         )

@@ -319,6 +319,51 @@ def attention(n, shape):
     )
 
 
+@layer(2)
+def few_queries(n, shape):
+    """As in decoding: the operator of PyTorch, or ours, with slots and ranges."""
+    heads, shared, queries = n.between(1, 7), n.between(1, 3), n.between(1, 8)
+    width, rows = n.between(1, n.pick(20, 140)), n.between(16, n.pick(70, 600))
+    if math.prod(shape) < 2 * heads * shared * queries * width:
+        return None
+    query = f"x.flatten()[:{2 * heads * shared * queries * width}].view(2, -1, {queries}, {width})"
+    key, value = (n.weights(2, shared, rows, width, scale=1) for _ in "kv")
+    keys = n.pick(rows, n.between(1, 2 * rows))
+    bias = n.pick("None", f"{n.weights(*n.broadcastable([2, 1, queries]), keys, scale=1)}.detach()")
+    if keys == rows and n.chance(0.6):
+        operands = f"{query}.tanh(), {key}, {value}, {bias}"
+        return f"F.scaled_dot_product_attention({operands}, enable_gqa=True)"
+
+    def integers(bound, *sizes):
+        return n.inputs.declare("i", f"indices({list(sizes)}, {bound}, {n.seed()}).int()")
+
+    slots = "None" if keys == rows else integers(rows, n.pick(1, 2), keys)
+    first = integers(keys // 2 + 1, *n.broadcastable([2, queries]))
+    end = f"{keys} - {integers(keys // 2 + 1, 2, 1)}"
+    operands = ", ".join(f"{x}.detach()" for x in (f"{query}.tanh()", key, value))
+    return (
+        f"torch.ops.lazuli.paged_attention({operands}, {slots}, {first}, {end}, {bias}) + x.mean()"
+    )
+
+
+@layer(1)
+def streamed_weights(n, shape):
+    """Few rows by a large weight: floats that 16 bits hold, or codes that are looked up in."""
+    rows, depth, columns = n.between(1, 4), n.between(8, 700), n.between(100, 2000)
+    if math.prod(shape) < rows * depth:
+        return None
+    if n.dtype != torch.float64 and n.chance(0.4):
+        size = n.pick(32, 64, 8 * n.between(1, 17))
+        words = n.inputs.declare("i", f"random_words({columns}, {depth}, 8, {size}, {n.seed()})")
+        left = n.inputs.declare("i", f"indices({[rows, depth]}, 255, {n.seed()}) - 127")
+        product = f"torch.ops.lazuli.quantized_linear({left}.float(), {words}, 8) / {64 * depth}"
+        row = f"F.embedding({left}[0, :1] * 0, {words}.flatten(1))[0, :1] % 2"
+        return f"({product} + {row}).to(x.dtype)[None] + x.mean()"
+    source = f"normal({[columns, depth]}, {n.seed()}, {depth**-0.5:.5f})"
+    weight = n.inputs.declare("w", f"{source}.{n.pick('bfloat16', 'half')}().float()")
+    return f"F.linear(x.flatten()[:{rows * depth}].view(1, {rows}, {depth}), {weight})"
+
+
 @layer(3)
 def long_attention(n, shape):
     """Long enough for flash attention: as the operator, or spelled out."""

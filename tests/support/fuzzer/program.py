@@ -7,6 +7,7 @@ import re
 import torch
 import torch.nn.functional as F
 
+from _lazuli.generation import operator  # noqa: F401
 from support.fuzzer import data
 
 
