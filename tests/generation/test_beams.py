@@ -104,6 +104,10 @@ def test_a_hook_that_is_added_midway_gets_the_beams_in_order():
     assert_same(run(models[1], "captured"), run(models[0], "plain"))
 
 
+def test_a_prompt_that_is_shorter_than_the_beams_are_many():
+    check_beams(pair(), prompt(2, 2), num_beams=5)
+
+
 def test_the_prompt_is_read_once_unless_a_hook_could_tell():
     models, tokens, rows = pair(), prompt(1, 50), []
     with lazuli.explain() as explanation:

@@ -125,6 +125,26 @@ def test_a_fixed_cache_stops_compiling_and_is_not_copied(kind, cache):
         assert seen[-1][1] == seen[2][1]
 
 
+def test_experts_do_not_copy_a_cache_of_real_size():
+    models, tokens, seen = pair("mixtral", head_dim=64), prompt(1, 130), Compiles()
+    got = generate(models[1], tokens, "captured", streamer=seen)
+    assert_same(got, generate(models[0], tokens))
+    assert seen[-1][1] - seen[-2][1] < 1024
+
+
+def test_a_sliding_window_holds_little_more_than_itself():
+    models, tokens, held = pair("mistral", head_dim=64), prompt(1, 400), []
+
+    def note(_, scores):
+        held.append(torch.lazuli.memory_allocated())
+        return scores
+
+    generate(models[1], tokens[:, :9], "captured", logits_processor=[note])
+    got = generate(models[1], tokens, "captured", 40, logits_processor=[note])
+    assert_same(got, generate(models[0], tokens, new=40))
+    assert held[-1] - held[5] < 100 * 2 * 2 * 2 * 64 * 4
+
+
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_only_on_xla_does_plain_generate_swap_the_cache(backend, configure):
     configure(backend=backend)

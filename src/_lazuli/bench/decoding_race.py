@@ -5,6 +5,7 @@ import importlib.util
 import statistics
 import tempfile
 import time
+import weakref
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
@@ -107,9 +108,16 @@ def _eight_requests(kind: str) -> Contenders:
 
     alone, batched = (_load(_CHAT, "AutoModelForCausalLM", kind) for _ in range(2))
     new = {"max_new_tokens": 2 * _NEW, "eos_token_id": -1, "pad_token_id": 0}
+    manager = batched.init_continuous_batching(hf.GenerationConfig(**new))
+    manager.start()  # As in the server, it waits for requests.
+
+    def at_once(turn: int) -> object:
+        return [manager.get_result() for _ in manager.add_requests(_requests(turn))]
+
+    weakref.finalize(at_once, manager.stop)
     return {
         "one by one": lambda turn: [_generate(alone, text, **new) for text in _requests(turn)],
-        "at once": lambda turn: batched.generate_batch(_requests(turn), hf.GenerationConfig(**new)),
+        "at once": at_once,
     }
 
 

@@ -172,6 +172,7 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     wants_llama = any(front == "llama" for front, _ in args.contenders)
     if wants_llama and not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         parser.error("llama.cpp is not installed: run scripts/build_llama.sh with this Python")
+    vars(args).pop("run", None)  # It holds the parser, which cannot go to another process.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LAZULI_CACHE_DIR"] = f"{folder}/cache"
         try:

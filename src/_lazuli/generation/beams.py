@@ -19,24 +19,30 @@ def prefill_once(
     options: dict[str, Any],
 ) -> Any:
     """For options that `have_fixed_shapes`. None if any code of the user's could tell."""
+    # With fewer rows than a step has, products could want their weights in another form.
+    copies = -(-beams // tokens.shape[1])
 
     def of_first_beams(value: Any) -> Any:
         if isinstance(value, dict):
             value = copy.copy(value)
             for key in list(value):
                 value[key] = of_first_beams(value[key])
-        return value[::beams] if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.unflatten(0, (-1, beams))[:, :copies].flatten(0, 1)
 
     def for_each_beam(x: torch.Tensor) -> torch.Tensor:
-        return x[:, None].expand(-1, beams, *x.shape[1:]).flatten(0, 1)
+        return x[::copies, None].expand(-1, beams, *x.shape[1:]).flatten(0, 1)
 
     name = cache_name(options)
-    if config.output_hidden_states or options[name].get_seq_length() > 0:
+    if copies == beams or config.output_hidden_states or options[name].get_seq_length() > 0:
         return None
     own = of_first_beams(options) | {name: copy.deepcopy(options[name])}
+    if own.get("logits_to_keep") == 1:
+        own["logits_to_keep"] = beams
     try:
         with Tripwire():
-            outputs = prefill(tokens[::beams], config, own)
+            outputs = prefill(of_first_beams(tokens), config, own)
     except Abandoned:
         return None
     cache = outputs[name]

@@ -86,14 +86,20 @@ def _spare_bytes() -> int:
 
 
 @contextlib.contextmanager
+def leaving_little_spare() -> Iterator[None]:
+    """What was spare before, as between the steps of a training, stays if it is much."""
+    before = _spare_bytes()
+    yield
+    if _spare_bytes() - (before if before > _MOST_SPARE_BYTES else 0) > _MOST_SPARE_BYTES:
+        torch.accelerator.empty_cache()
+
+
+@contextlib.contextmanager
 def _rare_work() -> Iterator[None]:
     """A compiled step, whose working memory no token will need again."""
-    before = _spare_bytes()
-    with _short_steps_in_aten(False):
+    with leaving_little_spare(), _short_steps_in_aten(False):
         yield
         _C.sync()
-    if _spare_bytes() - before > _MOST_SPARE_BYTES:
-        torch.accelerator.empty_cache()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from _lazuli.capture.observer import Abandoned
 from _lazuli.generation.attention import serve_as_sdpa
 from _lazuli.generation.cache import cache_name, can_rewind, has_fixed_shapes
 from _lazuli.generation.conversation import Conversation, Stamp, can_go_on, prompt_of
-from _lazuli.generation.decoding import Decoding, Step, why_no_fixed_step
+from _lazuli.generation.decoding import Decoding, Step, leaving_little_spare, why_no_fixed_step
 from _lazuli.generation.drafts import Assistant, Drafts, Lookup
 from _lazuli.generation.inputs import OF_THE_LOOP, forward, have_fixed_shapes
 from _lazuli.generation.lookout import Lookout, Tripwire
@@ -244,6 +244,6 @@ def captured(model: Any, tokens: torch.Tensor, inputs_tensor: Any, **kwargs: Any
     kwargs.pop("tokenizer", None)  # The stopping criteria have it.
     assistant = kwargs.pop("assistant_model", None)
     turn = _Turn(model, memory, lambda: _drafts(config, assistant) if has_drafts else None)
-    return turn.run(
-        inspect.unwrap(GenerationMixin._sample if has_drafts else method), tokens, kwargs
-    )
+    loop = inspect.unwrap(GenerationMixin._sample if has_drafts else method)
+    with leaving_little_spare():
+        return turn.run(loop, tokens, kwargs)

@@ -38,8 +38,10 @@ def why_not_paged(model: Any, config: ContinuousBatchingConfig | None = None) ->
     text = model.config.get_text_config()
     if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
         return "it has an encoder, or a recurrent state"
-    if text._attn_implementation != "sdpa" or getattr(text, "kv_lora_rank", None) is not None:
-        return f"its attention is {text._attn_implementation}, or its cache is compressed"
+    if others := {text._attn_implementation, model.config._attn_implementation} - {"sdpa"}:
+        return f"its attention is {others.pop()}"
+    if getattr(text, "kv_lora_rank", None) is not None:
+        return "its cache is compressed"
     if config and (
         config.cpu_offload_space != 0
         or config.use_async_batching

@@ -1,5 +1,6 @@
 """The model's step on a batch of requests, whose keys and values it reads in their pages."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,6 +16,7 @@ from _lazuli import _C
 from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.function import Replays
 from _lazuli.generation.attention import Pages
+from _lazuli.generation.decoding import leaving_little_spare
 from _lazuli.observe.loops import generating
 from _lazuli.quantization.layers import QuantizedLayer
 from _lazuli.serving.pool import GrowingPagedCache, Rows
@@ -73,7 +75,7 @@ def forward(model: Any, states: dict[int, Any], places: dict[int, Places], **inp
 
 
 def why_pages_are_not_read(model: Any, cached: dict[int, list[Any]]) -> str:
-    """Records a step, which never runs. `cached` has the shapes that each layer gives its cache."""
+    """Records steps, which never run. `cached` has the shapes that each layer gives its cache."""
 
     def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device="cpu").to("lazuli")
@@ -85,10 +87,11 @@ def why_pages_are_not_read(model: Any, cached: dict[int, list[Any]]) -> str:
         layer: tuple(zeros(1, shape[1], 1, shape[3], dtype=dtype) for shape, dtype, _ in pair)
         for layer, pair in cached.items()
     }
-    places = Places(zeros(1), *(zeros(1, 1, dtype=torch.int32) for _ in range(3)))
-    inputs = {"input_ids": zeros(1, 1), "position_ids": zeros(1, 1), "logits_to_keep": zeros(1)}
     try:
-        forward(model, states, dict.fromkeys(cached, places), **inputs)
+        for count in (1, 2):  # A model may make a mask only for a prompt.
+            places = Places(zeros(count), *(zeros(1, 1, dtype=torch.int32) for _ in range(3)))
+            inputs = {name: zeros(1, count) for name in ("input_ids", "position_ids")}
+            forward(model, states, dict.fromkeys(cached, places), logits_to_keep=zeros(1), **inputs)
     except (UnreadPages, AttributeError) as error:
         return str(error)
     return ""
@@ -150,7 +153,7 @@ class Step:
         inputs["logits_to_keep"] = _padded(wanted, self._rounded(len(wanted)))
         arguments = self._arguments().followed_by({"places": places, **inputs})
         inputs = {"states": self._states, "places": places, **inputs}
-        with generating():
+        with generating(), contextlib.nullcontext() if decodes else leaving_little_spare():
             # A prompt's length seldom comes again.
             if decodes:
                 logits = self._captures.replays.call((), inputs, False, arguments)
