@@ -33,6 +33,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - generation.md
+      - serving.md
       - quantization.md
       - deployment.md
       - libraries.md

@@ -45,7 +45,16 @@ class Derived {
   // Notes a run that reads the buffer as it is. If those are the rule, as in generating text token
   // by token, the odd run that wants derived data is not worth a second copy.
   void note_plain_read() {
-    if (++plain_reads_ == 2) clear();
+    if (++plain_reads_ != 2) return;
+    const std::scoped_lock lock(mutex_);
+    entries_.trim(0);
+  }
+
+  // What serves those very runs, and so goes only at a write.
+  Derived& of_plain_reads() {
+    const std::scoped_lock lock(mutex_);
+    if (!of_plain_reads_) of_plain_reads_ = std::make_unique<Derived>();
+    return *of_plain_reads_;
   }
 
   // Notes that derived data had replaced the contents, which were then needed. Each time it waits
@@ -60,6 +69,7 @@ class Derived {
   void clear() {
     const std::scoped_lock lock(mutex_);
     entries_.trim(0);
+    if (of_plain_reads_) of_plain_reads_->clear();
   }
 
  private:
@@ -82,6 +92,7 @@ class Derived {
   static constexpr size_t kMaxRecipes = 1024;
   std::mutex mutex_;
   Lru<Entry> entries_;
+  std::unique_ptr<Derived> of_plain_reads_;
   int64_t requests_needed_ = 2;
   std::atomic<int64_t> plain_reads_ = 0;  // Since the last request.
 };

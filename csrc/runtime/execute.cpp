@@ -107,7 +107,11 @@ class StageRunner {
         residences.push_back(info.input ? memory_.buffers[slot].residence : &memory_.made[slot]);
     }
     inputs_.clear();
-    for (const int slot : stage.slots) inputs_.push_back(memory_.buffers[slot]);
+    for (const int slot : stage.slots) {
+      inputs_.push_back(memory_.buffers[slot]);
+      // An earlier stage may have written it.
+      if (!is_remote && trace_.slots[slot].written) inputs_.back().derived = nullptr;
+    }
     std::span<const ir::Word> params =
         std::span(trace_.params).subspan(stage.first_param, stage.params);
     if (!program.assumptions.digits.empty()) {

@@ -84,7 +84,7 @@ const std::vector<Row>& rows() {
     {kAnyPositions, {"native_group_norm", "native_group_norm_backward"}},
     // In 16 bits, its kernel's offsets overflow on a large image.
     {kAnySizes, {"grid_sampler_2d", "grid_sampler_2d_backward"}},
-    {kHasMeta | kMultiplies, {"quantized_linear"}},
+    {kHasMeta | kMultiplies, {"quantized_linear", "paged_attention"}},
     {kHasMeta | kShards, {"shard"}},
     {kHasMeta, {"all_reduce"}},
     {kAnyButDim | kMultiplies, {"_recurrence", "_recurrence_backward"}},

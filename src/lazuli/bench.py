@@ -5,6 +5,7 @@ import functools
 import sys
 
 from _lazuli.bench import (
+    decoding_race,
     driver,
     operator_sweep,
     package_race,
@@ -14,6 +15,7 @@ from _lazuli.bench import (
 )
 
 _COMMANDS = {
+    "decoding": decoding_race,
     "generation": text_race,
     "operators": operator_sweep,
     "packages": package_race,

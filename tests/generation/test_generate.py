@@ -13,6 +13,7 @@ import lazuli
 from support.compare import assert_same, count
 from support.generation import (
     DECODERS,
+    ENCODER_DECODERS,
     both_loops,
     cache_of,
     check,
@@ -87,22 +88,6 @@ def test_streamers_criteria_and_processors(loop):
     assert wanted.shape[1] < 47
 
 
-ENCODER_DECODERS = {
-    "t5": (
-        {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
-        hf.AutoModelForSeq2SeqLM,
-        lambda: prompt(2),
-    ),
-    "whisper": (
-        {"vocab_size": 96, "d_model": 36, "num_mel_bins": 8, "max_source_positions": 10}
-        | {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
-        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "begin_suppress_tokens": None},
-        hf.AutoModelForSpeechSeq2Seq,
-        lambda: torch.randn(2, 8, 20),
-    ),
-}
-
-
 @pytest.mark.parametrize("kind", ENCODER_DECODERS)
 def test_encoder_decoders(kind, caplog):
     settings, builder, inputs = ENCODER_DECODERS[kind]
@@ -138,6 +123,26 @@ def test_a_fixed_cache_stops_compiling_and_is_not_copied(kind, cache):
     assert seen[3][0] == seen[-1][0]
     if kind != "mixtral":  # Its routing may raise, so nothing is overwritten before that.
         assert seen[-1][1] == seen[2][1]
+
+
+def test_experts_do_not_copy_a_cache_of_real_size():
+    models, tokens, seen = pair("mixtral", head_dim=64), prompt(1, 130), Compiles()
+    got = generate(models[1], tokens, "captured", streamer=seen)
+    assert_same(got, generate(models[0], tokens))
+    assert seen[-1][1] - seen[-2][1] < 1024
+
+
+def test_a_sliding_window_holds_little_more_than_itself():
+    models, tokens, held = pair("mistral", head_dim=64), prompt(1, 400), []
+
+    def note(_, scores):
+        held.append(torch.lazuli.memory_allocated())
+        return scores
+
+    generate(models[1], tokens[:, :9], "captured", logits_processor=[note])
+    got = generate(models[1], tokens, "captured", 40, logits_processor=[note])
+    assert_same(got, generate(models[0], tokens, new=40))
+    assert held[-1] - held[5] < 100 * 2 * 2 * 2 * 64 * 4
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
@@ -182,7 +187,7 @@ def test_a_long_chat_prints_no_warning(caplog):
 
 
 FALLBACKS = {
-    "it decodes with GenerationMixin._beam_search": ({}, {"num_beams": 2}),
+    "its beams have a static cache": ({}, {"num_beams": 2, "cache_implementation": "static"}),
     "use_cache is off": ({}, {"use_cache": False}),
     "a host read": ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}),
 }
