@@ -204,13 +204,25 @@ def agree_on(program: str, arguments: list[Any]) -> None:
         _check_the_others(_job)
 
 
+def _first_to_launch(job: _Job, own: str) -> str:
+    """It goes by JAX's service, since the job's store may have ended with the first process."""
+    from jax._src.distributed import global_state
+
+    service, key = global_state.client, f"lazuli/launch {job.launches}"
+    if job.rank == 0 and job.launches > _LAUNCHES_KEPT:
+        service.key_value_delete(f"lazuli/launch {job.launches - _LAUNCHES_KEPT}")
+    try:
+        service.key_value_set(key, own)
+    except RuntimeError:  # Another has set it.
+        return str(service.key_value_try_get(key))
+    return own
+
+
 def _disagreement(job: _Job, program: str, arguments: list[Any]) -> str:
     found = {str(i): job.checksums.pop(id(array), None) for i, array in enumerate(arguments)}
     sums = {place: checksum for place, checksum in found.items() if checksum is not None}
-    own = json.dumps([job.rank, program, sums])
-    rank, its_program, its_sums = json.loads(job.store.compare_set(str(job.launches), "", own))
-    if job.rank == 0 and job.launches > _LAUNCHES_KEPT:
-        job.store.delete_key(str(job.launches - _LAUNCHES_KEPT))
+    first = _first_to_launch(job, json.dumps([job.rank, program, sums]))
+    rank, its_program, its_sums = json.loads(first)
     if its_program != program:
         return (
             f"run different steps: {rank} and {job.rank} do. Each has to call the same operators, "
