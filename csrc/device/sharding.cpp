@@ -62,20 +62,19 @@ void shard_storage(const Tensor& tensor, const ir::Sharding& wanted) {
 class ShardGradient final : public torch::autograd::FunctionPreHook {
  public:
   ShardGradient(ir::Sharding wanted, uint32_t output)
-      : wanted(std::move(wanted)), output_(output) {}
+      : wanted_(std::move(wanted)), output_(output) {}
 
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& grads) override {
     torch::autograd::variable_list sharded = grads;
     Tensor& grad = sharded[output_];
-    if (!can_be_sharded(grad) || grad.dim() != length(wanted.dims)) return sharded;
+    if (!can_be_sharded(grad) || grad.dim() != length(wanted_.dims)) return sharded;
     if (!fills_its_storage(grad)) grad = grad.contiguous();
-    shard_storage(grad, wanted);
+    shard_storage(grad, wanted_);
     return sharded;
   }
 
-  ir::Sharding wanted;
-
  private:
+  ir::Sharding wanted_;
   uint32_t output_;
 };
 

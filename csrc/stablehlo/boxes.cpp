@@ -40,6 +40,8 @@ struct Ascending {
   }
 };
 
+}  // namespace
+
 Tensor padded(Builder& b, const Tensor& x, const Tensor& fill, const Dims& before,
               const Dims& steps, const Dims& shape) {
   Dims after;
@@ -52,8 +54,6 @@ Tensor padded(Builder& b, const Tensor& x, const Tensor& fill, const Dims& befor
               str("edge_padding_low = ", array_of(before), ", edge_padding_high = ",
                   array_of(after), ", interior_padding = ", array_of(between)));
 }
-
-}  // namespace
 
 Tensor slice(Builder& b, const ir::Node& node, const Tensor& x, const Tensors& offsets) {
   const ir::Box box = ir::Box::of(node, node.shape);

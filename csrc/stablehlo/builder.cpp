@@ -139,16 +139,6 @@ Tensor Builder::slice(const Tensor& x, const Dims& starts, const Dims& sizes, co
                 ", strides = ", array_of(steps)));
 }
 
-Tensor Builder::extend(const Tensor& x, const Dims& shape) {
-  if (x.shape == shape) return x;
-  Dims after;
-  for (int i = 0; i < x.rank(); ++i) after.push_back(shape[i] - x.shape[i]);
-  const std::string none = array_of(Dims(x.rank(), 0));
-  return op("pad", {x, constant(x.dtype, 0)}, x.dtype, shape,
-            str("edge_padding_low = ", none, ", edge_padding_high = ", array_of(after),
-                ", interior_padding = ", none));
-}
-
 Tensor Builder::concat(const Tensors& parts, int64_t dim) {
   if (parts.size() == 1) return parts[0];
   Dims shape = parts[0].shape;

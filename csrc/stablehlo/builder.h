@@ -70,8 +70,6 @@ class Builder {
   Tensor broadcast(const Tensor& x, const Dims& shape);
   Tensor transpose(const Tensor& x, const Dims& order);
   Tensor slice(const Tensor& x, const Dims& starts, const Dims& sizes, const Dims& steps);
-  // With zeros at the end of each dimension.
-  Tensor extend(const Tensor& x, const Dims& shape);
   Tensor concat(const Tensors& parts, int64_t dim);
   Tensor convert(const Tensor& x, DType dtype);
   // Between types of any size. The result has the given shape.
@@ -92,6 +90,9 @@ Tensor elementwise(Builder& b, Op op, DType dtype, const Tensors& x);
 Tensor slice(Builder& b, const ir::Node& node, const Tensor& x, const Tensors& offsets);
 Tensor update(Builder& b, const ir::Node& node, const Tensors& x, const Tensors& offsets);
 Tensor pad(Builder& b, const ir::Node& node, const Tensors& x);
+// An array of `fill`, in which the elements of `x` start at `before` and lie `steps` apart.
+Tensor padded(Builder& b, const Tensor& x, const Tensor& fill, const Dims& before,
+              const Dims& steps, const Dims& shape);
 
 // indexing.cpp
 Tensor gather(Builder& b, const ir::Node& node, const Tensors& x);

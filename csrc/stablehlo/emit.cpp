@@ -106,7 +106,10 @@ class Emitter {
   Tensor padded(Tensor x, const ir::Sharding& sharding) {
     x = b_.bitcast(x, sharding.dtype, sharding.shape());
     const Dims shape = sharding.padded_shape();
-    return x.shape == shape ? x : b_.extend(constrained(x, sharding), shape);
+    if (x.shape == shape) return x;
+    x = constrained(x, sharding);
+    return stablehlo::padded(b_, x, b_.constant(x.dtype, 0), Dims(x.rank(), 0), Dims(x.rank(), 1),
+                             shape);
   }
 
   Tensor param(int64_t index, DType dtype) {

@@ -45,8 +45,6 @@ def _constant(value: object) -> Recipe:
 
 
 def _part(kind: str, place: int) -> Recipe:
-    if kind == "results":
-        return lambda parts: parts.results[place]
     return lambda parts: getattr(parts, kind)[place]
 
 
