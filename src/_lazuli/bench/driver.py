@@ -89,7 +89,7 @@ def largest_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def _check(workers: Sequence[_Worker]) -> None:
-    """Of one workload, eager's first."""
+    """Of one workload, the reference's first."""
     expected = workers[0].outputs
     for worker in workers:
         if worker.outputs is None:
@@ -98,7 +98,7 @@ def _check(workers: Sequence[_Worker]) -> None:
             worker.row["error"] = "eager gave no output to check against"
             continue
         error = worker.row["relative_error"] = largest_error(worker.outputs, expected)
-        names = worker.row["workload"] + worker.row["contender"]
+        names = worker.row["workload"] + worker.row["contender"] + workers[0].row["contender"]
         rough = (most for word, most in _ROUGH_TOLERANCES.items() if word in names)
         if not error <= max(rough, default=_TOLERANCE):
             worker.row["error"] = f"differs from eager by {error:.1e} of its largest output"
@@ -119,10 +119,12 @@ def _time(workers: Sequence[_Worker], repeat: int) -> list[dict[str, Any]]:
 
 def race(workloads: Sequence[str], args: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
     """The rows of each workload, the baseline's first. Nothing is timed until all are warm."""
+    # That is eager too, and the CPU would take minutes for a workload that is made for a GPU.
+    reference = "cuda" if args.against == "cuda" else "eager"
     entries = [
         (workload, name)
         for workload in workloads
-        for name in dict.fromkeys(["eager", args.against, *args.contenders])
+        for name in dict.fromkeys([reference, args.against, *args.contenders])
         if workload.endswith("_infer")
         or not CONTENDERS[name].inference_only
         or workload in CONTENDERS[name].also
@@ -144,13 +146,13 @@ def race(workloads: Sequence[str], args: argparse.Namespace) -> Iterator[list[di
         for workload in workloads:
             workers = [worker for worker in everyone if worker.row["workload"] == workload]
             _check(workers)
-            if args.against != "eager":
+            if args.against != reference:
                 workers.pop(0).close()
             yield _time(workers, args.repeat)
 
 
 def _contenders(text: str) -> list[str]:
-    names = list(dict.fromkeys(["eager", *(name.strip() for name in text.split(","))]))
+    names = [name.strip() for name in text.split(",")]
     for name in names:
         if name not in CONTENDERS:
             raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CONTENDERS)}")
@@ -182,7 +184,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=600,
         help="seconds to wait for a process to answer",
     )
-    add("--profile", action="store_true", help="also print Lazuli's time by kernel")
+    add("--profile", action="store_true", help="also print the time by kernel")
     add("--json", metavar="FILE", type=argparse.FileType("w"), help="write the rows here too")
     add("--verbose", action="store_true", help="show the processes' own messages")
 

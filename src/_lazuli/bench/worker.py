@@ -17,6 +17,7 @@ from _lazuli.bench.workloads import WORKLOADS
 from _lazuli.observe.costs import kernel_costs
 from _lazuli.observe.counts import calls
 from _lazuli.observe.listener import explain
+from _lazuli.xla import pjrt
 
 WARM_UP_STEPS = 3
 _BURST_SECONDS = 0.25
@@ -53,6 +54,17 @@ def _profile(step: Callable[[], Any]) -> list[tuple[Any, ...]]:
     ]
 
 
+def _profile_gpu(step: Callable[[], Any]) -> list[tuple[Any, ...]]:
+    """PyTorch's profiler sees XLA's kernels too. It knows nothing of their work."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        steps = len(_burst(step)) + 1
+    return [
+        (event.key[:100], event.count / steps, event.device_time_total * 1e-6 / steps, 0, 0)
+        for event in profile.key_averages()
+        if event.device_time_total
+    ]
+
+
 def _serve(driver: Connection, workload: str, name: str, threads: int, profile: bool) -> None:
     contender = CONTENDERS[name]
     sync = contender.sync()
@@ -76,6 +88,9 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
         compiles.append(_compiles())
     driver.send({"first_step": seconds[0], "outputs": outputs})
 
+    uses_gpu = contender.device == "cuda" or (
+        contender.backend == "xla" and pjrt.platform() == "cuda"
+    )
     while driver.recv() == "time":
         driver.send({"times": _burst(step)})
     driver.send(
@@ -87,7 +102,7 @@ def _serve(driver: Connection, workload: str, name: str, threads: int, profile: 
             "flat_accesses": _C.counters().get("flat_accesses", 0),
             "fallbacks": calls(_C.FALLBACK_PREFIX),
             "library_calls": calls(_C.LIBRARY_PREFIX),
-            "profile": _profile(step) if profile else [],
+            "profile": (_profile_gpu if uses_gpu else _profile)(step) if profile else [],
         }
     )
 
