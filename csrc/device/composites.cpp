@@ -53,27 +53,6 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& x, double p, std::optional<bool
   return {x * (p == 1 ? mask.to(x.dtype()) : mask.to(x.dtype()).div(1 - p)), mask};
 }
 
-// On most processors ATen multiplies 16-bit matrices several times slower than fp32 ones. Widening
-// the matrices pays once each has a few rows.
-void grouped_mm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  constexpr int64_t kFewestRowsPerMatrix = 8;
-  const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
-  const Tensor a = arguments[0].toTensor();
-  const Tensor b = arguments[1].toTensor();
-  const bool widens =
-      c10::isReducedFloatingType(a.scalar_type()) && a.dtype() == b.dtype() && a.dim() == 2 &&
-      arguments.back().isNone() && a.is_non_overlapping_and_dense() &&
-      b.is_non_overlapping_and_dense() &&
-      (b.dim() == 2 || (b.dim() == 3 && a.size(0) >= kFewestRowsPerMatrix * b.size(0))) &&
-      b.size(-1) % 8 == 0;  // Otherwise eager pads the rows of its result, by their bytes.
-  if (widens) {
-    arguments[0] = a.to(at::kFloat);
-    arguments[1] = b.to(at::kFloat);
-  }
-  record(op, stack);
-  if (widens) stack->back() = stack->back().toTensor().to(a.scalar_type());
-}
-
 bool equal(const Tensor& a, const Tensor& b) {
   return a.sizes() == b.sizes() && a.eq(b).all().item<bool>();
 }
@@ -101,7 +80,6 @@ void add_composites(torch::Library& below_autograd, torch::Library& above_autogr
   library.impl("_native_multi_head_attention", TORCH_FN(trace::multi_head_attention));
   library.impl("_transformer_encoder_layer_fwd", TORCH_FN(trace::encoder_layer));
   library.impl("native_dropout", TORCH_FN(dropout));
-  library.impl("_grouped_mm", torch::CppFunction::makeFromBoxedFunction<&grouped_mm>());
   library.impl("equal", TORCH_FN(equal));
   library.impl("_lazy_clone", [](const Tensor& x) { return x.clone(); });
   // Saying no keeps nn.TransformerEncoder from switching to nested tensors.

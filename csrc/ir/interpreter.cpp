@@ -188,6 +188,22 @@ class Run {
     });
   }
 
+  void grouped_dot(const Node& node, Array& out) {
+    Array& a = in(node, 0);
+    Array& bounds = in(node, 2);
+    const bool groups_rows = node.rank() == 2;
+    for (int64_t group = 0; group + 1 < bounds.shape[0]; ++group) {
+      const Word begin = bounds.get({group});
+      const Word end = bounds.get({group + 1});
+      for_each_index(joined(a.shape, Dims{node.shape.back()}), [&](const Dims& i) {
+        const int64_t at = i[groups_rows ? 0 : 1];
+        if (at < begin || at >= end) return;
+        accumulate(out, {group, i[0], i[2]}, a.get({i[0], i[1]}),
+                   in(node, 1).get({group, i[1], i[2]}));
+      });
+    }
+  }
+
   void convolve(const Node& node, Array& out) {
     const bool forward = node.op == Op::Conv;
     const Dims& filter_shape = forward ? in(node, 1).shape : node.shape;
@@ -267,6 +283,7 @@ class Run {
         });
         break;
       case Op::Dot: dot(node, out); break;
+      case Op::GroupedDot: grouped_dot(node, out); break;
       case Op::CodedDot: coded_dot(node, out); break;
       case Op::Conv:
       case Op::ConvFilterGrad: convolve(node, out); break;

@@ -54,7 +54,7 @@ enum : uint8_t {
   X(Scatter, scatter, kPlaces) X(Reduce, reduce, 0) X(Scan, scan, 0) X(Dot, dot, kProduct) \
   X(CodedDot, coded_dot, kProduct) \
   X(Conv, conv, kProduct) X(ConvFilterGrad, conv_filter_grad, kProduct) \
-  X(ConvInputGrad, conv_input_grad, kProduct) \
+  X(ConvInputGrad, conv_input_grad, kProduct) X(GroupedDot, grouped_dot, kProduct) \
   X(Attention, attention, kProduct) X(AttentionGrad, attention_grad, kProduct) \
   X(Softmax, softmax, 0) X(SoftmaxGrad, softmax_grad, 0) \
   X(Argsort, argsort, 0) X(Fft, fft, 0) \

@@ -192,6 +192,12 @@ Value dot(Value a, Value b, int batch_dims, int summed_dims) {
   return product_of(Op::Dot, a, b, shape, {batch_dims, summed_dims});
 }
 
+Value grouped_dot(Value a, Value b, Value bounds) {
+  Dims shape{a.size(0), b.size(-1)};
+  if (b.rank() == 2) shape.insert(shape.begin(), bounds.numel() - 1);
+  return add(a.graph(), Op::GroupedDot, widened(a.dtype()), shape, {a, b, bounds}, {});
+}
+
 Value coded_dot(Value a, Value b, Coding coding) {
   return add(a.graph(), Op::CodedDot, has_groups(coding) ? DType::F32 : DType::I32,
              {a.size(0), b.size(0)}, {a, b}, {static_cast<int64_t>(coding)});

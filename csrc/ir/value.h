@@ -114,6 +114,10 @@ Value fft(Value pairs);
 // [batch..., m..., k...] by [batch..., k..., n...] gives [batch..., m..., n...].
 // attrs: the number of batch dimensions, the number of k dimensions
 Value dot(Value a, Value b, int batch_dims, int summed_dims);
+// Group i is the range from bounds[i] to bounds[i + 1], which are I32 and do not fall.
+// [m, k] by [groups, k, n] gives [m, n]: the groups are of the rows, and other rows are zeros.
+// [m, k] by [k, n] gives [groups, m, n]: they are of the sum. It is only made for the host.
+Value grouped_dot(Value a, Value b, Value bounds);
 
 // Words [m, groups, words] by words [n, groups, words] gives [m, n]: F32, or I32 for bytes, which
 // are one group. It is only made for a back end on the host. attrs: the coding

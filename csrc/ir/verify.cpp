@@ -96,6 +96,11 @@ class Verifier {
               "groups and channels agree");
     } else if (node_.op == Op::ConvFilterGrad) {
       require(a.size() == b.size() && a[0] == b[0] && a[1] == b[1], "batch and groups agree");
+    } else if (node_.op == Op::GroupedDot) {
+      const int64_t groups = b.size() == 3 ? b[0] : node_.shape[0];
+      require(a.size() == 2 && a[1] == b[b.size() - 2] && operand(2).dtype == DType::I32 &&
+                  operand(2).shape == Dims{groups + 1} && operand(1).numel() > 0,
+              "matrices agree, and each group has its bounds");
     } else {
       const int64_t batch = node_.attrs[0];
       require(std::equal(a.begin(), a.begin() + batch, b.begin()) &&
@@ -185,6 +190,7 @@ class Verifier {
                 "takes pairs of wide floats");
         break;
       case Op::Dot:
+      case Op::GroupedDot:
       case Op::Conv:
       case Op::ConvInputGrad:
       case Op::ConvFilterGrad: product_operands(); break;

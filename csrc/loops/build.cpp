@@ -417,6 +417,7 @@ class GraphWalk {
       case Op::CodedDot:
         return multiply_coded(b, std::move(in[0]), std::move(in[1]),
                               static_cast<ir::Coding>(attrs[0]));
+      case Op::GroupedDot: return multiply_groups(b, node, in);
       case Op::Conv:
       case Op::ConvFilterGrad: {
         const Dims key = joined({node.operands[0]}, ir::Sliding::of(node).before);

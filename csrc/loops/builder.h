@@ -120,6 +120,9 @@ struct ConvInput {
 // `other` is the filter; or for a filter's gradient, that of the result.
 Expr convolve(Builder& b, const ir::Node& node, Expr x, Expr other, ConvInput& input);
 
+// groups.cpp
+Expr multiply_groups(Builder& b, const ir::Node& node, std::span<Expr> operands);
+
 // attend.cpp. Results that are not `wanted` may be left empty.
 std::array<Expr, 3> attend(Builder& b, const ir::Node& node, std::span<Expr> operands,
                            std::array<bool, 3> wanted);

@@ -159,12 +159,13 @@ class Registry {
   X(activation) X(arithmetic) X(attention) X(convolution) X(creation) X(embedding) X(indexing) \
   X(loss) X(matmul) X(normalization) X(optimizer) X(pooling) X(quantized) X(reduction) \
   X(recurrent) X(resampling) X(sampling) X(scattering) X(shaping) X(special) \
-  X(adaptive_pooling) X(distributed)
+  X(adaptive_pooling) X(distributed) X(grouped)
 // clang-format on
 #define X(family) void add_##family(Registry& r);
 LAZULI_FAMILIES(X)
 #undef X
 void add_library_calls(Registry& r);
+void add_grouped_off_host(Registry& r);
 void add_cudnn(Registry& r);
 
 // Hands the call to ATen, at its place in the graph.

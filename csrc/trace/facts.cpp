@@ -28,8 +28,7 @@ const std::vector<Row>& rows() {
     {0, {"linalg_cross"}},
     // It is never probed: some releases hand LAPACK pivots of 0 unchecked, which corrupts the heap.
     {kLibrary | kShapeFromData, {"linalg_ldl_solve"}},
-    // Unless its rows are few: the sizes of its groups depend on data.
-    {kLibrary | kNeedsCpu, {"_grouped_mm"}},
+    {kNeedsCpu, {"_grouped_mm"}},
     // oneDNN's fused LSTM, which tracing picks on CPU tensors. Generated code is hardly faster.
     {kLibrary, {"mkldnn_rnn_layer"}},
 

@@ -1,5 +1,7 @@
 """The products of a mixture of experts."""
 
+import random
+
 import pytest
 import torch
 
@@ -22,11 +24,14 @@ def test_each_routing_takes_the_same_trace(rows, transposed, dtype):
 
     check_on_device(program, 1e-4 if dtype == torch.float32 else 2**-7)
     assert count("traces_compiled") <= 1
-    assert bool(lazuli.metrics.library_calls()) == (rows > 8)
+    assert not lazuli.metrics.library_calls()
 
 
+@pytest.mark.parametrize("backend", ["cpu", "interpreter", "xla"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_gradients(dtype):
+def test_gradients(dtype, backend, configure):
+    configure(backend=backend)
+
     def program(device):
         x, weights = (
             torch.randn(shape).to(device, dtype).requires_grad_()
@@ -37,6 +42,49 @@ def test_gradients(dtype):
         return y, torch.autograd.grad(y, (x, weights), torch.randn(40, 24).to(device, dtype))
 
     check_on_device(program, 1e-4 if dtype == torch.float32 else 2**-7)
+    assert not lazuli.metrics.library_calls()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("seed", range(12))
+def test_any_sizes_and_layouts(seed, backend, configure):
+    """The rows, the columns or the sum are in groups, some of them empty, and some large."""
+    configure(backend=backend)
+    pick = random.Random(seed).choice
+    groups, form = pick([1, 2, 5, 9]), seed % 4
+    m, k, n = pick([4, 28, 100, 700]), pick([4, 36, 1100]), pick([4, 12, 68, 200])
+    total = (m, n, k, 0)[form]
+    ends = sorted(pick([0, total, *range(total)]) for _ in range(groups - 1))
+    is_transposed = pick([False, True]), pick([False, True])
+
+    def operand(device, is_stacked, rows, columns, transposed):
+        stack = (groups,) if is_stacked else ()
+        if transposed:
+            return torch.randn(*stack, columns, rows).to(device).mT
+        return torch.randn(*stack, rows, columns).to(device)
+
+    def program(device):
+        a = operand(device, form in (1, 3), m, k, is_transposed[0])
+        b = operand(device, form in (0, 3), k, n, is_transposed[1])
+        offsets = torch.tensor([*ends, total], dtype=torch.int32).to(device) if total else None
+        return torch._grouped_mm(a, b, offsets)
+
+    check_on_device(program, 1e-4)
+    assert not lazuli.metrics.library_calls()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_no_group_reads_rows_of_another_or_past_the_last(backend, configure):
+    configure(backend=backend)
+
+    def program(device):
+        x, grad, weights = torch.randn(40, 16), torch.randn(40, 8), torch.randn(3, 16, 8)
+        x[30:] = grad[30:] = x[3] = weights[1] = torch.nan
+        x, grad, weights = x.to(device), grad.to(device), weights.to(device)
+        ends = torch.tensor([7, 7, 30], dtype=torch.int32).to(device)
+        return torch._grouped_mm(x, weights, ends)[:30], torch._grouped_mm(x.T, grad, ends)
+
+    check_on_device(program, 1e-4)
 
 
 def test_chosen_matrices_are_not_copied():

@@ -25,34 +25,9 @@ Value accumulate(Call& c, Value product) {
   return where(eq(beta, 0), product, beta * as_product("self") + product);
 }
 
-// With at most this many rows for each matrix, reading a matrix once for each of its rows costs
-// about what ATen's loop over all of them does.
-constexpr int64_t kMostRowsPerMatrix = 2;
-
-bool has_few_rows(const Signature& call) {
-  const trace::Layout& rows = call["self"].layout;
-  const trace::Layout& matrices = call["mat2"].layout;
-  return rows.rank() == 2 && matrices.rank() == 3 && matrices.numel() > 0 &&
-         call["offs"].present() && !call["bias"].present() &&
-         rows.sizes[0] <= kMostRowsPerMatrix * matrices.sizes[0];
-}
-
-// Each row by the matrix of its group, as a mixture of experts needs it. Eager leaves the rows past
-// the last group unset.
-Value grouped_matmul(Call& c) {
-  const Value rows = c.stored("self");
-  const Value ends = c.stored("offs").to(DType::I64);
-  const int64_t count = rows.size(0);
-  const Value passed = (ends <= c.positions(count, 0, 2)).to(DType::I64);
-  const Value group = reshape(sum(passed, {1}), {count});
-  const Value products = matmul(unsqueeze(rows, 1), take_along(c.stored("mat2"), 0, group));
-  return where(reshape(group, {count, 1, 1}) < ends.numel(), products, 0);
-}
-
 }  // namespace
 
 void add_matmul(Registry& r) {
-  r.add({"_grouped_mm"}, grouped_matmul).when(has_few_rows);
   r.add({"mm", "bmm"}, [](Call& c) { return matmul(c.stored("self"), c.stored("mat2")); });
   r.add({"mv"}, [](Call& c) { return matrix_by_vector(c.stored("self"), c.stored("vec")); });
   r.add({"dot"}, [](Call& c) { return sum(c["self"] * c["tensor"], {0}); });

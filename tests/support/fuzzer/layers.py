@@ -81,6 +81,24 @@ def inverted_residual(n, shape):
 
 
 @layer(1)
+def experts(n, shape):
+    """Its rows go to groups of any size, and every second group is empty."""
+    rows, count = math.prod(shape[:-1]), n.pick(1, 2, 5)
+    if n.dtype == torch.float64 or rows * shape[-1] > MAX_PRODUCTS // 100:
+        return None
+    depth, width = shape[-1] + -shape[-1] % 8, 8 * n.between(1, 10)
+    ends = sorted([*(n.between(0, rows) for _ in range(count - 1)), rows] * 2)
+    ends = n.inputs.declare("i", f"torch.tensor({ends}, dtype=torch.int32)")
+    stored = n.pick((depth, width), (width, depth))
+    matrices = f"{n.weights(2 * count, *stored)}{'' if stored[0] == depth else '.mT'}"
+    # The slice gives its gradient the strides that eager insists on.
+    return (
+        f"y = F.pad(x, (0, {depth - shape[-1]})).reshape({rows}, {depth}).contiguous(); "
+        f"y = grouped_mm(y, {matrices}, {ends})[:, 1:].unflatten(0, {shape[:-1]})"
+    )
+
+
+@layer(1)
 def projections_of_few_rows(n, shape):
     """They share their left operand, and each is worth a second thread."""
     rows, depth = n.between(1, 4), min(math.prod(shape) // 4, 300)

@@ -41,8 +41,17 @@ def _output_gradient(shape):
     return data.normal(shape, seed=0)
 
 
+def grouped_mm(rows, matrices, ends):
+    """Eager has none for fp64, in which results are judged."""
+    if rows.dtype != torch.float64:
+        return torch._grouped_mm(rows, matrices, ends)
+    groups = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+
 def new_scope():
-    return {"torch": torch, "F": F, "sync": lambda: None, "shard": sharding.shard}
+    functions = {"sync": lambda: None, "shard": sharding.shard, "grouped_mm": grouped_mm}
+    return {"torch": torch, "F": F, **functions}
 
 
 @dataclasses.dataclass(frozen=True)
