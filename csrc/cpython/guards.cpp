@@ -9,6 +9,9 @@
 
 #include "cpython/bindings.h"
 
+// It needs Python.h before it.
+#include <structmember.h>
+
 namespace lazuli::cpython {
 namespace {
 
@@ -65,6 +68,42 @@ bool is_same(PyObject* a, PyObject* b) {
   return is_value && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
+// Where the pointer lies that a native descriptor reads, or null.
+const void* field_of(PyObject* descriptor, PyObject* owner) {
+  if (Py_IS_TYPE(descriptor, &PyMemberDescr_Type)) {
+    const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(descriptor)->d_member;
+    const bool is_object = member.type == T_OBJECT || member.type == T_OBJECT_EX;
+    return is_object && PyObject_TypeCheck(owner, PyDescr_TYPE(descriptor))
+               ? reinterpret_cast<const char*>(owner) + member.offset
+               : nullptr;
+  }
+  if (!Py_IS_TYPE(descriptor, &PyGetSetDescr_Type)) return nullptr;
+  const auto is = [&](PyTypeObject& type, const char* name) {
+    return PyDescr_TYPE(descriptor) == &type && Py_IS_TYPE(owner, &type) &&
+           PyUnicode_CompareWithASCIIString(PyDescr_NAME(descriptor), name) == 0;
+  };
+  const auto* function = reinterpret_cast<const PyFunctionObject*>(owner);
+  if (is(PyFunction_Type, "__code__")) return static_cast<const void*>(&function->func_code);
+  if (is(PyFunction_Type, "__defaults__"))
+    return static_cast<const void*>(&function->func_defaults);
+  if (is(PyCell_Type, "cell_contents"))
+    return static_cast<const void*>(&reinterpret_cast<const PyCellObject*>(owner)->ob_ref);
+  return nullptr;
+}
+
+// Where the pointer lies that a call gives, if it does nothing but read that.
+const void* pointer_read_by(py::handle get, const py::tuple& args) {
+  if (args.size() != 1) return nullptr;
+  PyObject* owner = args[0].ptr();
+  if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type))
+    return static_cast<const void*>(&owner->ob_type);
+  if (PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of)
+    return static_cast<const void*>(_PyObject_GetDictPtr(owner));
+  const bool is_getter = std::string_view(Py_TYPE(get.ptr())->tp_name) == "method-wrapper" &&
+                         get.attr("__name__").cast<std::string>() == "__get__";
+  return is_getter ? field_of(get.attr("__self__").ptr(), owner) : nullptr;
+}
+
 // Each guard is a call with the value that it must give. All references are borrowed: the owner
 // keeps the objects alive where the garbage collector can see it, or calls `expire`.
 class Guards {
@@ -75,9 +114,13 @@ class Guards {
            py::handle table) {
     if (is_sequence && !PyTuple_Check(wanted.ptr()))
       throw py::value_error("a sequence must be a tuple");
-    const void* word = table.is_none() ? word_for(get, args) : version_of(table.ptr());
+    const bool is_version = !table.is_none();
+    const void* word = is_version ? version_of(table.ptr()) : pointer_read_by(get, args);
+    // The address of any other object than the wanted one, which is kept alive, may be used again.
+    if (!is_version && word != nullptr && read(word) != std::bit_cast<uint64_t>(wanted.ptr()))
+      word = nullptr;
     if (groups_.empty() || groups_.back().word != word)
-      groups_.push_back({word, word != nullptr ? read(word) : 0, 0});
+      groups_.push_back({word, word != nullptr ? read(word) : 0, 0, is_version});
     Guard guard{get.ptr(), objects_.size(), args.size(), 1, is_sequence};
     for (const py::handle arg : args) objects_.push_back(arg.ptr());
     if (is_sequence) {
@@ -105,7 +148,7 @@ class Guards {
       for (size_t i = g > 0 ? groups_[g - 1].end : 0; i < group.end; ++i) {
         if (!holds(guards_[i])) return static_cast<int64_t>(i);
       }
-      group.checked = now;
+      if (group.is_version) group.checked = now;
     }
     return -1;
   }
@@ -121,23 +164,13 @@ class Guards {
     const void* word;
     uint64_t checked;
     size_t end;
+    bool is_version;
   };
 
   static uint64_t read(const void* word) {
     uint64_t value = 0;
     std::memcpy(&value, word, sizeof(value));
     return value;
-  }
-
-  // An object's class and its dictionary are one pointer each.
-  static const void* word_for(py::handle get, const py::tuple& args) {
-    if (args.size() != 1) return nullptr;
-    PyObject* owner = args[0].ptr();
-    if (get.ptr() == reinterpret_cast<PyObject*>(&PyType_Type))
-      return static_cast<const void*>(&owner->ob_type);
-    const bool gets_dict =
-        PyCFunction_Check(get.ptr()) && PyCFunction_GetFunction(get.ptr()) == dict_of;
-    return gets_dict ? static_cast<const void*>(_PyObject_GetDictPtr(owner)) : nullptr;
   }
 
   [[nodiscard]] bool holds(const Guard& guard) const {

@@ -8,6 +8,7 @@
 
 #include "cpython/bindings.h"
 #include "python/bindings.h"
+#include "trace/draws.h"
 
 namespace lazuli::python {
 namespace {
@@ -83,6 +84,8 @@ void bind_capture(pybind11::module_& module) {
              }));
   module.def("has_accumulator_hooks", &has_accumulator_hooks);
   module.def("is_capturing", [] { return Recording::active() != nullptr; });
+  module.def("one_sample_each",
+             [](const at::Tensor& weights) { return trace::one_sample_each(weights, {}); });
   module.def("leave_replays_pending", &device::step::leave_replays_pending);
   module.def("leave_short_steps_to_aten", &device::step::leave_short_steps_to_aten);
 }

@@ -9,48 +9,6 @@
 namespace lazuli::trace {
 namespace {
 
-// Eager takes the largest of weight / Exp(1), in a dozen calls that each cost more than a policy's
-// few actions do.
-bool draw_one_sample(const Operator& op, torch::jit::Stack& stack) {
-  // Beyond this, ATen's vectors make up for its calls.
-  constexpr int64_t kMostWeights = 4096;
-  if (op.returned_parameters[0] >= 0) return false;
-  const std::span<c10::IValue> arguments = std::span(stack).last(op.parameters.size());
-  const at::Tensor weights = arguments[0].toTensor();
-  if (!weights.is_cpu() || weights.scalar_type() != at::kFloat || weights.dim() < 1 ||
-      weights.dim() > 2 || !weights.is_contiguous() || weights.is_neg() || weights.numel() == 0 ||
-      weights.numel() > kMostWeights || arguments[1].toInt() != 1)
-    return false;
-  const int64_t choices = weights.size(-1);
-  const int64_t rows = weights.numel() / choices;
-  const auto row = [&](int64_t i) {
-    return std::span(weights.const_data_ptr<float>() + i * choices, choices);
-  };
-  for (int64_t i = 0; i < rows; ++i) {
-    if (!std::ranges::all_of(row(i), [](float x) { return x >= 0 && std::isfinite(x); }) ||
-        std::ranges::max(row(i)) == 0)
-      return false;
-  }
-
-  const at::Tensor times =
-      at::empty_like(weights).exponential_(1, arguments[3].toOptional<at::Generator>());
-  Dims sizes = to_dims(weights.sizes());
-  sizes.back() = 1;
-  at::Tensor samples = at::detail::empty_cpu({sizes.data(), sizes.size()}, at::kLong);
-  for (int64_t i = 0; i < rows; ++i) {
-    const std::span scores(times.mutable_data_ptr<float>() + i * choices, choices);
-    std::ranges::transform(row(i), scores, scores.begin(), std::divides<>());
-    const auto is_less = [](float a, float b) {
-      return a < b || (std::isnan(b) && !std::isnan(a));
-    };
-    samples.mutable_data_ptr<int64_t>()[i] =
-        std::ranges::max_element(scores, is_less) - scores.begin();
-  }
-  torch::jit::drop(stack, op.parameters.size());
-  stack.emplace_back(std::move(samples));
-  return true;
-}
-
 // The words that the Mersenne Twister gives, made a whole state at a time so that vectors can.
 class Twister {
  public:
@@ -102,6 +60,77 @@ class Twister {
   at::mt19937_data_pod data_;  // `left_` is one more than the words that are left.
 };
 
+// Eager draws an Exp(1) for each weight, and takes the largest ratio. Its logarithms take a
+// millisecond for a vocabulary, but hardly any of them can change the result.
+int64_t sample_of(std::span<const float> weights, Twister& twister) {
+  constexpr size_t kAtOnce = 1024;
+  constexpr double kFarMoreThanRounding = 0.999;
+  std::array<uint32_t, 2 * kAtOnce> words;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  size_t winner = 0;
+  float best = -1;
+  for (size_t start = 0; start < weights.size(); start += kAtOnce) {
+    const size_t count = std::min(kAtOnce, weights.size() - start);
+    twister.fill(std::span(words).first(2 * count));
+    for (size_t i = 0; i < count; ++i) {
+      const int64_t bits = int64_t{words[2 * i] & 0x1FFFFF} << 32 | words[2 * i + 1];
+      const double fraction = static_cast<double>(bits) * 0x1p-53;
+      // The draw is at least its fraction.
+      if (weights[start + i] < best * kFarMoreThanRounding * fraction) continue;
+      const float ratio = weights[start + i] / static_cast<float>(-std::log1p(-fraction));
+      if (ratio <= best || std::isnan(best)) continue;
+      best = ratio;
+      winner = start + i;
+    }
+  }
+  return static_cast<int64_t>(winner);
+}
+
+at::Tensor samples_of(const at::Tensor& weights, at::CPUGeneratorImpl& generator) {
+  const int64_t choices = weights.size(-1);
+  Dims sizes = to_dims(weights.sizes());
+  sizes.back() = 1;
+  at::Tensor samples = at::detail::empty_cpu({sizes.data(), sizes.size()}, at::kLong);
+  const std::scoped_lock lock(generator.mutex_);
+  Twister twister(generator);
+  for (int64_t i = 0; i < samples.numel(); ++i) {
+    samples.mutable_data_ptr<int64_t>()[i] =
+        sample_of(std::span(weights.const_data_ptr<float>() + i * choices, choices), twister);
+  }
+  return samples;
+}
+
+// With MKL, some builds of PyTorch use its generator instead on some processors.
+bool samples_are_eagers() {
+  constexpr int64_t kTrial = 32;
+  const at::Generator ours = at::detail::createCPUGenerator();
+  const at::Generator eagers = ours.clone();
+  const at::Tensor weights =
+      at::Tensor(at::detail::empty_cpu({kTrial, kTrial}, at::kFloat)).fill_(1);
+  return samples_of(weights, *ours.get<at::CPUGeneratorImpl>())
+             .equal(weights.multinomial(1, false, eagers)) &&
+         ours.get<at::CPUGeneratorImpl>()->random64() ==
+             eagers.get<at::CPUGeneratorImpl>()->random64();
+}
+
+// Whether they are finite, none is negative, and some are positive.
+bool is_distribution(std::span<const float> weights) {
+  // As integers, so that vectors can do it. A weight of -0 is left to eager.
+  uint32_t largest = 0;
+  for (const float weight : weights) largest = std::max(largest, std::bit_cast<uint32_t>(weight));
+  return largest > 0 && largest < std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity());
+}
+
+bool draw_one_sample(const Operator& op, torch::jit::Stack& stack) {
+  const std::span<c10::IValue> arguments = std::span(stack).last(op.parameters.size());
+  if (op.returned_parameters[0] >= 0 || arguments[1].toInt() != 1) return false;
+  std::optional<at::Tensor> samples =
+      one_sample_each(arguments[0].toTensor(), arguments[3].toOptional<at::Generator>());
+  if (!samples) return false;
+  torch::jit::drop(stack, op.parameters.size());
+  stack.emplace_back(std::move(*samples));
+  return true;
+}
+
 // An element is 1 if the low 53 bits of two words, as a fraction, are below p.
 template <class T>
 void fill_mask(std::span<T> mask, double p, at::CPUGeneratorImpl& generator) {
@@ -125,7 +154,7 @@ void fill_mask(std::span<T> mask, double p, at::CPUGeneratorImpl& generator) {
   }
 }
 
-// With MKL, some builds of PyTorch use its generator instead on some processors.
+// As for samples.
 bool masks_are_eagers() {
   constexpr int64_t kTrial = 1000;
   constexpr double kChance = 0.3;
@@ -163,6 +192,23 @@ bool draw_mask(const Operator& op, torch::jit::Stack& stack) {
 }
 
 }  // namespace
+
+std::optional<at::Tensor> one_sample_each(const at::Tensor& weights,
+                                          const std::optional<at::Generator>& generator) {
+  constexpr int64_t kMostChoicesOfEager = 1 << 24;
+  if (!weights.is_cpu() || weights.scalar_type() != at::kFloat || weights.dim() < 1 ||
+      weights.dim() > 2 || !weights.is_contiguous() || weights.is_neg() || weights.numel() == 0 ||
+      weights.size(-1) > kMostChoicesOfEager)
+    return std::nullopt;
+  const std::span all(weights.const_data_ptr<float>(), weights.numel());
+  for (int64_t start = 0; start < weights.numel(); start += weights.size(-1)) {
+    if (!is_distribution(all.subspan(start, weights.size(-1)))) return std::nullopt;
+  }
+  static const bool is_right = samples_are_eagers();
+  if (!is_right) return std::nullopt;
+  return samples_of(weights, *at::get_generator_or_default<at::CPUGeneratorImpl>(
+                                 generator, at::detail::getDefaultCPUGenerator()));
+}
 
 bool draw_faster(const Operator& op, torch::jit::Stack& stack) {
   if (!op.random) return false;

@@ -11,4 +11,8 @@ namespace lazuli::trace {
 // nothing.
 bool draw_faster(const Operator& op, torch::jit::Stack& stack);
 
+// `multinomial(weights, 1)` in the same way. Empty for weights that it leaves to eager.
+std::optional<at::Tensor> one_sample_each(const at::Tensor& weights,
+                                          const std::optional<at::Generator>& generator);
+
 }  // namespace lazuli::trace

@@ -60,6 +60,16 @@ def test_one_sample_of_a_multinomial(shape, replacement):
     check_on_device(program, 0)
 
 
+@pytest.mark.parametrize("spread", [0, 1, 30])
+def test_samples_of_a_vocabulary_from_a_generator(spread):
+    def program(device):
+        generator = torch.Generator(device).manual_seed(spread)
+        weights = (torch.randn(40, 9000) * spread).softmax(-1).to(device)
+        return [torch.multinomial(weights, 1, generator=generator) for _ in range(3)]
+
+    check_on_device(program, 0)
+
+
 @pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, torch.nan], [1, torch.inf]])
 def test_weights_that_a_multinomial_refuses(weights):
     with pytest.raises(RuntimeError, match="probabilit"):

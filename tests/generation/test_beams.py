@@ -55,6 +55,26 @@ def test_options(options, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_return_sequences": 3},
+        {"forced_bos_token_id": 7, "forced_eos_token_id": 9, "eos_token_id": 9},
+        {"eos_token_id": list(range(0, 3000, 200)), "min_new_tokens": 2, "early_stopping": True},
+        {"eos_token_id": list(range(0, 3000, 160)), "length_penalty": 0.0},
+    ],
+)
+def test_a_vocabulary_of_which_few_tokens_contend(options):
+    check_beams(pair(vocab_size=3000), prompt(2), new=25, **options)
+
+
+def test_a_quantized_model_reads_its_prompt_in_one_row():
+    model = lazuli.quantize(pair()[0], progress=False)
+    tokens, options = prompt(1, 1), {"num_beams": 4, "num_return_sequences": 4}
+    ours = copy.deepcopy(model).to("lazuli")
+    assert_same(generate(ours, tokens, "captured", **options), generate(model, tokens, **options))
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("kind", ENCODER_DECODERS)
 def test_encoder_decoders(kind, rows, caplog):

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import lazuli
-from _lazuli.serving.manager import Manager
+from _lazuli.serving.manager import Manager, why_not_paged
 from support.compare import assert_same, count
 from support.generation import generate, pair, warnings_in
 
@@ -96,6 +96,12 @@ def test_a_weight_that_changes_between_two_batches():
         assert together(models[1], texts, 6) == alone(models[0], texts, 6)
         for model in models:
             model.model.norm.weight = torch.nn.Parameter(-model.model.norm.weight)
+
+
+def test_a_window_that_only_the_cache_knows_is_not_paged():
+    """Such a model reads a whole prompt, and forgets all but its window afterwards."""
+    model = pair("moshi", sliding_window=6, ffn_dim=48)[1]
+    assert "different windows" in why_not_paged(model)
 
 
 def test_other_attention_gets_transformers_own_and_says_so(caplog):

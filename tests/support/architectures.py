@@ -154,7 +154,7 @@ def _results(model, device):
 
 def check_decoding(model):
     """Beams, drafts and continuous batching, for a cache of keys and values alone."""
-    ids, ours = (torch.arange(5) * 37 % 96 + 3)[None], copy.deepcopy(model.eval()).to("lazuli")
+    ids, ours = (torch.arange(13) * 37 % 96 + 3)[None], copy.deepcopy(model.eval()).to("lazuli")
     options = {"do_sample": False, "max_new_tokens": 5, "eos_token_id": -1, "pad_token_id": 0}
     options |= {"output_logits": True, "return_dict_in_generate": True}
 

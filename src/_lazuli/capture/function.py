@@ -120,6 +120,23 @@ class Replays:
         _C.sync()
         return result
 
+    def repeater(self, arguments: Arguments) -> Callable[[], Any]:
+        """For calls like the last one, with these very arguments. Where that call's replay does not
+        serve, or is due for an audit, it does nothing and gives None."""
+        signature, replay = self._signatures.get(arguments.signature), self.last
+
+        def repeat() -> Any:
+            if not signature or not replay or signature.replays[:1] != [replay]:
+                return None
+            if self._replayed + 1 >= self._next_audit or self._has_failed_audit:
+                return None
+            if (operands := replay.operands(arguments)) is None:
+                return None
+            self._count_replay(signature, replay)
+            return replay.run(operands, arguments)
+
+        return repeat
+
     def _count_replay(self, signature: _Signature, replay: Replay) -> None:
         if signature.replays[0] is not replay:
             signature.replays = [replay, *(one for one in signature.replays if one is not replay)]

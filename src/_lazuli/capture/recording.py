@@ -144,6 +144,7 @@ class Attempt:
             capture=recording.capture,
             code=watch.code_run(),
             guards=Guards([(v, watch.short_name(v)) for v in read], named, on_expiry),
+            takes_leaves=bool(argument_leaves(self._given)),
             outside_leaves=list(map(weakref.ref, leaves[len(argument_leaves(self._given)) :])),
             with_gradient=[i for i, before in enumerate(watch.gradients) if before is not None],
             runs_backward=watch.is_differentiating,

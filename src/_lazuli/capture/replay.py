@@ -35,6 +35,7 @@ class Replay:
     capture: _C.Capture
     code: frozenset[types.CodeType]  # Of the functions that ran.
     guards: Guards
+    takes_leaves: bool  # Among its arguments. Its capture accepts no others that need a gradient.
     outside_leaves: list[weakref.ref[torch.Tensor]]  # They follow those among the arguments.
     with_gradient: list[int]
     runs_backward: bool
@@ -52,7 +53,8 @@ class Replay:
     differentiable: list[int]
 
     def _leaves(self, arguments: Arguments) -> list[Any]:
-        return argument_leaves(arguments) + list(map(operator.call, self.outside_leaves))
+        given = argument_leaves(arguments) if self.takes_leaves else []
+        return given + list(map(operator.call, self.outside_leaves))
 
     def operands(self, arguments: Arguments) -> list[torch.Tensor] | None:
         """None unless it would do what the Python would."""

@@ -32,6 +32,7 @@ class Pages:
     end: Tensor
     needs_mask: bool = True  # Or else the ranges say all.
     was_read: bool = False
+    window: int | None = None  # The one that the model has told its attention of.
 
     def in_order(self) -> tuple[Tensor, Tensor]:
         keys, values = (
@@ -77,6 +78,7 @@ def _sdpa(
     is_plain = not (args or kwargs.get("dropout") or kwargs.get("softcap"))
     if pages is not None and is_plain and not pages.needs_mask:
         if attention_mask is None and kwargs.get("position_bias") is None:
+            pages.window = kwargs.get("sliding_window")
             return pages.attend(query, None, kwargs.get("scaling")), None
     elif (
         pages is not None

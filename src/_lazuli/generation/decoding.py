@@ -17,8 +17,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from _lazuli import _C
 from _lazuli.capture.observer import Abandoned
-from _lazuli.generation import host
-from _lazuli.generation.beams import prefill_once
+from _lazuli.generation import host, sampling
+from _lazuli.generation.beams import Shortcuts, prefill_once
 from _lazuli.generation.cache import (
     GrowingCache,
     cache_name,
@@ -28,13 +28,15 @@ from _lazuli.generation.cache import (
 )
 from _lazuli.generation.choice import Choice
 from _lazuli.generation.drafts import Drafts
-from _lazuli.generation.inputs import FixedInputs, have_fixed_shapes
+from _lazuli.generation.inputs import FixedInputs, Refill, have_fixed_shapes
 from _lazuli.generation.lookout import Lookout, Tripwire
+from _lazuli.quantization.layers import QuantizedLayer
 from _lazuli.settings import Config
 
-# It takes the model's inputs, and a context in which to run any Python. It gives the outputs, and
-# whether there is a replay for it.
-Step = Callable[[dict[str, Any], Callable[[], Any]], tuple[Any, bool]]
+# The outputs; and if the step has a replay, what makes `Replays.repeater` for inputs like its own.
+Stepped = tuple[Any, Callable[[dict[str, Any]], Callable[[], Any]] | None]
+# It takes the model's inputs, and a context in which to run any Python.
+Step = Callable[[dict[str, Any], Callable[[], Any]], Stepped]
 NewStep = Callable[[], Step]
 # A step that needs this much takes far longer than getting it from the system again.
 _MOST_SPARE_BYTES = 32 << 20
@@ -60,6 +62,10 @@ def why_no_fixed_step(model: Any, config: GenerationConfig, inputs: dict[str, An
     return "" if is_safe else "Transformers does not declare that it works with a static cache"
 
 
+def is_quantized(model: Any) -> bool:
+    return any(isinstance(layer, QuantizedLayer) for layer in model.modules())
+
+
 def _has_dropout(config: Any) -> bool:
     """Models have many names for the rate of their attention's."""
     return any(rate for name, rate in vars(config).items() if "drop" in name)
@@ -76,6 +82,15 @@ def _switched(switch: Callable[[bool], bool], on: bool) -> Iterator[None]:
 
 _short_steps_in_aten = functools.partial(_switched, _C.leave_short_steps_to_aten)
 _replays_pending = functools.partial(_switched, _C.leave_replays_pending)
+
+
+def _compiled(replay: Callable[[], Any]) -> Any:
+    """A context manager would cost a fifth of a token's Python."""
+    before = _C.leave_short_steps_to_aten(False)
+    try:
+        return replay()
+    finally:
+        _C.leave_short_steps_to_aten(before)
 
 
 def _spare_bytes() -> int:
@@ -151,23 +166,30 @@ class Decoding:
         self._fixed: FixedInputs | None = None
         self._drafts = drafts
         self._draft: list[int] = []
+        self._rewound = 0  # The tokens of the last draft that were wrong.
         self._beams = 1
+        self._is_on_host = False
+        self._repeat: tuple[Refill, Callable[[], Any]] | None = None  # Of the last step.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_on_host = False
         if self._say:
             self._beams = kwargs["generation_config"].num_beams or 1
             self._fixed = (
                 FixedInputs(self._model) if have_fixed_shapes(self._model, kwargs) else None
             )
-            is_on_host = host.move_loop(kwargs)
+            self._is_on_host = host.move_loop(kwargs)
             if Config().backend == "xla" and self._beams == 1:
                 self._choice = Choice.take_over(args[0], kwargs)
-        if is_on_host:
+        if self._is_on_host:
             args = args[0].cpu(), *args[1:]
+            config = kwargs["generation_config"]
+            if self._fixed and sampling.can_replace(loop, self._model, config):
+                loop = sampling.sample
+            elif self._beams > 1 and not config.do_sample:
+                loop = Shortcuts.around(loop, self._model)
         else:
             kwargs["logits_processor"] = _as_a_step(kwargs["logits_processor"])
         with _short_steps_in_aten(True):
@@ -176,7 +198,7 @@ class Decoding:
             finally:
                 self.between_tokens.stop()
                 self._leave("")
-            result = host.to_device(result) if is_on_host else result
+            result = host.to_device(result) if self._is_on_host else result
             _C.sync()
         if isinstance(result, dict):
             self._put_original(result)
@@ -191,7 +213,7 @@ class Decoding:
         self.has_met_user_code |= bool(reason or self._hooks)
         if reason and self._say and self._new_step:
             self._say(reason)
-        self._new_step = self._step = None
+        self._new_step = self._step = self._repeat = None
         if self._growing:
             if self._drafts:
                 self._drafts.drop(self._growing)
@@ -216,7 +238,9 @@ class Decoding:
             prefill = functools.partial(self._model._prefill, **kwargs)
             outputs = None
             if self._beams > 1 and self._fixed and len(args) == 3:
-                outputs = prefill_once(prefill, self._beams, *args)
+                # With fewer rows than a step has, floats could be wanted in another form.
+                rows = 1 if is_quantized(self._model) else self._beams
+                outputs = prefill_once(prefill, self._beams, rows, *args)
             if outputs is None:
                 outputs = self._looked_at(self._prompt_lookout, lambda: prefill(*args))
             self._name = cache_name(outputs)
@@ -253,6 +277,9 @@ class Decoding:
         self._step = self._new_step and self._new_step()
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        if self._repeat and self._fixed:
+            self._fixed.advance(args[1])
+            return args[1]
         if self._choice:
             args, self._choice.real_outputs = (self._choice.real_outputs, *args[1:]), None
         update = functools.partial(self._model._update_model_kwargs_for_generation, *args, **kwargs)
@@ -295,19 +322,29 @@ class Decoding:
         growing = self._growing
         # A model may drop its cache, as Phi-3 does where its rotary embedding changes.
         if not self._new_step or not growing or kwargs.get(self._name) is not growing.original:
+            self._repeat = None
             return prepare()
-        drafts, rewound = self._drafts, 0
+        drafts = self._drafts
         if drafts and drafts.is_next(tokens):
             self.fed.append(tokens[:, -1:].clone())
-            return {"is_drafted": True}
+            return {"ready_outputs": drafts.outputs()}
         if drafts:
-            rewound = drafts.drop(growing)
+            self._rewound = drafts.drop(growing)
             # A hook would be given several tokens, and the caller could see them in the cache.
             is_private = not self._hooks and not self._is_held
             with _short_steps_in_aten(False):
                 self._draft = (
                     drafts.propose(tokens, most_positions(self._model)) if is_private else []
                 )
+        repeat, self._repeat = self._repeat, None
+        if repeat and not self._draft and not growing.lacks_room():
+            refill, replay = repeat
+            refill(tokens, kwargs)
+            if (outputs := _compiled(replay)) is not None:
+                self._repeat, self._steps = repeat, self._steps + 1
+                growing.count_tokens()
+                self.fed.append(tokens[:, -1:].clone())
+                return {"ready_outputs": outputs}
         if growing.lacks_room(1 + len(self._draft)):
             _C.sync()
             with _rare_work():
@@ -317,7 +354,7 @@ class Decoding:
             return prepare(**{self._name: growing.cache})
         inputs = self._fixed.of(tokens, kwargs, growing, self._draft)
         if drafts:
-            inputs["rewound"] = torch.tensor(rewound, device="cpu").to("lazuli")
+            inputs["rewound"] = torch.tensor(self._rewound, device="cpu").to("lazuli")
         return inputs
 
     def _prepared(self, tokens: torch.Tensor, **kwargs: Any) -> Any:
@@ -325,9 +362,10 @@ class Decoding:
             self._fixed.move(kwargs, "lazuli")
         return self._model.prepare_inputs_for_generation(tokens.to("lazuli"), **kwargs)
 
-    def __call__(self, is_drafted: bool = False, **inputs: Any) -> Any:
-        if is_drafted and self._drafts:
-            return self._drafts.outputs()
+    def __call__(self, ready_outputs: Any = None, **inputs: Any) -> Any:
+        """The outputs may have come about as the inputs were prepared."""
+        if ready_outputs is not None:
+            return ready_outputs
         _C.sync()
         with _short_steps_in_aten(False), _replays_pending(self._choice is not None):
             if self._step and self._growing and inputs.get(self._name) is self._growing.cache:
@@ -347,7 +385,7 @@ class Decoding:
         tripwire = Tripwire(self._hooks, inputs)
         undoable = functools.partial(_undoable, growing, tripwire)
         try:
-            outputs, has_replay = step(inputs, contextlib.nullcontext if is_known else undoable)
+            outputs, repeater = step(inputs, contextlib.nullcontext if is_known else undoable)
         except Abandoned:
             self._leave(tripwire.found)
             return self._model(**self._inputs_for(), return_dict=True)
@@ -356,10 +394,13 @@ class Decoding:
         if self._drafts and self._draft:
             self._drafts.hold(self._draft, outputs)
             outputs = self._drafts.outputs()
-        if tripwire.hooks and not has_replay:
+        if tripwire.hooks and not repeater:
             self._leave("a hook has to run at every token, since it has an effect or reads a value")
         elif self._is_held and self.between_tokens.found:
             growing.hand_back()
+        elif repeater and self._fixed and self._is_on_host and not (self._draft or self._rewound):
+            inputs, refill = self._fixed.refillable(inputs)
+            self._repeat = refill, repeater(inputs)
         return outputs
 
 

@@ -10,15 +10,8 @@ from typing import Any
 import torch
 from transformers.generation import logits_process, stopping_criteria
 
+from _lazuli.generation.processors import shortcut
 from _lazuli.settings import Config
-
-# These search the whole vocabulary for some tokens, which takes ATen half a millisecond.
-_BANNED_TOKENS = {
-    "MinLengthLogitsProcessor": "eos_token_id",
-    "MinNewTokensLengthLogitsProcessor": "eos_token_id",
-    "SuppressTokensLogitsProcessor": "suppress_tokens",
-    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
-}
 
 
 def _is_plain(value: object) -> bool:
@@ -44,22 +37,6 @@ def _on_host(holder: Any) -> Any:
     return twin
 
 
-def _narrowed(processor: Any) -> Any:
-    """One that bans some tokens gets the scores of those alone."""
-    name = _BANNED_TOKENS.get(type(processor).__name__, "")
-    banned = getattr(processor, name, None)
-    if not isinstance(banned, torch.Tensor) or banned.dtype != torch.int64:
-        return processor
-    banned = banned[banned >= 0].unique()
-    setattr(processor, name, torch.arange(len(banned), device="cpu"))
-
-    def process(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        some = banned[banned < scores.shape[1]]
-        return scores.index_copy(1, some, processor(tokens, scores.index_select(1, some)))
-
-    return process
-
-
 def move_loop(options: dict[str, Any]) -> bool:
     """Changes the loop's arguments, if it can be moved. It must then get its tokens on the host."""
     names, config = ("logits_processor", "stopping_criteria"), Config()
@@ -73,10 +50,13 @@ def move_loop(options: dict[str, Any]) -> bool:
     options["generation_config"] = _on_host(options["generation_config"])
     criteria = options["stopping_criteria"]
     options["stopping_criteria"] = type(criteria)(map(_on_host, criteria))
-    processors = [_narrowed(_on_host(each)) for each in options["logits_processor"]]
+    processors = [shortcut(_on_host(each)) for each in options["logits_processor"]]
+    keeps_logits = options["generation_config"].output_logits
 
     def process(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Transformers' list would inspect each one's signature at each call."""
+        if keeps_logits:
+            scores = scores.clone()
         for processor in processors:
             scores = processor(tokens, scores)
         return scores

@@ -1,9 +1,10 @@
 """Gives a step the loop's inputs in fixed shapes, so that it can make its masks itself."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from transformers import GenerationMixin
@@ -20,6 +21,8 @@ OF_THE_LOOP = (
 _KNOWN = {"attention_mask", "position_ids", "decoder_attention_mask", "decoder_position_ids"}
 _KNOWN |= {"encoder_outputs", "use_cache", "logits_to_keep", "output_hidden_states"}
 _METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+Refill = Callable[[torch.Tensor, dict[str, Any]], None]  # It takes the tokens and the options.
 
 
 def forward(
@@ -44,7 +47,11 @@ def have_fixed_shapes(model: Any, options: dict[str, Any]) -> bool:
     return (
         Config().backend == "cpu"
         and given <= _KNOWN
-        and all(options[key].dim() == 2 for key in given if key.endswith(("_mask", "_ids")))
+        and all(
+            options[key].dim() == 2 and options[key].dtype != torch.bfloat16  # NumPy lacks it.
+            for key in given
+            if key.endswith(("_mask", "_ids"))
+        )
         and can_rewind(options[name])
         and all(
             getattr(getattr(model, method), "__func__", None) is getattr(GenerationMixin, method)
@@ -66,6 +73,32 @@ class FixedInputs:
         for name in (self._mask, self._positions):
             if options.get(name) is not None:
                 options[name] = options[name].to(device)
+
+    def advance(self, options: dict[str, Any]) -> None:
+        """By one token, as `_update_model_kwargs_for_generation` would in ten times the time."""
+        for name in (self._mask, self._positions):
+            if options.get(name) is not None:
+                old = options[name].numpy()
+                new = np.ones_like(old[:, :1]) if name == self._mask else old[:, -1:] + 1
+                options[name] = torch.from_numpy(np.concatenate([old, new], 1))
+
+    def refillable(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], "Refill"]:
+        """Inputs like those of a step with no draft, and what writes a later token's into them."""
+        names = [n for n in ("input_ids", self._mask, self._positions) if inputs.get(n) is not None]
+        staged = {name: inputs[name].cpu() for name in names}
+        arrays = {name: tensor.numpy() for name, tensor in staged.items()}
+        own = {name: tensor.to("lazuli") for name, tensor in staged.items()}
+
+        def refill(tokens: torch.Tensor, options: dict[str, Any]) -> None:
+            for name, array in arrays.items():
+                now = (tokens if name == "input_ids" else options[name]).numpy()
+                if name == self._mask:
+                    array[:, : now.shape[1]] = now
+                else:
+                    array[:] = now[:, -1:]
+                own[name].copy_(staged[name])
+
+        return inputs | own, refill
 
     def of(
         self,

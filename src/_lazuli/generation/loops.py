@@ -18,7 +18,13 @@ from _lazuli.capture.observer import Abandoned
 from _lazuli.generation.attention import serve_as_sdpa
 from _lazuli.generation.cache import cache_name, can_rewind, has_fixed_shapes
 from _lazuli.generation.conversation import Conversation, Stamp, can_go_on, prompt_of
-from _lazuli.generation.decoding import Decoding, Step, leaving_little_spare, why_no_fixed_step
+from _lazuli.generation.decoding import (
+    Decoding,
+    Step,
+    Stepped,
+    leaving_little_spare,
+    why_no_fixed_step,
+)
 from _lazuli.generation.drafts import Assistant, Drafts, Lookup
 from _lazuli.generation.inputs import OF_THE_LOOP, forward, have_fixed_shapes
 from _lazuli.generation.lookout import Lookout, Tripwire
@@ -36,9 +42,9 @@ def _compiles_slowly() -> bool:
 def plain(sample: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's Python runs for every token."""
 
-    def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
+    def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> Stepped:
         with around_python():
-            return model(**inputs), False
+            return model(**inputs), None
 
     keeps_cache = (
         not _compiles_slowly()
@@ -68,14 +74,21 @@ class _Memory:
         """The hundreds of attributes of a cache are looked at only until there is a replay."""
         of_cache: Arguments | None = None
 
-        def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
-            nonlocal of_cache
+        def split(inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             name, others = cache_name(inputs), inputs.copy()
-            cache = {name: others.pop(name)}
+            return {name: others.pop(name)}, others
+
+        def repeater(inputs: dict[str, Any]) -> Callable[[], Any]:
+            assert of_cache is not None
+            return self.replays.repeater(of_cache.followed_by(split(inputs)[1]))
+
+        def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> Stepped:
+            nonlocal of_cache
+            cache, others = split(inputs)
             vouched = of_cache and of_cache.followed_by(others)
             outputs = self.replays.call((), cache | others, False, vouched, around_python)
             of_cache = (of_cache or Arguments((), cache)) if self.replays.last else None
-            return outputs, self.replays.last is not None
+            return outputs, repeater if of_cache else None
 
         return step
 
@@ -142,7 +155,7 @@ class _Turn:
     def _new_step(self) -> Step:
         replays, replayed = self._memory.replays, self._memory.new_step()
 
-        def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> tuple[Any, bool]:
+        def step(inputs: dict[str, Any], around_python: Callable[[], Any]) -> Stepped:
             before, outputs = replays.last, replayed(inputs, around_python)
             # The same replay as at the last token has found the same model.
             is_same = before is not None and replays.last is before and self._has_stepped

@@ -54,12 +54,16 @@ def why_not_paged(model: Any, config: ContinuousBatchingConfig | None = None) ->
         return "it is compiled or sharded"
     serve_as_sdpa()
     try:
-        layers = {layer for group in group_layers_by_attn_type(text).values() for layer in group}
+        windows = {
+            layer: text.sliding_window if kind == "sliding_attention" else None
+            for kind, layers in group_layers_by_attn_type(text).items()
+            for layer in layers
+        }
         with torch.no_grad():
             cached = hook_cached_tensor_meta(model, num_tokens=1)
-            if cached.keys() != layers:
+            if cached.keys() != windows.keys():
                 return "some of its layers have no keys of their own"
-            return why_pages_are_not_read(model, cached)
+            return why_pages_are_not_read(model, cached, windows)
     except (ValueError, AttributeError, TypeError) as error:
         return f"Transformers cannot page it ({error})"
 

@@ -16,9 +16,8 @@ from _lazuli import _C
 from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.function import Replays
 from _lazuli.generation.attention import Pages
-from _lazuli.generation.decoding import leaving_little_spare
+from _lazuli.generation.decoding import is_quantized, leaving_little_spare
 from _lazuli.observe.loops import generating
-from _lazuli.quantization.layers import QuantizedLayer
 from _lazuli.serving.pool import GrowingPagedCache, Rows
 
 # A product of floats reads its weight as it lies for up to 4 rows, and packed for more. Once a
@@ -34,6 +33,7 @@ class Places:
     slots: Tensor
     first: Tensor
     end: Tensor
+    window: int | None
     # If given, `slots` count through these rows and then the batch's own tokens. A window is a
     # ring, in which a prompt overwrites what its own first tokens still see.
     earlier: Tensor | None = None
@@ -44,7 +44,7 @@ class Batch(PagedAttentionCache):
 
     def __init__(self, states: dict[int, Any], places: dict[int, Places]) -> None:
         self.states, self.places = states, places
-        self.pages: list[Pages] = []
+        self.pages: list[tuple[Pages, int | None]] = []  # With the window that each is cut to.
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         at, read = self.places[layer_idx], []
@@ -53,13 +53,13 @@ class Batch(PagedAttentionCache):
                 read.append(torch.cat([rows.index_select(2, at.earlier), new], 2))
             rows.index_copy_(2, at.written, new)
         keys, values = read or self.states[layer_idx]
-        self.pages.append(Pages(keys, values, at.slots, at.first, at.end, needs_mask=False))
-        return self.pages[-1].noted_on(key.view_as(key), value)
+        pages = Pages(keys, values, at.slots, at.first, at.end, needs_mask=False)
+        self.pages.append((pages, at.window))
+        return pages.noted_on(key.view_as(key), value)
 
 
 class UnreadPages(RuntimeError):
-    def __init__(self) -> None:
-        super().__init__("its attention is not plain `sdpa` on the keys that its cache returns")
+    """The model does not attend as its pages say."""
 
 
 def forward(model: Any, states: dict[int, Any], places: dict[int, Places], **inputs: Any) -> Tensor:
@@ -69,12 +69,16 @@ def forward(model: Any, states: dict[int, Any], places: dict[int, Places], **inp
         logits = model(**inputs, logits_to_keep=wanted).logits
     else:
         logits = model(**inputs).logits[:, wanted]
-    if not batch.pages or not all(pages.was_read for pages in batch.pages):
-        raise UnreadPages
+    if not batch.pages or not all(pages.was_read for pages, _ in batch.pages):
+        raise UnreadPages("its attention is not plain `sdpa` on the keys that its cache returns")
+    if any(pages.window != window for pages, window in batch.pages):
+        raise UnreadPages("its attention and its cache have different windows")
     return logits.float()
 
 
-def why_pages_are_not_read(model: Any, cached: dict[int, list[Any]]) -> str:
+def why_pages_are_not_read(
+    model: Any, cached: dict[int, list[Any]], windows: dict[int, int | None]
+) -> str:
     """Records steps, which never run. `cached` has the shapes that each layer gives its cache."""
 
     def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -89,9 +93,10 @@ def why_pages_are_not_read(model: Any, cached: dict[int, list[Any]]) -> str:
     }
     try:
         for count in (1, 2):  # A model may make a mask only for a prompt.
-            places = Places(zeros(count), *(zeros(1, 1, dtype=torch.int32) for _ in range(3)))
+            first = zeros(1, 1, dtype=torch.int32)
+            places = {at: Places(zeros(count), first, first, first, windows[at]) for at in cached}
             inputs = {name: zeros(1, count) for name in ("input_ids", "position_ids")}
-            forward(model, states, dict.fromkeys(cached, places), logits_to_keep=zeros(1), **inputs)
+            forward(model, states, places, logits_to_keep=zeros(1), **inputs)
     except (UnreadPages, AttributeError) as error:
         return str(error)
     return ""
@@ -112,8 +117,7 @@ class _Captures:
                 )
 
         self.replays = Replays(functools.partial(forward, model), report, raises=False)
-        is_quantized = any(isinstance(layer, QuantizedLayer) for layer in model.modules())
-        self.most_in_place = 0 if is_quantized else _MOST_ROWS_IN_PLACE
+        self.most_in_place = 0 if is_quantized(model) else _MOST_ROWS_IN_PLACE
         self.fewest_rows = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -206,5 +210,6 @@ class Step:
             _padded(slots, room, np.int32)[None],
             _padded(first, size, np.int32)[None],
             _padded(end, size, np.int32)[None],
+            rows.window,
             earlier,
         )
