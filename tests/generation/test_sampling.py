@@ -57,6 +57,15 @@ def test_tokens_and_what_is_streamed(options, details):
     assert lazuli.metrics.fallbacks() == {}
 
 
+def test_a_chat_with_the_device_as_the_default():
+    models, tokens = pair(), prompt()
+    for _ in range(2):
+        wanted = generate(models[0], tokens, do_sample=True, top_p=0.8)
+        with torch.device("lazuli"):
+            assert_same(generate(models[1], tokens, "captured", do_sample=True, top_p=0.8), wanted)
+        tokens = wanted
+
+
 def test_chances_that_are_undefined_raise():
     model = pair()[1]
     model.lm_head.weight.data[5] = torch.nan

@@ -64,8 +64,8 @@ def prompt_of(tokens: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor | No
     mask, positions = inputs["attention_mask"], inputs.get("position_ids")
     rows = (
         tokens,
-        torch.ones(tokens.shape) if mask is None else mask,
-        torch.arange(tokens.shape[1])[None] if positions is None else positions,
+        torch.ones(tokens.shape, device="cpu") if mask is None else mask,
+        torch.arange(tokens.shape[1], device="cpu")[None] if positions is None else positions,
     )
     if any(row.shape[1:] != tokens.shape[1:] for row in rows):
         return None
@@ -84,7 +84,7 @@ class Conversation:
     ) -> "Conversation":
         """`fed` has the tokens that went through the model after the prompt."""
         new = torch.cat([prompt[0, :, :0], *[tokens.cpu() for tokens in fed]], 1)
-        positions = prompt[2, :, -1:] + torch.arange(1, new.shape[1] + 1)
+        positions = prompt[2, :, -1:] + torch.arange(1, new.shape[1] + 1, device="cpu")
         reply = torch.stack([new, torch.ones_like(new), positions])
         return cls(torch.cat([prompt, reply], 2), cache, stamp)
 

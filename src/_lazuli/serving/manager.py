@@ -108,6 +108,12 @@ class Manager(ContinuousBatchingManager):
         processor.step = Step(self.model, cache)
         return processor
 
+    def join(self, *args: Any, **kwargs: Any) -> None:
+        """An idle loop would sleep a tenth of a second before it saw that it is to stop."""
+        if (wake_up := getattr(self, "_wake_up_loop", None)) is not None:
+            wake_up.set()
+        super().join(*args, **kwargs)
+
     def _generation_step(self) -> None:
         self.batch_processor._generation_step(self.batch_processor.step)
 
