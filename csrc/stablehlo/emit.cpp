@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ir/custom_call.h"
 #include "ir/value.h"
+#include "stablehlo/partitioning.h"
 
 namespace lazuli::stablehlo {
 namespace {
@@ -15,15 +16,12 @@ Dims box_params(const ir::Node& node) { return ir::Box::of(node, node.shape).par
 
 class Emitter {
  public:
-  Emitter(const ir::Graph& graph, const Options& options) : graph_(graph), options_(options) {}
+  Emitter(const ir::Graph& graph, const Options& options, const ir::Sharding* on_a_mesh)
+      : graph_(graph), options_(options), mesh_(b_, on_a_mesh) {}
 
   std::string run(const Function& function) {
     std::vector<std::string> arguments;
-    if (function.has_mesh()) {
-      devices_ = function.some_sharding->devices();
-      order_ = function.some_sharding->order();
-    }
-    b_.evenly = [this](const Tensor& x, DimsRef dims) { return evenly(x, dims); };
+    b_.evenly = [this](const Tensor& x, DimsRef dims) { return mesh_.evenly(x, dims); };
     const auto declare = [&](DType dtype, const Dims& shape, const Function::Port& port) {
       Tensor argument{str("%arg", arguments.size()), dtype, shape};
       arguments.push_back(str(argument.name, ": ", type_of(dtype, shape), attributes_of(port)));
@@ -34,7 +32,7 @@ class Emitter {
       const ir::Sharding* sharding = port.sharding;
       const Tensor argument =
           sharding != nullptr
-              ? unpadded(declare(sharding->dtype, sharding->padded_shape(), port), *sharding)
+              ? mesh_.unpadded(declare(sharding->dtype, sharding->padded_shape(), port), *sharding)
               : declare(port.dtype.value_or(node.dtype), port.shape, port);
       values_[port.value] = b_.bitcast(argument, node.dtype, node.shape);
     }
@@ -56,60 +54,28 @@ class Emitter {
     for (const Function::Port& port : function.results) {
       if (options_.names_origins) b_.locate(str("op", graph_[port.value].origin));
       const Tensor& value = values_.at(port.value);
-      const Tensor result =
-          port.sharding != nullptr ? padded(value, *port.sharding) : b_.reshape(value, port.shape);
+      const Tensor result = port.sharding != nullptr ? mesh_.padded(value, *port.sharding)
+                                                     : b_.reshape(value, port.shape);
       names.push_back(result.name);
       types.push_back(type_of(result.dtype, result.shape));
       declared.push_back(types.back() + attributes_of(port));
     }
-    std::string meshes;
-    for (int i = 0; i < length(meshes_); ++i)
-      meshes += str("  sdy.mesh @mesh", i, " = <", meshes_[i].empty() ? "[]" : meshes_[i], ">\n");
-    return str("module @lazuli {\n", meshes, "  func.func public @main(", join(arguments, ", "),
-               ") -> (", join(declared, ", "), ") {\n", b_.text(), "    return ", join(names, ", "),
-               names.empty() ? "" : " : ", join(types, ", "), "\n  }\n}\n");
+    return str("module @lazuli {\n", mesh_.declarations(), "  func.func public @main(",
+               join(arguments, ", "), ") -> (", join(declared, ", "), ") {\n", b_.text(),
+               "    return ", join(names, ", "), names.empty() ? "" : " : ", join(types, ", "),
+               "\n  }\n}\n");
   }
 
  private:
-  std::string text_of(const ir::Sharding& sharding) {
-    const auto number = std::ranges::find(meshes_, sharding.mesh) - meshes_.begin();
-    if (number == length(meshes_)) meshes_.push_back(sharding.mesh);
-    std::vector<std::string> dims;
-    dims.reserve(sharding.dims.size());
-    for (const ir::Sharding::Dim& dim : sharding.dims) dims.push_back("{" + dim.axes + "}");
-    return str("#sdy.sharding<@mesh", number, ", [", join(dims, ", "), "]>");
-  }
-
   std::string attributes_of(const Function::Port& port) {
     std::vector<std::string> all;
-    if (devices_ > 0 && !port.is_open) {
+    if (mesh_.has_mesh() && !port.is_open) {
       const ir::Sharding whole = ir::Sharding::whole(DType::Bool, port.shape);
-      all.push_back("sdy.sharding = " + text_of(port.sharding != nullptr ? *port.sharding : whole));
+      all.push_back("sdy.sharding = " +
+                    mesh_.text_of(port.sharding != nullptr ? *port.sharding : whole));
     }
     if (port.becomes >= 0) all.push_back(str("tf.aliasing_output = ", port.becomes, " : i32"));
     return all.empty() ? "" : " {" + join(all, ", ") + "}";
-  }
-
-  Tensor constrained(const Tensor& x, const ir::Sharding& sharding) {
-    if (devices_ == 0) return x;
-    return b_.op("sdy.sharding_constraint", {x}, x.dtype, x.shape,
-                 "sharding = " + text_of(sharding));
-  }
-
-  // XLA pads an uneven array in the same way inside, so neither of these two moves any data.
-  Tensor unpadded(const Tensor& x, const ir::Sharding& sharding) {
-    const Dims shape = sharding.shape();
-    if (x.shape == shape) return x;
-    return constrained(b_.slice(x, Dims(x.rank(), 0), shape, Dims(x.rank(), 1)), sharding);
-  }
-
-  Tensor padded(Tensor x, const ir::Sharding& sharding) {
-    x = b_.bitcast(x, sharding.dtype, sharding.shape());
-    const Dims shape = sharding.padded_shape();
-    if (x.shape == shape) return x;
-    x = constrained(x, sharding);
-    return stablehlo::padded(b_, x, b_.constant(x.dtype, 0), Dims(x.rank(), 0), Dims(x.rank(), 1),
-                             shape);
   }
 
   Tensor param(int64_t index, DType dtype) {
@@ -158,53 +124,9 @@ class Emitter {
                             "], result_layouts = [", join(result_layouts, ", "), "]"))};
   }
 
-  // XLA's partitioner gives wrong results, or aborts, for some gathers, scatters and convolutions
-  // whose shards are uneven. This lets it split only those of `dims` whose shards cannot be.
-  Tensor evenly(const Tensor& x, DimsRef dims) {
-    if (devices_ == 0) return x;
-    ir::Sharding sharding = ir::Sharding::whole(x.dtype, x.shape);
-    for (const int64_t dim : dims) {
-      if (x.shape[dim] % devices_ == 0) sharding.dims[dim].axes = "?";
-    }
-    return constrained(x, sharding);
-  }
-
-  // It is also wrong for some convolutions that are split along anything but the batch. And it adds
-  // a grouped filter's gradient up over all devices, even those that hold copies of one shard.
-  Tensor convolve(const ir::Node& node, Tensors x) {
-    const bool gives_filter = node.op == Op::ConvFilterGrad;
-    const Dims batch{0}, none;
-    for (int i = 0; i < 2; ++i) {
-      x[i] = evenly(x[i], i == 0 || gives_filter ? batch : none);
-      if (devices_ == 0 || !gives_filter || x[i].shape[1] == 1 || x[i].shape[0] % devices_ != 0)
-        continue;
-      ir::Sharding over_all = ir::Sharding::whole(x[i].dtype, x[i].shape);
-      over_all.mesh = str("[\"all\"=", devices_, order_);
-      over_all.dims[0].axes = "\"all\"";
-      x[i] = constrained(x[i], over_all);
-    }
-    const auto write = node.op == Op::ConvInputGrad ? conv_input_grad : conv;
-    return evenly(write(b_, node, x, options_.of_convolutions), gives_filter ? none : batch);
-  }
-
-  // XLA takes all replicas to run this program, but each has its own. So it must not see that the
-  // operand is a constant, or move work across the exchange. It is flat, and so has one layout.
-  Tensor all_reduce(const Tensor& x, Op combine) {
-    const auto hidden = [&](const Tensor& y) { return b_.map("optimization_barrier", {y}); };
-    const Tensor flat = hidden(x);
-    const std::string replica = b_.typed_op("replica_id", "", "", {"tensor<ui32>"});
-    const Tensor number{b_.typed_op("convert", replica, "tensor<ui32>", {"tensor<i32>"}),
-                        DType::I32};
-    const Tensor never = b_.compare("EQ", number, hidden(b_.constant(DType::I32, -1)));
-    const Tensor own = hidden(b_.map("select", {never, b_.constant(x.dtype, 0, flat.shape), flat}));
-    return hidden(b_.op("all_reduce", {own}, x.dtype, flat.shape,
-                        "replica_groups = dense<> : tensor<0x0xi64>",
-                        b_.combiner(combine, x.dtype)));
-  }
-
   // The CPU client lacks some of the 16-bit products that the partitioner asks for.
   Tensors factors(const ir::Node& node, const Tensors& x) {
-    if (devices_ == 0 || !options_.is_for_cpu) return x;
+    if (!mesh_.has_mesh() || !options_.is_for_cpu) return x;
     return {b_.convert(x[0], node.dtype), b_.convert(x[1], node.dtype)};
   }
 
@@ -217,9 +139,9 @@ class Emitter {
     }
     if (const auto* call = call_of<ir::CustomCall>(graph_, node)) return kernel_call(*call, x);
     if (const auto* call = call_of<ir::ShardingConstraint>(graph_, node))
-      return constrained(x[0], *call->sharding);
+      return mesh_.constrained(x[0], *call->sharding);
     if (const auto* call = call_of<ir::AllReduce>(graph_, node))
-      return all_reduce(x[0], call->combine);
+      return all_reduce(b_, x[0], call->combine);
     if (node.op == Op::Result && call_of<ir::XlaCall>(graph_, graph_[node.operands[0]]) != nullptr)
       return {str(x[0].name, "#", node.attrs[0]), node.dtype, node.shape};
     if (node.op == Op::Extern) return custom_call(graph_.externs[node.attrs[0]]->name(), node, x);
@@ -247,7 +169,8 @@ class Emitter {
       case Op::Dot: return dot(b_, node, factors(node, x), options_.of_matmuls);
       case Op::Conv:
       case Op::ConvFilterGrad:
-      case Op::ConvInputGrad: return convolve(node, factors(node, x));
+      case Op::ConvInputGrad:
+        return mesh_.convolve(node, factors(node, x), options_.of_convolutions);
       default: break;
     }
     LAZULI_ASSERT(is_elementwise(node.op));
@@ -263,17 +186,15 @@ class Emitter {
   const ir::Graph& graph_;
   const Options& options_;
   Builder b_;
+  Partitioning mesh_;
   std::unordered_map<ir::Id, Tensor> values_;
   Tensor params_;
-  int64_t devices_ = 0;  // Of its meshes, if it has any.
-  std::string order_;
-  std::vector<std::string> meshes_;
 };
 
 }  // namespace
 
 std::string emit(const ir::Graph& graph, const Function& function, const Options& options) {
-  return Emitter(graph, options).run(function);
+  return Emitter(graph, options, function.some_sharding).run(function);
 }
 
 Function whole(const ir::Graph& graph, const ir::Shardings& shardings) {
