@@ -85,7 +85,7 @@ class MemoryPlanner {
         life = {std::min(life.first, i), i, variable};
       };
       statement.for_each_use(extend, statement.is_launch());
-      if (statement.may_fail()) last_failure_ = i;
+      if (program_.is_atomic && statement.may_fail()) last_failure_ = i;
       if (statement.is_launch()) continue;
       measure_lives(statement.body, repeats || statement.kind == Statement::For);
       measure_lives(statement.otherwise, repeats);

@@ -115,6 +115,7 @@ struct Program {
   std::vector<Access> parts;  // Where each Part starts.
   Seq body;
   std::vector<Output> outputs;
+  bool is_atomic = true;  // A run that fails has overwritten no input.
   int64_t arena_bytes = 0;
   int64_t fused_in_place = 0;  // GEMMs whose epilogue overwrites an operand of its own.
 };

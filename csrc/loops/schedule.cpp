@@ -103,7 +103,7 @@ void add_wishes(const Program& program, Order& order) {
     program.body[i].for_each_use([&](int variable, bool written) {
       if (!written) readers[variable].push_back(i);
     });
-    if (program.body[i].may_fail()) order.need(cannot_fail, i);
+    if (program.is_atomic && program.body[i].may_fail()) order.need(cannot_fail, i);
   }
   for (const auto& [variable, overwriters] : overwriters_of(program)) {
     const int unwanted = order.add_milestone();
@@ -121,7 +121,7 @@ void hurry_checks(const Program& program, Order& order) {
   std::vector<bool> reached(program.body.size());
   std::vector<int> waiting;
   for (int i = 0; i < length(program.body); ++i) {
-    if (program.body[i].may_fail()) waiting.push_back(i);
+    if (program.is_atomic && program.body[i].may_fail()) waiting.push_back(i);
   }
   while (!waiting.empty()) {
     const int i = waiting.back();

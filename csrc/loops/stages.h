@@ -25,8 +25,9 @@ void plan_memory(Program& program);
 // Puts neighbours that do not meet in memory into a Par.
 void share_barriers(Program& program);
 
-inline Program make_program(const ir::Graph& graph, const Target& target) {
+inline Program make_program(const ir::Graph& graph, const Target& target, bool is_atomic = true) {
   Program program = build(graph, target);
+  program.is_atomic = is_atomic;
   fuse(program, target);
   schedule(program);
   cut_into_bands(program, target);

@@ -41,7 +41,8 @@ class Verifier {
 
  private:
   void visit(const Statement& statement) {
-    require(!statement.may_fail() || !input_overwritten_, "nothing fails after an overwrite");
+    require(!statement.may_fail() || !input_overwritten_ || !program_.is_atomic,
+            "nothing fails after an overwrite");
     Small<int, 8> results;
     Small<int, 16> operands;
     const auto note = [&](int variable, bool written) {
