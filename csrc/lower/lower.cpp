@@ -30,7 +30,7 @@ bool serves(const Lowering* lowering, const Signature& signature) {
 
 const Lowering* lowering_of(const Signature& signature, Venue venue) {
   const std::string& family = signature.op->family;
-  const Lowering* own = venue >= Venue::OffHost ? Registry::off_host().find(family) : nullptr;
+  const Lowering* own = venue != Venue::Host ? Registry::off_host().find(family) : nullptr;
   if (serves(own, signature)) return own;
   const Lowering* usual = Registry::instance().find(family);
   const bool only_slower = venue != Venue::Host && serves(usual, signature);

@@ -94,12 +94,21 @@ class Segment:
         )
         return function.call, numbers
 
-    def bound(self, *ports: Sequence[Node]) -> tuple[_C.Template, list[list[_C.View]], list[int]]:
-        """For known sizes: the template, the views of inputs and outputs, and the terms' values."""
+    def described(
+        self, *ports: Sequence[Node]
+    ) -> tuple[_C.Template, list[list[_C.View]], list[tuple[type, Any]]]:
+        """The template, the views of inputs and outputs, and each term with its type."""
         for node in itertools.chain(*ports):
             if node not in self._storages:
-                self._storages[node] = _Storage(self._template.add_slot(True, False), 0)
+                slot = self._template.add_slot(True, False)
+                self._storages[node] = _Storage(slot, _start(value_of(node)))
         views = [list(map(self._view, nodes)) for nodes in ports]
+        kinds = [kind for kind, _ in self._terms]
+        return self._template, views, list(zip(kinds, self._table(), strict=True))
+
+    def bound(self, *ports: Sequence[Node]) -> tuple[_C.Template, list[list[_C.View]], list[int]]:
+        """For known sizes: the same, with the terms' values."""
+        _, views, _ = self.described(*ports)
         words = [
             struct.unpack("q", struct.pack("d", term))[0] if isinstance(term, float) else int(term)
             for term in self._table()
@@ -116,6 +125,7 @@ class Segment:
         return self._terms.setdefault(key, len(self._terms))
 
     def _view_of(self, tensor: torch.Tensor, storage: _Storage) -> _C.View:
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         offset = tensor.storage_offset() - storage.start // tensor.element_size()
         return _C.View(
             storage.slot,

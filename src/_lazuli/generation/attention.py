@@ -73,7 +73,7 @@ def _sdpa(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    pages = None if torch.compiler.is_compiling() else Pages.of(key, value)
+    pages = None if torch.compiler.is_dynamo_compiling() else Pages.of(key, value)
     is_plain = not (args or kwargs.get("dropout") or kwargs.get("softcap"))
     if pages is not None and is_plain and not pages.needs_mask:
         if attention_mask is None and kwargs.get("position_bias") is None:

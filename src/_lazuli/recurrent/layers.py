@@ -125,6 +125,13 @@ def _is_traced(tensors: Sequence[Tensor]) -> bool:
     return any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
+def _are_alike(tensors: Sequence[Tensor]) -> bool:
+    return tensors[0].dtype in _TYPES and all(
+        (t.dtype, t.device) == (tensors[0].dtype, tensors[0].device) and t.numel() > 0
+        for t in tensors
+    )
+
+
 def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing looks at the call that needs more of the two operators than they have."""
     return (
@@ -134,11 +141,7 @@ def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch.jit.is_tracing()
         and forward_ad._current_level < 0
-        and tensors[0].dtype in _TYPES
-        and all(
-            (t.dtype, t.device) == (tensors[0].dtype, tensors[0].device) and t.numel() > 0
-            for t in tensors
-        )
+        and _are_alike(tensors)
     )
 
 
@@ -164,13 +167,15 @@ def _fits(
     )
 
 
-def _layers(cell: str, is_packed: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, ...] | None:
+def _layers(
+    cell: str, is_packed: bool, x: Tensor, *arguments: Any, accepts: Any = _is_ordinary
+) -> tuple[Tensor, ...] | None:
     """None if the call is left to ATen."""
     batch_sizes, arguments = (arguments[0], arguments[1:]) if is_packed else (None, arguments)
     first, parameters, has_biases, layers, dropout, train, bidirectional, *batch_first = arguments
     first = first if cell == "lstm" else [first]
     ways, each = 1 + bidirectional, 4 if has_biases else 2
-    if x.dim() != 3 - is_packed or not _is_ordinary([x, *first, *parameters]):
+    if x.dim() != 3 - is_packed or not accepts([x, *first, *parameters]):
         return None
     if batch_sizes is None:
         x = x.transpose(0, 1) if batch_first[0] else x
@@ -197,6 +202,13 @@ def _layers(cell: str, is_packed: bool, x: Tensor, *arguments: Any) -> tuple[Ten
         x = torch.cat(outputs, -1)
     x = x.transpose(0, 1) if any(batch_first) else x
     return x, *(torch.stack([state[:, part] for state in last]) for part in range(len(first)))
+
+
+def traced_layers(cell: str, *arguments: Any) -> tuple[Tensor, ...] | None:
+    """For the tracer of packages, which knows the operator. None if the call is left to ATen."""
+    if torch.is_autocast_enabled(arguments[0].device.type):
+        return None
+    return _layers(cell, False, *arguments, accepts=_are_alike)
 
 
 def _kernel(cell: str, operator: OpOverload) -> Callable[..., Any]:
