@@ -6,17 +6,7 @@ option(LAZULI_UNITY "Compile each folder of the compiler as one file: faster fro
 option(LAZULI_QUICK "Compile the files that use PyTorch one by one, unoptimized: faster after an edit" OFF)
 set(LAZULI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
+include(cmake/language.cmake)
 
 if(LAZULI_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
@@ -32,13 +22,9 @@ if(CCACHE)
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
 endif()
 
-file(STRINGS pyproject.toml VERSION REGEX "^version = ")
-string(REGEX MATCH "[0-9][^\"]*" VERSION "${VERSION}")
-
 include(cmake/llvm.cmake)
 include(cmake/torch.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Threads REQUIRED)
 
 function(sources variable)
   list(TRANSFORM ARGN PREPEND csrc/)
@@ -59,30 +45,9 @@ endfunction()
 add_custom_target(layers ${CMAKE_COMMAND} -DROOT=${CMAKE_SOURCE_DIR}/csrc -P
                          ${CMAKE_SOURCE_DIR}/cmake/layers.cmake COMMENT "Checking includes")
 
-# The runtime of packages needs no library but those of C and C++. scripts/build_runtime.sh builds
-# the same files alone.
-sources(runtime_sources plan executor package)
-list(APPEND runtime_sources csrc/base/memory.cpp csrc/observe/metrics.cpp)
-list(TRANSFORM runtime_sources REPLACE "^csrc" ${CMAKE_SOURCE_DIR}/csrc)
-list(FILTER runtime_sources EXCLUDE REGEX "/(executor/openmp|plan/print|plan/verify|package/api).cpp$")
-add_library(lazuli_rt STATIC ${runtime_sources})
+set(runtime_home lazuli_runtime)
+include(cmake/runtime.cmake)
 add_dependencies(lazuli_rt layers)
-target_include_directories(lazuli_rt PUBLIC csrc csrc/package/install/include)
-target_compile_options(lazuli_rt PUBLIC -Wall -Wextra -Wno-missing-field-initializers
-                                        -Wno-sign-compare -ffp-contract=off)
-target_link_libraries(lazuli_rt PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-
-add_library(lazuli SHARED csrc/package/api.cpp)
-target_link_libraries(lazuli PRIVATE lazuli_rt)
-target_link_options(lazuli PRIVATE LINKER:--gc-sections
-                    LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/package/exports.map)
-install(TARGETS lazuli DESTINATION lazuli_runtime/lib)
-install(DIRECTORY csrc/package/install/ DESTINATION lazuli_runtime)
-configure_file(csrc/package/lazuli.pc.in lazuli.pc @ONLY)
-install(FILES ${CMAKE_BINARY_DIR}/lazuli.pc DESTINATION lazuli_runtime/lib/pkgconfig)
-# An editable install keeps these apart from the Python sources, which find them by this module.
-file(CONFIGURE OUTPUT _installed.py CONTENT "")
-install(FILES ${CMAKE_BINARY_DIR}/_installed.py DESTINATION lazuli_runtime)
 
 # The compiler adds LLVM, and PyTorch's threads.
 sources(compiler_sources base observe ir passes loops plan executor cpu packager stablehlo xla)

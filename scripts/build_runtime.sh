@@ -11,7 +11,8 @@ compile="${CXX:-c++} -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -pthread 
 
 for source in base/memory.cpp observe/metrics.cpp plan/split.cpp executor/*.cpp package/*.cpp; do
   [ "$source" = executor/openmp.cpp ] ||
-    $compile -I. -Ipackage/install/include -c "$source" -o "$objects/$(echo "$source" | tr / _).o"
+    $compile -I. -Ipackage/install/include -isystem ../third_party/pocketfft \
+      -c "$source" -o "$objects/$(echo "$source" | tr / _).o"
 done
 $compile -shared -Wl,-soname,liblazuli.so,--gc-sections,--version-script=package/exports.map \
   "$objects"/*.o -ldl -o "$prefix/lib/liblazuli.so"

@@ -62,9 +62,10 @@ T& given(T* pointer, const char* name) {
   return *pointer;
 }
 
-std::span<const DLTensor> list_of(const DLTensor* tensors, int32_t count, const char* name) {
+template <class T>
+std::span<const T> list_of(const T* items, int32_t count, const char* name) {
   if (count < 0) throw Failure(LAZULI_BAD_ARGUMENT, "there cannot be ", count, " ", name);
-  return {count == 0 ? nullptr : &given(tensors, name), static_cast<size_t>(count)};
+  return {count == 0 ? nullptr : &given(items, name), static_cast<size_t>(count)};
 }
 
 lazuli_status open_model(const char* path, Access access, lazuli_model** model) {
@@ -114,7 +115,28 @@ lazuli_status lazuli_find_signature(const lazuli_model* model, const DLTensor* i
                                     int32_t input_count, int32_t* number) {
   return guarded([&] {
     given(number, "number") =
-        given(model, "model").model()->signature_for(list_of(inputs, input_count, "inputs"));
+        given(model, "model").model()->shapes_of(list_of(inputs, input_count, "inputs")).signature;
+  });
+}
+
+const lazuli_range* lazuli_input_ranges(const lazuli_model* model, int32_t signature,
+                                        int32_t input) {
+  const lazuli_signature* listed = lazuli_signature_at(model, signature);
+  if (listed == nullptr || input < 0 || input >= listed->input_count) return nullptr;
+  return model->model()->listed_ranges(signature)[input].data();
+}
+
+lazuli_status lazuli_output_shape(const lazuli_model* model, const DLTensor* inputs,
+                                  int32_t input_count, int32_t output, int64_t* shape,
+                                  int32_t* ndim) {
+  return guarded([&] {
+    const lazuli::package::Model& shared = *given(model, "model").model();
+    const auto ports = shared.outputs_for(shared.shapes_of(list_of(inputs, input_count, "inputs")));
+    if (output < 0 || output >= lazuli::length(ports))
+      throw Failure(LAZULI_BAD_ARGUMENT, "there are ", ports.size(), " outputs, so none is number ",
+                    output);
+    std::ranges::copy(ports[output].shape, &given(shape, "shape"));
+    given(ndim, "ndim") = lazuli::length(ports[output].shape);
   });
 }
 
@@ -128,6 +150,59 @@ lazuli_status lazuli_run(lazuli_model* model, const DLTensor* inputs, int32_t in
 
 lazuli_status lazuli_reset(lazuli_model* model) {
   return guarded([&] { given(model, "model").reset(); });
+}
+
+const lazuli_language* lazuli_language_of(const lazuli_model* model) {
+  if (model == nullptr || !model->model()->listed_language) return nullptr;
+  return &*model->model()->listed_language;
+}
+
+lazuli_status lazuli_logits(lazuli_model* model, const int32_t* tokens, int32_t count,
+                            float* logits) {
+  return guarded([&] {
+    const size_t size = given(model, "model").model()->language().tokens;
+    model->feed(list_of(tokens, count, "tokens"), {&given(logits, "logits"), size});
+  });
+}
+
+lazuli_status lazuli_next_token(lazuli_model* model, const int32_t* tokens, int32_t count,
+                                const lazuli_sampling* sampling, int32_t* token) {
+  return guarded([&] {
+    int32_t& next = given(token, "token");
+    next = given(model, "model")
+               .next_token(list_of(tokens, count, "tokens"),
+                           sampling != nullptr ? *sampling : lazuli_sampling{});
+  });
+}
+
+// The callback runs with no lock held, so it may fork, or use the instance.
+lazuli_status lazuli_generate(lazuli_model* model, const int32_t* prompt, int32_t count,
+                              int32_t max_tokens, const lazuli_sampling* sampling,
+                              lazuli_on_token on_token, void* data) {
+  std::vector<int32_t> tokens;
+  lazuli_status status = guarded([&] {
+    const auto text = list_of(prompt, count, "tokens");
+    given(model, "model").check_prompt(text);
+    if (on_token == nullptr) throw Failure(LAZULI_BAD_ARGUMENT, "on_token is NULL");
+    if (max_tokens < 0) throw Failure(LAZULI_BAD_ARGUMENT, "max_tokens cannot be ", max_tokens);
+    tokens.reserve(model->model()->language().context + size_t{1});
+    tokens.assign(text.begin(), text.end());
+  });
+  for (int32_t made = 0; status == LAZULI_OK && made < max_tokens; ++made) {
+    const lazuli::package::Language& language = model->model()->language();
+    if (lazuli::length(tokens) > language.context) break;
+    int32_t token = 0;
+    status = lazuli_next_token(model, tokens.data(), lazuli::length(tokens), sampling, &token);
+    if (status != LAZULI_OK || on_token(token, data) != 0 ||
+        lazuli::contains(language.stops, token))
+      break;
+    tokens.push_back(token);
+  }
+  return status;
+}
+
+int64_t lazuli_tokens_fed(const lazuli_model* model) {
+  return model == nullptr ? 0 : model->tokens_fed();
 }
 
 lazuli_status lazuli_set_threads(lazuli_model* model, int32_t threads) {

@@ -6,7 +6,7 @@
 
 #include "executor/team.h"
 #include "package/contents.h"
-#include "package/format.h"
+#include "package/table.h"
 
 namespace lazuli::package {
 
@@ -27,6 +27,13 @@ class File {
   [[nodiscard]] Code code(const Variant& variant) const;
   // Reads the weights and the state that the code uses, and compares them with their checksums.
   void check_data(const Code& code, executor::Crew& crew, int threads) const;
+  // Of a grid, and of a blob that check_data has read.
+  [[nodiscard]] TableReader table(const Table& table, const Grid& grid) const;
+  // From a row of the table of a signature's grid.
+  [[nodiscard]] Schedule schedule(const TableReader& table, int64_t row, int signature,
+                                  const Code& code) const;
+  [[nodiscard]] std::vector<Port> outputs(const TableReader& table, int64_t row,
+                                          int signature) const;
   // Nothing more can be read afterwards.
   void close() const { contents_->seal(); }
 
@@ -35,7 +42,12 @@ class File {
  private:
   [[nodiscard]] Header read_header() const;
   void check_index(const Blob& own) const;
-  void check_schedule(const Schedule& schedule, const Code& code) const;
+  void check_grids() const;
+  void check_language(const Language& language) const;
+  // A body's inputs and outputs are its routine's, which the launches give.
+  void check_schedule(const Schedule& schedule, const Code& code, const Signature* own) const;
+  // Turns what is wrong with stored bytes into a Failure.
+  auto parsed(const auto& parse) const;
   template <class T>
   [[nodiscard]] T read(const Blob& blob, T (*parse)(std::string_view)) const;
 
@@ -48,6 +60,7 @@ class File {
 // The blobs that some code reads: as its model has them, and packed.
 struct UsedBlobs {
   explicit UsedBlobs(const Code& code);
+  void add(const Schedule& schedule);
 
   std::set<int32_t> plain, packed;
 };

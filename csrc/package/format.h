@@ -64,9 +64,50 @@ struct Port {
 struct Signature {
   std::vector<Port> inputs, outputs;
   std::string structure;
-  Words params;
+  Words params;       // Of its schedules, if those have none.
+  int32_t grid = -1;  // If it takes other shapes than its ports have.
 
-  auto fields() { return std::tie(inputs, outputs, structure, params); }
+  auto fields() { return std::tie(inputs, outputs, structure, params, grid); }
+};
+
+// A blob that holds forms and then rows, as table.h reads them.
+struct Table {
+  int32_t blob = 0;
+  std::vector<int32_t> form_bytes, row_bytes;
+
+  auto fields() { return std::tie(blob, form_bytes, row_bytes); }
+};
+
+// Every combination of some sizes. Each is a row of its tables; the last size counts fastest.
+struct Grid {
+  struct Size {
+    std::string name;
+    int64_t min = 0, max = 0;
+
+    auto fields() { return std::tie(name, min, max); }
+  };
+  // A dimension of an input: `factor` times a size, if it follows one, plus `offset`.
+  struct Axis {
+    int32_t size = -1;
+    int64_t factor = 1, offset = 0;
+
+    auto fields() { return std::tie(size, factor, offset); }
+  };
+  std::vector<Size> sizes;
+  std::vector<std::vector<Axis>> inputs;
+  Table output_shapes;
+  Words holes;  // The rows for which the model raises, in order. The tables repeat another there.
+
+  auto fields() { return std::tie(sizes, inputs, output_shapes, holes); }
+};
+
+// Its one signature takes int64 tokens, as many as its grid allows, and the int64 position of the
+// first. It gives the fp32 logits after the last. Its state is the cache.
+struct Language {
+  int32_t context = 0, tokens = 0;
+  std::vector<int32_t> stops;
+
+  auto fields() { return std::tie(context, tokens, stops); }
 };
 
 // Memory that the model writes, of which each instance has its own.
@@ -87,6 +128,22 @@ struct Binding {
   auto fields() { return std::tie(kind, index); }
 };
 
+struct Schedule;
+
+// What a plan::Call does. routines.h gives the sizes of the first two. Those of the others are the
+// bytes of their results, and their two bodies take all of their operands as inputs.
+struct Routine {
+  enum Kind : uint8_t { None, Argsort, Fourier, Cond, While };
+  Kind kind = None;
+  Words sizes;
+  std::vector<Schedule> bodies;
+};
+
+// By tags, since the reader limits the depth of such trees.
+void describe(auto& v, Routine& x) {
+  v.member(1, x.kind), v.member(2, x.sizes), v.member(3, x.bodies);
+}
+
 // How one signature runs on up to so many threads.
 struct Schedule {
   int32_t signature = 0, threads = kMostThreads;
@@ -94,15 +151,23 @@ struct Schedule {
   std::vector<int32_t> kernels;  // In Code::images.
   std::vector<Binding> inputs, outputs;
   std::vector<int32_t> weights;  // The blobs that Place::Packed counts.
+  Words params;
+  std::vector<Routine> routines;
 
-  auto fields() { return std::tie(signature, threads, plan, kernels, inputs, outputs, weights); }
+  auto fields() {
+    return std::tie(signature, threads, plan, kernels, inputs, outputs, weights, params, routines);
+  }
 };
 
 struct Code {
   std::vector<plan::Image> images;
   std::vector<Schedule> schedules;  // Those of one signature in order of their threads.
+  std::vector<Table> tables;        // For each grid, the schedules of its rows.
+  // So that no table need be read for them: the blobs that those use, and their largest memory.
+  std::vector<int32_t> plain, packed;
+  int64_t working_bytes = 0;
 
-  auto fields() { return std::tie(images, schedules); }
+  auto fields() { return std::tie(images, schedules, tables, plain, packed, working_bytes); }
 };
 
 // The model for one kind of processor.
@@ -120,8 +185,10 @@ struct Index {
   std::vector<State> states;
   std::vector<Variant> variants;  // The fastest first.
   int32_t threads = 1;            // What it was tuned for.
+  std::vector<Grid> grids;
+  std::optional<Language> language;
 
-  auto fields() { return std::tie(blobs, signatures, states, variants, threads); }
+  auto fields() { return std::tie(blobs, signatures, states, variants, threads, grids, language); }
 };
 
 }  // namespace lazuli::package

@@ -2,6 +2,7 @@
 #include <iomanip>
 
 #include "base/text.h"
+#include "package/grid.h"
 #include "package/model.h"
 #include "package/processor.h"
 #include "package/tensors.h"
@@ -24,7 +25,9 @@ std::string variant_text(const File& file, const Variant& variant, executor::Cre
     return size_text(bytes);
   };
   const UsedBlobs used(code);
-  int64_t arena = 0;
+  std::set<int32_t> plans{variant.code};
+  for (const Table& table : code.tables) plans.insert(table.blob);
+  int64_t arena = code.working_bytes;
   for (const Schedule& schedule : code.schedules) {
     arena = std::max(arena, schedule.plan.arena_bytes + schedule.plan.spare_bytes);
   }
@@ -32,7 +35,7 @@ std::string variant_text(const File& file, const Variant& variant, executor::Cre
   return str("  ", on_one_line(variant.name), ": ",
              lacking.empty() ? "runs here" : "needs " + on_one_line(lacking),
              "\n    features: ", on_one_line(join(variant.features, " ")), "\n    ",
-             code.images.size(), " kernels, and their plans: ", total({variant.code}),
+             code.images.size(), " kernels, and their plans: ", total(plans),
              "\n    weights: ", total(used.packed), " packed, ", total(used.plain), " plain",
              "\n    working memory: ", size_text(static_cast<double>(arena)), "\n");
 }
@@ -46,9 +49,18 @@ std::string inspect(const std::string& path) {
   for (const Signature& signature : file.index().signatures) {
     text += str("  inputs ", text_of(signature.inputs), "\n    outputs ",
                 text_of(signature.outputs), "\n");
+    if (signature.grid >= 0) {
+      const Grid& grid = file.index().grids[signature.grid];
+      text += str("    or any of ", rows_of(grid) - std::ssize(grid.holes),
+                  " shapes: ", text_of(grid, signature.inputs), "\n");
+    }
     for (const Port& port : signature.inputs) {
       if (port.written) text += str("    writes to ", on_one_line(port.name), "\n");
     }
+  }
+  if (const auto& language = file.index().language) {
+    text += str("a language model: a context of ", language->context, ", ", language->tokens,
+                " tokens, stops at [", join(language->stops, ", "), "]\n");
   }
   if (!file.index().states.empty()) text += "state\n";
   for (const State& state : file.index().states) {

@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "package/failure.h"
+#include "package/grid.h"
 #include "package/processor.h"
-#include "plan/split.h"
 
 namespace lazuli::package {
 namespace {
@@ -32,7 +32,7 @@ std::shared_ptr<char> zeros(int64_t bytes) {
 
 }  // namespace
 
-Model::Listing::Listing(const Signature& signature, ListedStrides& strides) {
+Model::Listing::Listing(const Signature& signature, const Grid* grid, ListedStrides& strides) {
   for (const auto* ports : {&signature.inputs, &signature.outputs}) {
     for (const Port& port : *ports) {
       tensors.push_back(strides.tensor_for(port));
@@ -41,6 +41,15 @@ Model::Listing::Listing(const Signature& signature, ListedStrides& strides) {
     }
   }
   const int inputs = length(signature.inputs);
+  for (int i = 0; i < inputs; ++i) {
+    const Words& shape = signature.inputs[i].shape;
+    std::vector<lazuli_range>& own = ranges.emplace_back();
+    own.reserve(shape.size() + 1);  // So that even a scalar's has an address.
+    for (int dim = 0; dim < length(shape); ++dim) {
+      own.push_back(grid != nullptr ? range_of(*grid, grid->inputs[i][dim])
+                                    : lazuli_range{shape[dim], shape[dim], 1, nullptr});
+    }
+  }
   view = {inputs,       length(signature.outputs), tensors.data(), tensors.data() + inputs,
           names.data(), names.data() + inputs,     written.data(), signature.structure.c_str()};
 }
@@ -49,38 +58,74 @@ Model::Model(const std::string& path, Access access, executor::Crew& crew)
     : file(path, access), variant(best_variant(file)), code_(file.code(variant)) {
   file.check_data(code_, crew, default_threads());
   file.close();
-  std::vector<executor::Code> kernels(code_.images.size());
-  std::ranges::transform(code_.images, kernels.begin(), executor::load);
-  for (const Schedule& schedule : code_.schedules) {
-    Loaded& loaded = loaded_.emplace_back(Loaded{schedule});
-    for (const int32_t kernel : schedule.kernels) loaded.kernels.push_back(kernels[kernel]);
-    for (const int32_t blob : schedule.weights)
-      loaded.weights.push_back(const_cast<char*>(file.data(blob)));
+  for (const plan::Image& image : code_.images) kernels_.push_back(executor::load(image));
+  const Index& index = file.index();
+  for (int i = 0; i < length(index.grids); ++i) {
+    output_shapes_.push_back(file.table(index.grids[i].output_shapes, index.grids[i]));
+    schedules_.push_back(file.table(code_.tables[i], index.grids[i]));
   }
-  for (const Signature& signature : file.index().signatures)
-    listings_.emplace_back(signature, strides_);
+  for (const Signature& signature : index.signatures)
+    listings_.emplace_back(signature, signature.grid < 0 ? nullptr : &index.grids[signature.grid],
+                           strides_);
+  if (const auto& language = index.language) {
+    listed_language = {language->context, language->tokens, length(language->stops),
+                       language->stops.data()};
+  }
 }
 
 int Model::default_threads() const { return std::min(file.index().threads, usable_cores()); }
 
-int Model::signature_for(std::span<const DLTensor> inputs) const {
-  const std::vector<Signature>& signatures = file.index().signatures;
-  for (int i = 0; i < length(signatures); ++i) {
-    if (fit(inputs, signatures[i].inputs)) return i;
+Shapes Model::shapes_of(std::span<const DLTensor> inputs) const {
+  const Index& index = file.index();
+  std::optional<Shapes> found;
+  for (int i = 0; i < length(index.signatures); ++i) {
+    const Signature& signature = index.signatures[i];
+    const auto row = signature.grid < 0
+                         ? std::optional<int64_t>()
+                         : row_for(index.grids[signature.grid], signature.inputs, inputs);
+    // Examples may share a grid, and each is still the signature of its own shapes.
+    if (fit(inputs, signature.inputs) && (row || signature.grid < 0)) return {i, row.value_or(0)};
+    if (row && !found) found = {i, *row};
   }
-  std::string taken;
-  for (const Signature& signature : signatures) taken += "\n  " + text_of(signature.inputs);
+  if (found) return *found;
+  std::vector<std::string> taken;
+  for (const Signature& signature : index.signatures) {
+    std::string text = signature.grid < 0 ? text_of(signature.inputs)
+                                          : text_of(index.grids[signature.grid], signature.inputs);
+    if (!contains(taken, text)) taken.push_back(std::move(text));
+  }
   throw Failure(LAZULI_BAD_ARGUMENT, "the package was not compiled for ", text_of(inputs),
-                ". It takes:", taken);
+                ". It takes:\n  ", join(taken, "\n  "));
 }
 
-const Model::Loaded& Model::schedule_for(int signature, int threads) const {
-  const Loaded* best = nullptr;
-  for (const Loaded& loaded : loaded_) {
-    if (loaded.schedule.signature != signature) continue;
-    if (best == nullptr || best->schedule.threads < threads) best = &loaded;
+std::vector<Port> Model::outputs_for(Shapes shapes) const {
+  const Signature& signature = file.index().signatures[shapes.signature];
+  if (signature.grid < 0) return signature.outputs;
+  return file.outputs(output_shapes_[signature.grid], shapes.row, shapes.signature);
+}
+
+int Model::schedule_for(int signature, int threads) const {
+  int best = -1;
+  for (int i = 0; i < length(code_.schedules); ++i) {
+    if (code_.schedules[i].signature != signature) continue;
+    if (best < 0 || code_.schedules[best].threads < threads) best = i;
   }
-  return *best;
+  return best;
+}
+
+Runnable Model::runnable(Shapes shapes, int schedule) const {
+  const int grid = file.index().signatures[shapes.signature].grid;
+  return {grid < 0 ? code_.schedules[schedule]
+                   : file.schedule(schedules_[grid], shapes.row, shapes.signature, code_),
+          file, kernels_};
+}
+
+int64_t Model::least_workspace() const {
+  // Pages that no run touches cost nothing, but the pool counts them against a container's limit.
+  constexpr int64_t kMostBytes = 128 << 20;
+  // More than nearly any plan's threads take for their scratch memory.
+  constexpr int64_t kScratchBytes = 1 << 20;
+  return schedules_.empty() ? 0 : std::min(code_.working_bytes + kScratchBytes, kMostBytes);
 }
 
 Instance::Instance(const std::string& path, Access access)
@@ -106,52 +151,45 @@ void Instance::reset() {
   }
   const std::scoped_lock lock(mutex_);
   states_ = std::move(fresh);
+  cached_.clear();
+}
+
+Runnable& Instance::prepared(Shapes shapes) {
+  // Beside those of the examples. Each takes about a kilobyte a launch, and reading it again about
+  // a microsecond.
+  constexpr size_t kRowsKept = 8;
+  const int schedule = model_->schedule_for(shapes.signature, threads_);
+  const std::array<int64_t, 3> key{shapes.signature, shapes.row, schedule};
+  if (const auto* found = prepared_.find(key)) return **found;
+  prepared_.trim(model_->file.index().signatures.size() + kRowsKept - 1);
+  return *prepared_.put(key, std::make_unique<Runnable>(model_->runnable(shapes, schedule)));
+}
+
+void Instance::run(Runnable& runnable, std::span<char* const> inputs,
+                   std::span<char* const> outputs) {
+  runnable.run({model_->file, states_, crew_, threads_}, inputs, outputs,
+               model_->least_workspace());
 }
 
 void Instance::run(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs) {
-  const int number = model_->signature_for(inputs);
-  const Signature& signature = model_->file.index().signatures[number];
-  if (!fit(outputs, signature.outputs)) {
-    throw Failure(LAZULI_BAD_ARGUMENT, "for these inputs the outputs are ",
-                  text_of(signature.outputs), ", not ", text_of(outputs));
+  const Shapes shapes = model_->shapes_of(inputs);
+  std::vector<Port> input_ports = model_->file.index().signatures[shapes.signature].inputs;
+  for (int i = 0; i < length(inputs); ++i)
+    std::copy_n(inputs[i].shape, inputs[i].ndim, input_ports[i].shape.begin());
+  const std::vector<Port> output_ports = model_->outputs_for(shapes);
+  if (!fit(outputs, output_ports)) {
+    throw Failure(LAZULI_BAD_ARGUMENT, "for these inputs the outputs are ", text_of(output_ports),
+                  ", not ", text_of(outputs));
   }
   const std::vector<Dense> given =
-      dense_arguments(inputs, outputs, signature, model_->listed_strides());
+      dense_arguments(inputs, outputs, input_ports, output_ports, model_->listed_strides());
+  std::vector<char*> addresses(given.size());
+  std::ranges::transform(given, addresses.begin(), &Dense::data);
 
-  const int threads = threads_;
-  const Model::Loaded& loaded = model_->schedule_for(number, threads);
-  const Schedule& schedule = loaded.schedule;
-  const auto address = [&](const Binding& binding) {
-    switch (binding.kind) {
-      case Binding::Input: return given[binding.index].data();
-      case Binding::Output: return given[inputs.size() + binding.index].data();
-      case Binding::State: return states_[binding.index].get();
-      case Binding::Constant: return const_cast<char*>(model_->file.data(binding.index));
-      default: return static_cast<char*>(nullptr);
-    }
-  };
   const std::scoped_lock lock(mutex_);
-  plan_inputs_.resize(schedule.inputs.size());
-  std::ranges::transform(schedule.inputs, plan_inputs_.begin(), address);
-  std::vector<char*> plan_outputs(schedule.outputs.size());
-  std::ranges::transform(schedule.outputs, plan_outputs.begin(), address);
-
-  Split& split = splits_[&schedule];
-  if (split.threads == 0) split.plan = schedule.plan;
-  if (split.threads != threads) plan::split(split.plan, split.threads = threads);
-
-  executor::Arguments arguments{crew_,
-                                plan_inputs_,
-                                plan_outputs,
-                                signature.params,
-                                std::min(threads, split.plan.threads),
-                                loaded.weights};
-  int failed = 0;
-  arguments.on_failure = [&](int launch) { failed = launch; };
-  if (!executor::run(split.plan, loaded.kernels, arguments)) {
-    throw Failure(LAZULI_BAD_INDEX, "an index or another operand is out of range in ",
-                  split.plan.names.at(failed));
-  }
+  cached_.clear();  // The run may write any part of a language model's cache.
+  run(prepared(shapes), std::span(addresses).first(inputs.size()),
+      std::span(addresses).subspan(inputs.size()));
   for (const Dense& tensor : given) tensor.copy_out();
 }
 

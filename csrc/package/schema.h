@@ -46,6 +46,7 @@ LAZULI_STORED(Gemm, F(1, a), F(2, b), F(3, batches), F(4, rows), F(5, depth), F(
               KIND(14, Gemm::InRegisters, epilogue), F(15, sums_row_bytes), F(16, prefetch),
               F(17, window), F(18, partial), F(19, grain))
 LAZULI_STORED(Copy, F(1, from), F(2, to), F(3, bytes))
+LAZULI_STORED(Call, F(1, number), F(2, operands), F(3, results))
 LAZULI_STORED(Check, F(1, failed))
 LAZULI_STORED(Par, F(1, body))
 LAZULI_STORED(For::Hull, F(1, begins), F(2, ends), F(3, count), F(4, begin_step), F(5, end_step))
@@ -55,7 +56,8 @@ LAZULI_STORED(If, F(1, flags), F(2, bytes), F(3, body), F(4, otherwise))
 LAZULI_STORED(Alloc, F(1, bytes), F(2, zeroed_bytes), F(3, body))
 LAZULI_STORED(Node, F(1, launch), F(2, cycles), KIND(3, Loop, work), KIND(4, Gemm, work),
               KIND(5, Pack, work), KIND(6, Copy, work), KIND(7, Check, work), KIND(8, Seq, work),
-              KIND(9, Par, work), KIND(10, For, work), KIND(11, If, work), KIND(12, Alloc, work))
+              KIND(9, Par, work), KIND(10, For, work), KIND(11, If, work), KIND(12, Alloc, work),
+              KIND(13, Call, work))
 LAZULI_STORED(Plan, F(1, body), F(2, names), F(3, inputs), F(4, outputs), F(5, kernels),
               F(6, arena_bytes), F(7, spare_bytes))
 

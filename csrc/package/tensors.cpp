@@ -13,13 +13,16 @@ DimsRef shape_of(const DLTensor& tensor) {
   return {tensor.shape, static_cast<size_t>(tensor.ndim)};
 }
 
-std::string type_text(const DLTensor& tensor) {
+std::string type_name(DLDataType type) {
   constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const auto [code, bits, lanes] = tensor.dtype;
+  const auto [code, bits, lanes] = type;
   std::string name = code < kKinds.size() ? kKinds[code] : str("type", int{code}, "_");
   if (name != "bool" || bits != 8) name += str(int{bits});
-  if (lanes != 1) name += str("x", lanes);
-  return str(name, "[", join(shape_of(tensor), ", "), "]");
+  return lanes == 1 ? name : str(name, "x", lanes);
+}
+
+std::string type_text(const DLTensor& tensor) {
+  return str(type_name(tensor.dtype), "[", join(shape_of(tensor), ", "), "]");
 }
 
 DLTensor tensor_for(const Port& port) {
@@ -41,12 +44,18 @@ DLTensor ListedStrides::tensor_for(const Port& port) {
   return tensor;
 }
 
+bool has_type_and_rank(const DLTensor& tensor, const Port& port) {
+  return tensor.dtype.code == port.code && tensor.dtype.bits == port.bits &&
+         tensor.dtype.lanes == 1 && shape_of(tensor).size() == port.shape.size();
+}
+
 bool fit(std::span<const DLTensor> tensors, std::span<const Port> ports) {
   return std::ranges::equal(tensors, ports, [](const DLTensor& tensor, const Port& port) {
-    return tensor.dtype.code == port.code && tensor.dtype.bits == port.bits &&
-           tensor.dtype.lanes == 1 && std::ranges::equal(shape_of(tensor), port.shape);
+    return has_type_and_rank(tensor, port) && std::ranges::equal(shape_of(tensor), port.shape);
   });
 }
+
+std::string type_name(const Port& port) { return type_name(DLDataType{port.code, port.bits, 1}); }
 
 std::string text_of(std::span<const Port> ports) {
   std::vector<std::string> parts;
@@ -168,7 +177,9 @@ bool Dense::overlaps(const Dense& other) const {
 }
 
 std::vector<Dense> dense_arguments(std::span<const DLTensor> inputs,
-                                   std::span<const DLTensor> outputs, const Signature& signature,
+                                   std::span<const DLTensor> outputs,
+                                   std::span<const Port> input_ports,
+                                   std::span<const Port> output_ports,
                                    const ListedStrides& listed) {
   std::vector<Dense> given;
   given.reserve(inputs.size() + outputs.size());
@@ -184,8 +195,8 @@ std::vector<Dense> dense_arguments(std::span<const DLTensor> inputs,
     }
     if (!is_output) added.copy_in();
   };
-  for (int i = 0; i < length(inputs); ++i) add(inputs[i], signature.inputs[i], false);
-  for (int i = 0; i < length(outputs); ++i) add(outputs[i], signature.outputs[i], true);
+  for (int i = 0; i < length(inputs); ++i) add(inputs[i], input_ports[i], false);
+  for (int i = 0; i < length(outputs); ++i) add(outputs[i], output_ports[i], true);
   return given;
 }
 

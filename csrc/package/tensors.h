@@ -24,9 +24,12 @@ class ListedStrides {
   std::map<const int64_t*, Words> strides_;
 };
 
-// Throws a Failure if one is not even a description of a tensor.
+// These two throw a Failure if one is not even a description of a tensor.
+bool has_type_and_rank(const DLTensor& tensor, const Port& port);
 bool fit(std::span<const DLTensor> tensors, std::span<const Port> ports);
 
+// "float32"
+std::string type_name(const Port& port);
 // "(x: float32[2, 3], mask: bool[3])"
 std::string text_of(std::span<const Port> ports);
 // The same without names.
@@ -68,10 +71,11 @@ class Dense {
   memory::Block copy_;
 };
 
-// The inputs, copied in, and then the outputs. They have to fit the signature. Throws a Failure if
+// The inputs, copied in, and then the outputs. They have to fit the ports. Throws a Failure if
 // they share memory in a way that a run would get wrong.
 std::vector<Dense> dense_arguments(std::span<const DLTensor> inputs,
-                                   std::span<const DLTensor> outputs, const Signature& signature,
-                                   const ListedStrides& listed);
+                                   std::span<const DLTensor> outputs,
+                                   std::span<const Port> input_ports,
+                                   std::span<const Port> output_ports, const ListedStrides& listed);
 
 }  // namespace lazuli::package

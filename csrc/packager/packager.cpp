@@ -1,11 +1,11 @@
 #include "packager/packager.h"
 
-#include "base/error.h"
-#include "base/serialize.h"
-#include "cpu/jit/machine.h"
-#include "executor/run.h"
-#include "packager/blobs.h"
-#include "packager/plans.h"
+#include <utility>
+
+#include "package/file.h"
+#include "package/grid.h"
+#include "packager/schedules.h"
+#include "packager/tables.h"
 #include "packager/targets.h"
 
 namespace lazuli::packager {
@@ -13,83 +13,90 @@ namespace {
 
 using package::Binding;
 
-package::Port port_for(const Tensor& tensor, bool written) {
+package::Port port_for(const Label& label, Tensor tensor, bool written) {
   // DLPack's codes, in the order of ir::DType.
   constexpr std::array<uint8_t, 10> kCodes{6, 1, 0, 0, 0, 0, 2, 4, 2, 2};
-  return {tensor.name, kCodes[static_cast<int>(tensor.dtype)],
-          static_cast<uint8_t>(8 * size_of(tensor.dtype)), tensor.shape, written};
+  if (label.is_complex) tensor.shape.pop_back();
+  return {label.name,
+          label.is_complex ? uint8_t{kDLComplex} : kCodes[static_cast<int>(tensor.dtype)],
+          static_cast<uint8_t>((label.is_complex ? 16 : 8) * size_of(tensor.dtype)),
+          std::move(tensor.shape), written};
 }
 
-package::Signature signature_of(const Example& example) {
-  package::Signature signature{.structure = example.structure, .params = example.params};
-  for (int i = 0; i < length(example.inputs); ++i) {
-    const auto is_it = [&](const ir::Output& output) {
-      return output.replaces == example.input_numbers[i];
-    };
-    signature.inputs.push_back(
-        port_for(example.inputs[i], std::ranges::any_of(example.graph.outputs, is_it)));
-  }
-  for (const Tensor& output : example.outputs) signature.outputs.push_back(port_for(output, true));
-  return signature;
+std::vector<Words> output_shapes(const Family& family, const Example& example) {
+  std::vector<Words> shapes;
+  for (int i = 0; i < length(example.outputs); ++i)
+    shapes.push_back(port_for(family.outputs[i], example.outputs[i], true).shape);
+  return shapes;
 }
 
-plan::Image image_of(const cpu::KernelSpec& spec, const loops::Target& target) {
-  return cpu::link(compile_kernel(spec, target, cpu::Form::Object));
+bool writes_input(const Example& example, int input) {
+  return std::ranges::count(example.graph.outputs, example.input_numbers[input],
+                            &ir::Output::replaces) > 0;
 }
 
-// Packs weights for any target, with its own packing kernels compiled for this machine.
-class WeightPacker {
+bool has_sizes(const Family& family) { return !family.grid.sizes.empty(); }
+
+}  // namespace
+
+class Writer::Work {
  public:
-  WeightPacker(const Plans& plans, const Options& options)
-      : plans_(plans),
-        imitation_(imitation_of(plans.target, options)),
-        code_(plans.kernels.entries().size()) {}
-
-  std::string operator()(const Planned& planned, const plan::Weight& weight, const Words& params,
-                         std::string_view source) {
-    std::vector<executor::Code> kernels(planned.kernels.size());
-    const auto need = [&](int32_t kernel) {
-      const int32_t number = planned.kernels[kernel];
-      if (!code_[number])
-        code_[number] = executor::load(image_of(plans_.kernels.entries()[number].spec, imitation_));
-      kernels[kernel] = code_[number];
-    };
-    need(weight.packing.nest.kernel);
-    for (const plan::Nest::Staged& staged : weight.packing.nest.staged) need(staged.kernel);
-    std::vector<char*> inputs(weight.place.index + 1);
-    inputs.back() = const_cast<char*>(source.data());
-    std::string panels(weight.packing.bytes(), 0);
-    executor::pack(weight.packing, kernels, {executor::openmp_crew(), inputs, {}, params},
-                   panels.data());
-    return panels;
-  }
-
- private:
-  const Plans& plans_;
-  const loops::Target imitation_;
-  std::vector<executor::Code> code_;
-};
-
-class Packager {
- public:
-  Packager(int descriptor, std::span<const Example> examples, std::span<const Held> held,
-           const Options& options)
-      : examples_(examples), held_(held), options_(options), blobs_(descriptor) {}
-
-  void run() {
+  Work(int descriptor, Model model, Options options)
+      : model_(std::move(model)), options_(std::move(options)), blobs_(descriptor) {
     index_.threads = options_.threads;
-    for (const Example& example : examples_) index_.signatures.push_back(signature_of(example));
-    for (const Held& tensor : held_)
+    index_.language = model_.language;
+    std::vector<Example> probes;
+    std::vector<std::span<const Example>> own;
+    for (const Family& family : model_.families) {
+      for (const int64_t row : family.probes) probes.push_back(family.example(row));
+      grid_of_.push_back(has_sizes(family) ? length(index_.grids) : -1);
+      if (has_sizes(family)) index_.grids.push_back(family.grid);
+    }
+    for (std::span<const Example> rest = probes; const Family& family : model_.families) {
+      own.push_back(rest.first(family.probes.size()));
+      rest = rest.subspan(family.probes.size());
+    }
+    for (const auto& [family, row] : model_.signatures) add_signature(family, row, own[family]);
+    for (const Held& tensor : model_.held)
       bindings_.push_back(tensor.is_state ? add_state(tensor) : Binding());
-    for (const std::string& name : options_.targets) add_target(name);
-    // Within an architecture, each level has all features of those below it.
-    std::ranges::sort(index_.variants, std::greater(), [](const package::Variant& variant) {
-      return std::pair(variant.features.size(), variant.code);
-    });
-    blobs_.finish(std::move(index_));
+    for (const std::string& name : options_.targets) add_target(name, probes);
+  }
+
+  [[nodiscard]] int64_t plans() const {
+    int64_t rows = 0;
+    for (const Family& family : model_.families) rows += rows_of(family.grid);
+    return rows * std::ssize(planners_);
+  }
+
+  int64_t advance() {
+    // Enough that threads seldom wait for the last, and few enough to stay in memory.
+    constexpr int64_t kRowsForEachThread = 16;
+    if (variant_ == length(planners_)) return finish(), 0;
+    if (!scheduler_)
+      scheduler_.emplace(planners_[variant_].target, options_, model_.held, bindings_, blobs_);
+    const int64_t rows = rows_of(model_.families[family_].grid);
+    const int64_t count = std::min(rows - row_, kRowsForEachThread * options_.compile_threads);
+    add_rows(count);
+    if (row_ += count; row_ == rows) finish_family();
+    if (family_ == length(model_.families)) finish_variant();
+    return count;
   }
 
  private:
+  void add_signature(int number, int64_t row, std::span<const Example> probes) {
+    const Family& family = model_.families[number];
+    const Example example = family.example(row);
+    package::Signature& signature = index_.signatures.emplace_back(
+        package::Signature{.structure = family.structure, .grid = grid_of_[number]});
+    for (int i = 0; i < length(example.inputs); ++i) {
+      const auto writes = [i](const Example& probe) { return writes_input(probe, i); };
+      signature.inputs.push_back(
+          port_for(family.inputs[i], example.inputs[i], std::ranges::any_of(probes, writes)));
+    }
+    for (int i = 0; i < length(example.outputs); ++i)
+      signature.outputs.push_back(port_for(family.outputs[i], example.outputs[i], true));
+  }
+
   Binding add_state(const Held& tensor) {
     const bool is_zero = tensor.bytes.find_first_not_of('\0') == std::string_view::npos;
     index_.states.push_back(
@@ -98,97 +105,105 @@ class Packager {
   }
 
   // An extension gets a variant only if some kernel uses it. The host needs only its best.
-  void add_target(const std::string& name) {
-    std::vector<std::pair<package::Variant, Plans>> distinct;
+  void add_target(const std::string& name, std::span<const Example> probes) {
+    std::vector<std::pair<package::Variant, Planner>> distinct;
     for (Candidate& candidate : candidates_for(name, options_)) {
-      Plans plans(examples_, candidate.target);
-      if (!distinct.empty() && plans.has_same_kernels(distinct.back().second)) continue;
+      // What a failed step has left in a language model's cache lies beyond its text.
+      Planner planner(probes, candidate.target, !model_.language);
+      if (!distinct.empty() && planner.has_same_kernels(distinct.back().second)) continue;
       if (name == "host") distinct.clear();
-      distinct.emplace_back(std::move(candidate.variant), std::move(plans));
+      distinct.emplace_back(std::move(candidate.variant), std::move(planner));
     }
-    for (auto& [variant, plans] : distinct) {
+    for (auto& [variant, planner] : distinct) {
       if (std::ranges::count(index_.variants, variant.name, &package::Variant::name) > 0) continue;
-      variant.code = blobs_.add(serialize(code_for(plans)));
       index_.variants.push_back(std::move(variant));
+      planners_.push_back(std::move(planner));
     }
   }
 
-  package::Code code_for(const Plans& plans) {
-    const auto kernels = plans.kernels.entries();
-    package::Code code{std::vector<plan::Image>(kernels.size())};
-    executor::Team::gather(executor::openmp_crew(), options_.compile_threads,
-                           [&](executor::Team& team) {
-                             team.run(team.size(), length(kernels), [&](int64_t i, int /*thread*/) {
-                               code.images[i] = image_of(kernels[i].spec, plans.target);
-                             });
-                           });
-    WeightPacker packer(plans, options_);
-    packed_.clear();
-    for (const Planned& planned : plans.all)
-      code.schedules.push_back(schedule_for(planned, packer));
-    return code;
+  // Kernels and blobs are numbered in the order of the rows, so the threads change no byte.
+  void add_rows(int64_t count) {
+    struct Item {
+      Example example;
+      Planned planned;
+      package::Schedule schedule;
+      Row row;
+    };
+    const Family& family = model_.families[family_];
+    std::vector<Item> items(count);
+    executor::in_parallel(options_.compile_threads, count, [&](int64_t i) {
+      items[i].example = family.example(row_ + i);
+      items[i].planned = planners_[variant_](items[i].example);
+    });
+    for (Item& item : items) item.schedule = (*scheduler_)(item.example, item.planned);
+    if (!has_sizes(family)) {
+      items[0].schedule.signature =
+          static_cast<int32_t>(std::ranges::find(model_.signatures, std::pair(family_, row_)) -
+                               model_.signatures.begin());
+      code_.schedules.push_back(std::move(items[0].schedule));
+      return;
+    }
+    for (const Item& item : items) {
+      used_.add(item.schedule);
+      const plan::Plan& plan = item.schedule.plan;
+      code_.working_bytes = std::max(code_.working_bytes, plan.arena_bytes + plan.spare_bytes);
+      if (variant_ == 0) shapes_.add(Row(output_shapes(family, item.example)));
+    }
+    executor::in_parallel(options_.compile_threads, count, [&](int64_t i) {
+      items[i] = {.row = Row(std::move(items[i].schedule))};
+    });
+    for (const Item& item : items) schedules_.add(item.row);
   }
 
-  package::Schedule schedule_for(const Planned& planned, WeightPacker& packer) {
-    const Example& example = examples_[planned.example];
-    package::Schedule schedule{
-        .signature = planned.example, .plan = planned.plan, .kernels = planned.kernels};
-    assume_packed(schedule.plan.body);
-    std::vector<int> held_at(planned.plan.inputs, -1);
-    for (int i = 0; i < length(held_); ++i) {
-      if (example.held_numbers[i] >= 0) held_at[example.held_numbers[i]] = i;
+  void finish_family() {
+    if (const int grid = grid_of_[family_]; grid >= 0) {
+      code_.tables.push_back(std::exchange(schedules_, {}).finish(blobs_));
+      if (variant_ == 0)
+        index_.grids[grid].output_shapes = std::exchange(shapes_, {}).finish(blobs_);
     }
-    for (const plan::Weight& weight : planned.plan.weights) {
-      schedule.weights.push_back(packed_blob(planned, weight, held_at[weight.place.index], packer));
-    }
-    schedule.inputs.resize(planned.plan.inputs);
-    for (const int input : inputs_read(schedule.plan)) {
-      if (held_at[input] >= 0) schedule.inputs[input] = plain_binding(held_at[input]);
-    }
-    for (int i = 0; i < length(example.inputs); ++i)
-      schedule.inputs[example.input_numbers[i]] = {Binding::Input, i};
-    for (const ir::Output& output : example.graph.outputs)
-      schedule.outputs.push_back(output.replaces >= 0 ? schedule.inputs[output.replaces]
-                                                      : Binding());
-    for (int i = 0; i < length(example.outputs); ++i) {
-      const int number = example.output_numbers[i];
-      if (number >= 0) schedule.outputs[number] = {Binding::Output, i};
-    }
-    return schedule;
+    ++family_;
+    row_ = 0;
   }
 
-  Binding plain_binding(int held) {
-    Binding& binding = bindings_[held];
-    if (binding.kind == Binding::Unused)
-      binding = {Binding::Constant, blobs_.add(held_[held].bytes)};
-    return binding;
+  void finish_variant() {
+    code_.images = scheduler_->images();
+    code_.plain.assign(used_.plain.begin(), used_.plain.end());
+    code_.packed.assign(used_.packed.begin(), used_.packed.end());
+    index_.variants[variant_++].code = blobs_.add(serialize(std::exchange(code_, {})));
+    used_ = package::UsedBlobs(code_);
+    scheduler_.reset();
+    family_ = 0;
   }
 
-  int32_t packed_blob(const Planned& planned, const plan::Weight& weight, int held,
-                      WeightPacker& packer) {
-    LAZULI_ASSERT(held >= 0 && !held_[held].is_state);
-    const Words& params = examples_[planned.example].params;
-    Words key = weight.recipe;
-    key.insert(key.end(), {held, weight.place.offset});
-    for (const auto [param, bytes] : weight.place.moves) key.back() += params[param] * bytes;
-    if (const auto found = packed_.find(key); found != packed_.end()) return found->second;
-    return packed_[key] = blobs_.add(packer(planned, weight, params, held_[held].bytes));
+  void finish() {
+    // Within an architecture, each level has all features of those below it.
+    std::ranges::sort(index_.variants, std::greater(), [](const package::Variant& variant) {
+      return std::pair(variant.features.size(), variant.code);
+    });
+    blobs_.finish(std::move(index_));
   }
 
-  std::span<const Example> examples_;
-  std::span<const Held> held_;
-  const Options& options_;
+  const Model model_;
+  const Options options_;
   Blobs blobs_;
   package::Index index_;
-  std::vector<Binding> bindings_;    // For each held tensor, once it is in the file.
-  std::map<Words, int32_t> packed_;  // The blobs of the current variant, by their recipes.
+  std::vector<int32_t> grid_of_;   // For each family, or -1.
+  std::vector<Binding> bindings_;  // For each held tensor, once it is in the file.
+  std::vector<Planner> planners_;  // For each variant.
+
+  // Where the next turn starts, and what has been made of that variant and that family.
+  int variant_ = 0, family_ = 0;
+  int64_t row_ = 0;
+  std::optional<Scheduler> scheduler_;
+  package::Code code_;
+  package::UsedBlobs used_{code_};
+  TableWriter schedules_, shapes_;
 };
 
-}  // namespace
-
-void write(int descriptor, std::span<const Example> examples, std::span<const Held> held,
-           const Options& options) {
-  Packager(descriptor, examples, held, options).run();
-}
+Writer::Writer(int descriptor, Model model, Options options)
+    : work_(std::make_unique<Work>(descriptor, std::move(model), std::move(options))) {}
+Writer::~Writer() = default;
+int64_t Writer::advance() { return work_->advance(); }
+int64_t Writer::plans() const { return work_->plans(); }
 
 }  // namespace lazuli::packager

@@ -1,4 +1,4 @@
-// The plans of all examples for one processor.
+// Plans examples for one processor.
 #pragma once
 
 #include <set>
@@ -8,26 +8,36 @@
 
 namespace lazuli::packager {
 
+// Without what would run only if a weight had not been packed.
 struct Planned {
-  int example;
   plan::Plan plan;
-  std::vector<int32_t> kernels;  // In Plans::kernels.
+  cpu::KernelTable kernels;
+  std::set<int> inputs_read;
+  std::vector<Planned> bodies;
 };
 
-struct Plans {
-  Plans(std::span<const Example> examples, const loops::Target& target);
+class Planner {
+ public:
+  // A weight that one of the probes packs is read so by every plan. Unless it `is_atomic`, a run
+  // that fails may have written some state.
+  Planner(std::span<const Example> probes, const loops::Target& target, bool is_atomic);
 
-  // Whether the two would come to the same code, but for how LLVM spells it.
-  [[nodiscard]] bool has_same_kernels(const Plans& other) const;
+  // Threads may call it at once.
+  [[nodiscard]] Planned operator()(const Example& example) const;
+  // Whether the probes would come to the same code, but for how LLVM spells it.
+  [[nodiscard]] bool has_same_kernels(const Planner& other) const;
 
   loops::Target target;
-  cpu::KernelTable kernels;
-  std::vector<Planned> all;  // One for each example.
+
+ private:
+  void survey(const Example& probe);
+
+  bool is_atomic_;
+  std::set<int> packed_;      // Among the held tensors.
+  cpu::KernelTable kernels_;  // Of the probes.
 };
 
-// Leaves out what would run only if a weight had not been packed.
-void assume_packed(plan::Seq& nodes);
-
-std::set<int> inputs_read(plan::Plan& plan);
+// Which of the held tensors an input of the graph is, or -1.
+int held_at(const Example& example, int input);
 
 }  // namespace lazuli::packager

@@ -78,13 +78,15 @@ def export_stablehlo(
     template: Template, inputs: Sequence[View], outputs: Sequence[View], values: Sequence[int]
 ) -> tuple[str, list[int]]: ...
 def check_package_target(name: str) -> None: ...
-def write_package(
+def package_writer(
     descriptor: int,
-    examples: Sequence[PackageExample],
+    families: Sequence[PackageFamily],
+    signatures: Sequence[tuple[int, int]],
     tensors: Sequence[tuple[str, int, int]],
+    language: PackageLanguage | None,
     targets: Sequence[str],
     threads: int,
-) -> int: ...
+) -> PackageWriter: ...
 def describe_operator(name: str, overload: str) -> tuple[bool, bool, bool]: ...
 def count_aten_call(name: str, call: str, library: bool) -> None: ...
 def hash_positions(like: torch.Tensor, key: torch.Tensor) -> torch.Tensor: ...
@@ -238,13 +240,44 @@ class Function:
     ) -> None: ...
     def call(self, arguments: list[Any]) -> list[torch.Tensor]: ...
 
-class PackageExample:
+class PackageGraph:
     def __init__(
         self,
         graph: Template,
         values: Sequence[int],
-        inputs: Sequence[tuple[str, View]],
-        outputs: Sequence[tuple[str, View]],
+        open_terms: Sequence[int],
+        open_values: Sequence[int],
+        inputs: Sequence[View],
+        outputs: Sequence[View],
         held: Sequence[tuple[int, View]],
-        structure: str,
+        bodies: Sequence[PackageGraph],
     ) -> None: ...
+
+class PackageLabel:
+    def __init__(self, name: str, is_complex: bool) -> None: ...
+
+class PackageSize:
+    def __init__(self, name: str, min: int, max: int) -> None: ...
+
+class PackageAxis:
+    def __init__(self, size: int, factor: int, offset: int) -> None: ...
+
+class PackageLanguage:
+    def __init__(self, context: int, tokens: int, stops: Sequence[int]) -> None: ...
+
+class PackageFamily:
+    def __init__(
+        self,
+        sizes: Sequence[PackageSize],
+        axes: Sequence[Sequence[PackageAxis]],
+        inputs: Sequence[PackageLabel],
+        outputs: Sequence[PackageLabel],
+        structure: str,
+        graphs: Sequence[PackageGraph],
+        graph_of_row: Sequence[int],
+    ) -> None: ...
+
+class PackageWriter:
+    @property
+    def plans(self) -> int: ...
+    def advance(self) -> int: ...

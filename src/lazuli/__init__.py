@@ -16,6 +16,7 @@ from lazuli_compile import (
     export_stablehlo,
     load,
     package,
+    package_language_model,
     quantize,
     strict,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "metrics",
     "package",
+    "package_language_model",
     "quantize",
     "shard",
     "sharding",

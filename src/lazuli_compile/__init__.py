@@ -28,6 +28,7 @@ __all__ = [
     "load",
     "metrics",
     "package",
+    "package_language_model",
     "quantize",
     "strict",
 ]
@@ -61,18 +62,37 @@ def package(
     examples: Iterable[Any] | None,
     path: str | os.PathLike[str],
     *,
+    dynamic_shapes: Any = None,
     targets: str | Iterable[str] | None = None,
     threads: int | None = None,
 ) -> None:
     """Compiles a module, a function or an `ExportedProgram` into one file that needs no PyTorch.
 
     Each example is a tuple of arguments, or a dict of keyword arguments, and gives one set of
-    shapes. `targets` names the processors, and `threads` the number to tune for; both default to
-    this machine's.
+    shapes. `dynamic_shapes` is as for `torch.export.export`, and defaults to a program's own: the
+    package takes every size of each `Dim`. `targets` names the processors, and `threads` the number
+    to tune for; both default to this machine's.
     """
-    from _lazuli.packages.writing import write
+    from _lazuli.packages.writing import Options, write
 
-    write(model, examples, path, targets, threads)
+    write(model, examples, path, Options(targets, threads), dynamic_shapes)
+
+
+def package_language_model(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    context: int | None = None,
+    targets: str | Iterable[str] | None = None,
+    threads: int | None = None,
+) -> None:
+    """Compiles a decoder of Transformers, which may be quantized, into a package that generates.
+
+    `context` is the most tokens that it can be given: by default the model's own, up to 4,096.
+    """
+    from _lazuli.language.writing import write
+
+    write(model, path, context, targets, threads)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, map: bool = False) -> Model:

@@ -1,11 +1,22 @@
 """Runs Lazuli's packages on NumPy arrays. It does not import PyTorch."""
 
+from __future__ import annotations
+
 import os
 
 from lazuli_runtime._library import OperandError, inspect, prefix
-from lazuli_runtime._model import Model, NumPyArrays, Signature, TensorType
+from lazuli_runtime._model import Language, Model, NumPyArrays, Signature, TensorType
 
-__all__ = ["Model", "OperandError", "Signature", "TensorType", "inspect", "load", "prefix"]
+__all__ = [
+    "Language",
+    "Model",
+    "OperandError",
+    "Signature",
+    "TensorType",
+    "inspect",
+    "load",
+    "prefix",
+]
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, map: bool = False) -> Model:

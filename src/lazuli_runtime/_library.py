@@ -1,9 +1,11 @@
 """lazuli.h, through ctypes."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint8, c_void_p
 from typing import Any
 
 from lazuli_runtime import _installed
@@ -41,6 +43,30 @@ class CSignature(ctypes.Structure):
     )
 
 
+class CRange(ctypes.Structure):
+    _fields_ = (("min", c_int64), ("max", c_int64), ("step", c_int64), ("name", c_char_p))
+
+
+class CLanguage(ctypes.Structure):
+    _fields_ = (
+        ("context", c_int32),
+        ("vocabulary", c_int32),
+        ("stop_count", c_int32),
+        ("stops", POINTER(c_int32)),
+    )
+
+
+class CSampling(ctypes.Structure):
+    _fields_ = (
+        ("temperature", c_float),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("repetition_penalty", c_float),
+        ("seed", ctypes.c_uint64),
+    )
+
+
+MAX_NDIM = 64
 _TENSORS = (POINTER(DLTensor), c_int32)
 # The result and the parameters of each function. Those that return a status raise instead.
 _STATUS = ctypes.c_uint
@@ -52,6 +78,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "close": (None, c_void_p),
     "signature_count": (c_int32, c_void_p),
     "signature_at": (POINTER(CSignature), c_void_p, c_int32),
+    "input_ranges": (POINTER(CRange), c_void_p, c_int32, c_int32),
+    "output_shape": (_STATUS, c_void_p, *_TENSORS, c_int32, POINTER(c_int64), POINTER(c_int32)),
+    "language_of": (POINTER(CLanguage), c_void_p),
+    "next_token": (_STATUS, c_void_p, c_void_p, c_int32, POINTER(CSampling), POINTER(c_int32)),
+    "logits": (_STATUS, c_void_p, c_void_p, c_int32, c_void_p),
+    "tokens_fed": (c_int64, c_void_p),
     "run": (_STATUS, c_void_p, *_TENSORS, *_TENSORS),
     "reset": (_STATUS, c_void_p),
     "set_threads": (_STATUS, c_void_p, c_int32),

@@ -1,5 +1,7 @@
 """An instance of a package, called as its model was."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import importlib
@@ -10,16 +12,16 @@ import os
 import reprlib
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lazuli_runtime import _trees
-from lazuli_runtime._library import CSignature, DLTensor, c_path, library
+from lazuli_runtime._library import MAX_NDIM, CSampling, DLTensor, OperandError, c_path, library
 
 # DLPack's codes.
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
 class TensorType(NamedTuple):
@@ -34,6 +36,12 @@ class TensorType(NamedTuple):
 class Signature(NamedTuple):
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
+
+
+class Language(NamedTuple):
+    context: int  # The most tokens that it can be given.
+    vocabulary: int
+    stops: tuple[int, ...]  # The tokens that end a text.
 
 
 class Arrays(Protocol):
@@ -61,7 +69,7 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 
 class NumPyArrays:
-    kind: Any = np.ndarray | np.generic
+    kind: Any = (np.ndarray, np.generic)
 
     def dtype_name(self, array: Any) -> str:
         return _numpy_name(array.dtype)
@@ -101,20 +109,27 @@ def _types_of(tensors: Any, names: Any, count: int) -> tuple[TensorType, ...]:
             "bool" if _KINDS[tensor.code] == "bool" else f"{_KINDS[tensor.code]}{tensor.bits}",
             tuple(tensor.shape[: tensor.ndim]),
         )
-        for tensor, name in zip(tensors[:count], names[:count], strict=True)
+        for tensor, name in zip(tensors[:count], names[:count])
     )
 
 
 class _Entry:
     """A signature, with the C tensors that its calls fill in."""
 
-    def __init__(self, listed: CSignature) -> None:
+    def __init__(self, handle: ctypes.c_void_p, number: int) -> None:
+        listed = library().lazuli_signature_at(handle, number).contents
         inputs, outputs = listed.input_count, listed.output_count
         self.signature = Signature(
             _types_of(listed.inputs, listed.input_names, inputs),
             _types_of(listed.outputs, listed.output_names, outputs),
         )
-        self.key = [(tensor.dtype, tensor.shape) for tensor in self.signature.inputs]
+        axes = [
+            library().lazuli_input_ranges(handle, number, i)[: len(tensor.shape)]
+            for i, tensor in enumerate(self.signature.inputs)
+        ]
+        self.ranges = [tuple(range(a.min, a.max + 1, a.step) for a in own) for own in axes]
+        self.size_names = [[a.name and a.name.decode() for a in own] for own in axes]
+        self.is_dynamic = any(map(any, self.size_names))
         self.inputs = (DLTensor * inputs)(*listed.inputs[:inputs])
         self.outputs = (DLTensor * outputs)(*listed.outputs[:outputs])
         self.written = [i for i in range(inputs) if listed.writes_input[i]]
@@ -124,7 +139,7 @@ class _Entry:
         self.updates = structure.get("updates", [])
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.positional, args, strict=False)) | kwargs
+        return dict(zip(self.positional, args)) | kwargs
 
     def tensors_in(self, args: Sequence[Any], kwargs: dict[str, Any], arrays: Arrays) -> Any:
         """None unless it takes these arguments."""
@@ -133,13 +148,55 @@ class _Entry:
         fits = (
             len(named) == len(args) + len(kwargs)
             and _trees.matches(self.arguments, named, arrays.kind, tensors)
-            and [(arrays.dtype_name(tensor), tensor.shape) for tensor in tensors] == self.key
+            and all(
+                arrays.dtype_name(tensor) == like.dtype
+                and len(tensor.shape) == len(ranges)
+                and all(map(operator.contains, ranges, tensor.shape))
+                for tensor, like, ranges in zip(tensors, self.signature.inputs, self.ranges)
+            )
         )
         return tensors if fits else None
 
+    def outputs_for(self, handle: ctypes.c_void_p, given: Sequence[Any]) -> Sequence[TensorType]:
+        """It gives the C tensors the shapes of this call."""
+        if not self.is_dynamic:
+            return self.signature.outputs
+        for i, value in enumerate(given):
+            self.inputs[i].shape = (ctypes.c_int64 * len(value.shape))(*value.shape)
+        types = []
+        for i, like in enumerate(self.signature.outputs):
+            shape, ndim = (ctypes.c_int64 * MAX_NDIM)(), ctypes.c_int32()
+            library().lazuli_output_shape(handle, self.inputs, len(given), i, shape, ndim)
+            self.outputs[i].shape, self.outputs[i].ndim = shape, ndim
+            types.append(TensorType(like.name, like.dtype, tuple(shape[: ndim.value])))
+        return types
+
     def __str__(self) -> str:
-        arguments = _trees.built(self.arguments, iter(self.signature.inputs))
+        def text_of(sizes: range) -> str:
+            steps = f" by {sizes.step}" if sizes.step > 1 else ""
+            return f"{sizes[0]} to {sizes[-1]}{steps}" if len(sizes) > 1 else str(sizes[0])
+
+        texts = (
+            _Text(f"{like.dtype}[{', '.join(map(text_of, ranges))}]")
+            for like, ranges in zip(self.signature.inputs, self.ranges)
+        )
+        arguments = _trees.built(self.arguments, texts)
         return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _as_tokens(values: Any) -> Any:
+    tokens = np.asarray(values.tolist() if hasattr(values, "tolist") else list(values))
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise TypeError(
+            f"a prompt is one sequence of token ids, not {tokens.dtype}{list(tokens.shape)}"
+        )
+    if (narrow := tokens.astype(np.int32)).tolist() != tokens.tolist():
+        raise OperandError(f"the token {tokens[narrow != tokens][0]} is not in the vocabulary")
+    return narrow
 
 
 def _given_text(value: Any, arrays: Arrays) -> str:
@@ -147,7 +204,7 @@ def _given_text(value: Any, arrays: Arrays) -> str:
         return f"{arrays.dtype_name(value)}{list(value.shape)}"
     if (items := _trees.items_of(value)) is not None:
         return f"{{{', '.join(f'{k!r}: {_given_text(v, arrays)}' for k, v in items.items())}}}"
-    if isinstance(value, tuple | list) and len(value) <= reprlib.aRepr.maxlist:
+    if isinstance(value, (tuple, list)) and len(value) <= reprlib.aRepr.maxlist:
         return f"({', '.join(_given_text(item, arrays) for item in value)})"
     is_constant = type(value) in _trees.CONSTANTS
     return (
@@ -173,7 +230,7 @@ def _require_apart(
             raise ValueError(f"{names} overlap, and the model writes to one of them")
 
 
-_MODELS = weakref.WeakSet["Model"]()
+_MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def _renew_locks() -> None:
@@ -194,17 +251,24 @@ class Model:
         _MODELS.add(self)
         self._close = weakref.finalize(self, runtime.lazuli_close, handle)
         self._close.atexit = False  # A daemon thread may still be running it.
-        self._entries = [
-            _Entry(runtime.lazuli_signature_at(handle, number).contents)
-            for number in range(runtime.lazuli_signature_count(handle))
-        ]
+        self._entries = [_Entry(handle, i) for i in range(runtime.lazuli_signature_count(handle))]
         self.signatures = tuple(entry.signature for entry in self._entries)
+        self.ranges = tuple(
+            {like.name: ranges for like, ranges in zip(entry.signature.inputs, entry.ranges)}
+            for entry in self._entries
+        )
+        self.language: Language | None = None
+        if listed := runtime.lazuli_language_of(handle):
+            own = listed.contents
+            self.language = Language(
+                own.context, own.vocabulary, tuple(own.stops[: own.stop_count])
+            )
         self.target: str = runtime.lazuli_target(handle).decode()
 
     @classmethod
     def _open(
         cls, path: str | os.PathLike[str], arrays: Arrays, threads: int | None, map: bool
-    ) -> Self:
+    ) -> Model:
         handle = ctypes.c_void_p()
         (library().lazuli_open_mapped if map else library().lazuli_open)(c_path(path), handle)
         model = cls(handle, arrays)
@@ -220,7 +284,7 @@ class Model:
         else:
             texts = [_given_text(value, arrays) for value in args]
             texts += [f"{name}={_given_text(value, arrays)}" for name, value in kwargs.items()]
-            taken = "".join(f"\n  ({entry})" for entry in self._entries)
+            taken = "".join(dict.fromkeys(f"\n  ({entry})" for entry in self._entries))
             raise ValueError(
                 f"the package was not compiled for ({', '.join(texts)}). It takes:{taken}"
             )
@@ -228,9 +292,9 @@ class Model:
             arrays.check_writable(given[i], entry.signature.inputs[i].name)
         inputs = [arrays.on_host(array) for array in given]
         _require_apart(given, inputs, entry, arrays)
-        outputs = [arrays.empty(like) for like in entry.signature.outputs]
         with self._lock:
             handle = self._open_handle()
+            outputs = [arrays.empty(like) for like in entry.outputs_for(handle, inputs)]
             _point_at(inputs, entry.inputs, arrays)
             for i, output in enumerate(outputs):
                 entry.outputs[i].data = arrays.address(output)
@@ -240,6 +304,71 @@ class Model:
         if entry.updates:
             _trees.apply(entry.updates, entry.named(args, kwargs), outputs)
         return _trees.built(entry.result, iter(outputs))
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        stops: Iterable[int] | None = None,
+        on_token: Callable[[int], object] | None = None,
+    ) -> list[int]:
+        """The tokens that continue a text, up to and with a stop token, or to the context's end.
+
+        The prompt is all of the text so far. What it shares with the last one is not fed again. At
+        a temperature of 0 it is greedy, and with no seed it takes a new one. `on_token` hears of
+        each token, and ends the text by returning True.
+        """
+        language, tokens = self._language(), _as_tokens(prompt)
+        if max_new_tokens is not None and operator.index(max_new_tokens) < 0:
+            raise ValueError(f"max_new_tokens cannot be {max_new_tokens}")
+        if top_p == 0 or repetition_penalty == 0:  # In C, that turns them off.
+            raise ValueError("top_p and repetition_penalty must be above 0")
+        seed = int.from_bytes(os.urandom(8), "little") if seed is None else operator.index(seed)
+        top_k = max(-1, min(operator.index(top_k), language.vocabulary))
+        sampling = CSampling(temperature, top_k, top_p, repetition_penalty, seed % 2**64)
+        stops = set(language.stops if stops is None else map(operator.index, stops))
+        made: list[int] = []
+        token = ctypes.c_int32()
+        # The loop is here and not in C, so that an exception or Ctrl-C ends it.
+        while len(made) != max_new_tokens and (not made or len(tokens) <= language.context):
+            with self._lock:
+                handle = self._open_handle()
+                library().lazuli_next_token(
+                    handle, tokens.ctypes.data, len(tokens), sampling, token
+                )
+            made.append(token.value)
+            if (on_token is not None and on_token(made[-1]) is True) or made[-1] in stops:
+                break
+            tokens = np.append(tokens, np.int32(made[-1]))
+        return made
+
+    def logits(self, prompt: Iterable[int]) -> Any:
+        """Those of the token that follows a text. It uses the cache as `generate` does."""
+        tokens = _as_tokens(prompt)
+        logits = self._arrays.empty(TensorType("logits", "float32", (self._language().vocabulary,)))
+        with self._lock:
+            handle, address = self._open_handle(), self._arrays.address(logits)
+            library().lazuli_logits(handle, tokens.ctypes.data, len(tokens), address)
+        return logits
+
+    @property
+    def tokens_fed(self) -> int:
+        """How many tokens have gone through a language model, and were not found in its cache."""
+        with self._lock:
+            return int(library().lazuli_tokens_fed(self._open_handle()))
+
+    def _language(self) -> Language:
+        if self.language is None:
+            raise ValueError(
+                "this is no language model: write it with lazuli.package_language_model"
+            )
+        return self.language
 
     @property
     def threads(self) -> int:
@@ -253,7 +382,7 @@ class Model:
         with self._lock:
             library().lazuli_set_threads(self._open_handle(), count)
 
-    def new_instance(self) -> Self:
+    def new_instance(self) -> Model:
         """Another one on the same weights, with its own threads and the state that was packaged."""
         handle = ctypes.c_void_p()
         with self._lock:
@@ -269,7 +398,7 @@ class Model:
         with self._lock:
             self._close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Model:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,6 +7,8 @@ An update is what the model does to a list, a dict or a dataclass among its argu
 that, a key, a tree to assign or None to delete, and the numbers of the tree's outputs.
 """
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import functools
@@ -63,7 +65,7 @@ def tree_of(value: Any, name: str, array: type, tensors: list[tuple[str, Any]]) 
         if isinstance(value, tuple):
             return ["namedtuple", pairs]
         return ["record" if has_fields(value) else "dict", pairs]
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         parts = [part(*pair) for pair in enumerate(value)]
         return ["list" if isinstance(value, list) else "tuple", parts]
     raise TypeError(
@@ -82,9 +84,9 @@ def matches(tree: Tree, value: Any, array: Any, tensors: list[Any]) -> bool:
         return type(value) is type(tree[1]) and repr(value) == repr(tree[1])
     if kind in ("tuple", "list"):
         return (
-            isinstance(value, tuple | list)
+            isinstance(value, (tuple, list))
             and len(value) == len(tree[1])
-            and all(matches(t, v, array, tensors) for t, v in zip(tree[1], value, strict=True))
+            and all(matches(t, v, array, tensors) for t, v in zip(tree[1], value))
         )
     items = items_of(value)
     return (
@@ -124,8 +126,8 @@ def _part_at(value: Any, path: Sequence[Any]) -> Any:
 def apply(updates: Sequence[Update], arguments: Mapping[str, Any], outputs: Sequence[Any]) -> None:
     # One update may move what the path of another leads through.
     containers = [_part_at(arguments, path) for path, *_ in updates]
-    for container, (_, key, tree, numbers) in zip(containers, updates, strict=True):
-        has_items = isinstance(container, Mapping | Sequence)
+    for container, (_, key, tree, numbers) in zip(containers, updates):
+        has_items = isinstance(container, (Mapping, Sequence))
         if tree is None:
             (operator.delitem if has_items else delattr)(container, key)
             continue

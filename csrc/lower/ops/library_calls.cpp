@@ -1,4 +1,6 @@
-// Sorting, selection and FFT, for a back end that would have to visit the host for ATen's.
+// Sorting, selection and FFT, for a back end that would have to visit the host for ATen's, and for
+// a package, which has routines of its own.
+#include "ir/routine.h"
 #include "lower/helpers.h"
 
 namespace lazuli::lower {
@@ -17,7 +19,7 @@ Value sort_keys(Value x) {
 // The operand as rows along the call's dimension, or as one row if it takes none.
 class SortedRows {
  public:
-  explicit SortedRows(Call& c) : rows_(at_least_1d(c.stored("self"))) {
+  explicit SortedRows(Call& c) : is_off_host_(c.is_off_host), rows_(at_least_1d(c.stored("self"))) {
     if (!c.has("dim")) rows_ = flatten(rows_);
     dim_ = c.has("dim") ? c.dim("dim", rows_.rank()) : 0;
     rows_ = move_dim(rows_, dim_, last());
@@ -28,8 +30,12 @@ class SortedRows {
   [[nodiscard]] int64_t last() const { return rows_.rank() - 1; }
 
   [[nodiscard]] Value first(int64_t count, bool descending = false) const {
-    const Value keys = sort_keys(rows_);
-    return argsort(descending ? ~keys : keys, count);
+    const Value keys = descending ? ~sort_keys(rows_) : sort_keys(rows_);
+    if (is_off_host_) return argsort(keys, count);
+    const Dims sizes{keys.numel() / size(), size(), count, size_of(keys.dtype())};
+    const Value call =
+        extern_call(keys.graph(), std::make_shared<ir::Routine>("argsort", sizes), {keys}, 1);
+    return result(call, 0, DType::I64, with_size(keys.shape(), last(), count));
   }
 
   [[nodiscard]] Value pick(Value x, Value positions) const {
@@ -44,6 +50,7 @@ class SortedRows {
   }
 
  private:
+  bool is_off_host_;
   Value rows_;
   int64_t dim_;
 };
@@ -55,6 +62,20 @@ Values median(Call& c, bool skips_nan) {
   const Value middle = maximum(numbers - 1, 0) / 2;
   // The first NaN stands right after the numbers.
   return x.at(c, x.pick(order, skips_nan ? middle : where(numbers < x.size(), numbers, middle)));
+}
+
+// Lazuli's own: src/_lazuli/tracing/routines.py defines it.
+Values routine(Call& c) {
+  const auto& results = c.signature["results"].items;
+  const Value call = extern_call(
+      c.graph, std::make_shared<ir::Routine>(c.text("name"), c.ints("sizes"), c.ints("bodies")),
+      c.list("operands"), length(results));
+  for (int i = 0; i < length(results); ++i) {
+    const trace::Layout& layout = results[i].layout;
+    if (layout.numel() > 0)
+      c.write(results[i], result(call, i, *trace::ir_type(layout.dtype), layout.sizes));
+  }
+  return {};
 }
 
 bool has_elements(const Signature& call) { return call["self"].layout.numel() > 0; }
@@ -76,6 +97,7 @@ void add_library_calls(Registry& r) {
   });
   r.add({"median"}, [](Call& c) { return median(c, false); }).when(has_elements);
   r.add({"nanmedian"}, [](Call& c) { return median(c, true); }).when(has_elements);
+  r.add({"_routine"}, routine);
   r.add({"_fft_of_pairs"}, [](Call& c) { return fft(c.stored("self")); });
 }
 

@@ -155,6 +155,70 @@ Taps cubic(Call& c, const Axis& axis) {
   return taps;
 }
 
+// Keys' cubic convolution with a = -0.5, as in Pillow.
+Value smooth_cubic(Value x) {
+  return where(x < 1, (1.5 * x - 2.5) * x * x + 1,
+               where(x < 2, (((x - 5) * x + 8) * x - 4) * -0.5, 0));
+}
+
+// As `blend_bytes`, with any number of taps, which are the dimension after `dim`.
+Value filter_bytes(Value taps, int64_t dim, Value weights) {
+  constexpr int64_t kMostBits = 22;
+  const Value largest = reshape(reduce(weights, Op::Max, all_dims(weights)), {});
+  const Value scales = (2 << iota(taps.graph(), kMostBits)).to(DType::F64);
+  const Value bits = reshape(sum((largest * scales + 0.5 < 0x1p15).to(DType::I32), {0}), {});
+  const Value scaled = weights * (1 << bits).to(DType::F64);
+  const Value fixed = where(scaled < 0, scaled - 0.5, scaled + 0.5).to(DType::I32);
+  const Value total = sum(taps.to(DType::I32) * fixed, {dim + 1}) + (1 << (bits - 1));
+  return clamp(total >> bits, 0, 255).to(DType::U8);
+}
+
+// A filter that widens with the step, so its taps are a dimension and not a list.
+Value antialias(Call& c, Value x, int64_t dim, const Axis& axis, bool is_cubic) {
+  const DType type = weight_type(c);
+  const Value step = step_size(c, axis, type);
+  const Value widening = maximum(step, 1);
+  const Value reach = widening * (is_cubic ? 2 : 1);
+  const Name scale_name = axis.number == 0 ? "scales_h" : "scales_w";
+  const double scale = c.has(scale_name) ? c.fixed(scale_name) : 0;
+  const double most_step = c.flag("align_corners") ? (axis.in - 1.0) / std::max(axis.out - 1.0, 1.0)
+                           : scale > 0             ? 1 / scale
+                                                   : static_cast<double>(axis.in) / axis.out;
+  const int64_t count = std::min<int64_t>(
+      axis.in, static_cast<int64_t>(std::max(most_step, 1.0) * (is_cubic ? 4 : 2)) + 2);
+
+  const Value center = step * (c.positions(axis.out, dim, x.rank() + 1).to(type) + 0.5);
+  const auto rounded = [](Value at) { return (at.to(DType::F64) + 0.5).to(DType::I64); };
+  const Value index =
+      maximum(rounded(center - reach), 0) + c.positions(count, dim + 1, x.rank() + 1);
+  const Value is_inside = index < minimum(rounded(center + reach), axis.in);
+  const Value distance = abs((index.to(type) - center + 0.5) * (1 / widening));
+  Value weights = where(is_inside, is_cubic ? smooth_cubic(distance) : maximum(1 - distance, 0), 0);
+  const Value total = sum(weights, {dim + 1});
+  weights = weights / where(eq(total, 0), 1, total);
+
+  Dims follows = range(0, x.rank());
+  for (int64_t& follow : follows) follow += follow > dim ? 1 : 0;
+  follows[dim] = -1;
+  const Dims shape = with_size(x.shape(), dim, axis.out);
+  Dims by_tap = shape;
+  by_tap.insert(by_tap.begin() + dim + 1, count);
+  const Value taps = gather(x, {index}, follows, by_tap);
+  if (x.dtype() == DType::U8) return reshape(filter_bytes(taps, dim, weights), shape);
+  return reshape(sum(where(is_inside, widen(taps) * weights, 0), {dim + 1}), shape);
+}
+
+Value antialiased(Call& c, bool is_cubic) {
+  Value x = c.stored("self");
+  // In the order of `add_resampler`.
+  const bool shrinks = c.result().numel() < x.numel() && x.dtype() != DType::U8;
+  for (const int i : shrinks ? std::array{0, 1} : std::array{1, 0}) {
+    const Axis axis{i, 2, x.size(2 + i), c.result().sizes[2 + i]};
+    if (axis.in != axis.out) x = antialias(c, x, 2 + i, axis, is_cubic);
+  }
+  return x;
+}
+
 // The element of `size` that a padded array has at each position, counted from the first of those.
 Value padded_source(Value position, int64_t size, bool reflects) {
   return reflects ? (size - 1) - abs((size - 1) - abs(position)) : clamp(position, 0, size - 1);
@@ -205,6 +269,12 @@ Value pad_from_inside_backward(Call& c, int dims, bool reflects) {
 }  // namespace
 
 void add_resampling(Registry& r) {
+  // ATen's tables of weights, and its kernel for bytes, are faster than these gathers.
+  for (const bool is_cubic : {false, true}) {
+    r.add({is_cubic ? "_upsample_bicubic2d_aa" : "_upsample_bilinear2d_aa"}, [=](Call& c) {
+       return antialiased(c, is_cubic);
+     }).slower_when([](const Signature& /*call*/) { return true; });
+  }
   for (const int dims : {1, 2, 3}) {
     const std::string suffix = std::to_string(dims) + "d";
     const auto add = [&](const std::string& stem, const Describe& describe,

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from _lazuli.fx.operators import ENUMERATIONS
 from _lazuli.packages.nests import Path, parts_of
+from _lazuli.tracing.trace import COMPLEX
 from lazuli_runtime import _trees
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -95,7 +96,7 @@ class Call:
             raise TypeError(f"an example gives {repeated.pop()} twice")
         given = dict(zip(names, args, strict=False))
         given |= {name: kwargs[name] for name in known if name in kwargs} | dict(kwargs)
-        self._model, self._given, self._positional = model, given, len(args)
+        self._model, self.arguments, self._positional = model, given, len(args)
         self.inputs: list[tuple[str, torch.Tensor]] = []
         self.output_names: list[str] = []
         self.structure: dict[str, Any] = {
@@ -103,7 +104,7 @@ class Call:
             "arguments": _trees.tree_of(given, "", torch.Tensor, self.inputs),
         }
         for name, tensor in self.inputs:
-            if tensor.dtype not in ENUMERATIONS or tensor.layout != torch.strided:
+            if tensor.dtype not in (*ENUMERATIONS, *COMPLEX) or tensor.layout != torch.strided:
                 raise TypeError(
                     f"cannot package {name}, a {tensor.layout} tensor of {tensor.dtype}"
                 )
@@ -112,7 +113,7 @@ class Call:
         self, tensors: Sequence[torch.Tensor], invoke: Callable[..., Any]
     ) -> list[torch.Tensor]:
         """It runs the model as `invoke(model, args, kwargs)`."""
-        given = _replaced(self._given, iter(tensors))
+        given = _replaced(self.arguments, iter(tensors))
         containers, values = list(_containers_in(given, ())), list(given.items())
         args = [value for _, value in values[: self._positional]]
         result = invoke(self._model, args, dict(values[self._positional :]))

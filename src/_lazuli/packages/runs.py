@@ -2,19 +2,29 @@
 
 import contextlib
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from _lazuli.capture.variables import Variable
+from _lazuli.fx.operators import is_view, value_of
+from _lazuli.packages.bodies import Body, cut_into_bodies, is_arithmetic
 from _lazuli.packages.calls import Call
 from _lazuli.packages.memory import Memory, is_alike, is_real
 from _lazuli.packages.nests import Path, differences, part_at, with_part
 from _lazuli.packages.observing import Containers, ModelObserver, Stop
-from _lazuli.tracing.trace import NotLoweredError, trace_for_ir
+from _lazuli.packages.symbols import Sample, Symbols
+from _lazuli.tracing.complex import InRealParts
+from _lazuli.tracing.control import bodies_in_line
+from _lazuli.tracing.fourier import CheckedIstft
+from _lazuli.tracing.recurrent import RecurrentAsLoops
+from _lazuli.tracing.routines import BEGIN_BODY, END_BODY, ROUTINE
+from _lazuli.tracing.trace import NotLoweredError, prepare, trace_shapes
 
 Assignment = tuple[Variable, Any]
 
@@ -44,8 +54,16 @@ class State(NamedTuple):
     tensor: torch.Tensor
 
 
+class Task(NamedTuple):
+    call: Call
+    sample: Sample
+
+
 class Run(NamedTuple):
+    task: Task
+    symbols: Symbols
     module: GraphModule
+    body: Body
     held: dict[Node, torch.Tensor]
     structure: str
     output_names: list[str]
@@ -77,23 +95,39 @@ def _edits_of(assignments: list[Assignment], observer: ModelObserver) -> list[Ed
     ]
 
 
+def _needs_no_lowering(node: Node) -> bool:
+    value = value_of(node)
+    is_complex_view = is_view(node.target) and any(
+        x.is_complex() for x in tree_leaves([value, value_of(node.args[0])])
+    )
+    return is_arithmetic(node) or is_complex_view or node.target in (ROUTINE, BEGIN_BODY, END_BODY)
+
+
 class Runner:
     def __init__(self) -> None:
         self.states: list[State] = []
         self.memory = Memory()
         self._containers = Containers()
 
-    def run(self, call: Call, earlier: Sequence[Assignment]) -> Run:
+    def run(self, task: Task, earlier: Sequence[Assignment], symbols: Symbols | None = None) -> Run:
+        call, symbols = task.call, symbols or Symbols(task.sample)
         # FX wraps these while it traces, with bookkeeping that would pass for the model's state.
         unwrapped = {name: getattr(torch.nn.Module, name) for name in ("__call__", "__getattr__")}
-        observer = ModelObserver(self._containers)
+        observer, thread = ModelObserver(self._containers), threading.get_ident()
         assignments: list[Assignment] = []
         edits: list[Edit] = []
         storages: list[int] = []
 
         # All of it happens under the tracer, whose own settings are variables too.
         def traced(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            with mock.patch.multiple(torch.nn.Module, **unwrapped), assigned(earlier):
+            with (
+                mock.patch.multiple(torch.nn.Module, **unwrapped),
+                bodies_in_line(lambda: threading.get_ident() == thread),
+                InRealParts(),
+                CheckedIstft(),
+                RecurrentAsLoops(),
+                assigned(earlier),
+            ):
                 try:
                     outputs = self._outputs(call, inputs, observer, storages)
                     assignments.extend((v, v.now()) for v in observer.changes())
@@ -104,7 +138,9 @@ class Runner:
 
         try:
             with torch.compiler.set_stance("force_eager"):
-                module, held = trace_for_ir(traced, [tensor for _, tensor in call.inputs])
+                examples = [tensor for _, tensor in call.inputs]
+                module, held = trace_shapes(traced, examples, symbols.shapes, symbols.environment)
+            prepare(module.graph, _needs_no_lowering)
         except NotLoweredError as error:
             if not observer.obstacle:
                 raise ValueError(f"cannot package {error}") from None
@@ -118,8 +154,14 @@ class Runner:
                 f"cannot package the model: {observer.obstacle}, which may give something else at "
                 "each call. Make what it gives an input"
             )
+        constants = {
+            n for n, t in held.items() if self.memory.storage_of(t) not in self.memory.written
+        }
         return Run(
+            task,
+            symbols,
             module,
+            cut_into_bodies(module.graph, constants),
             held,
             json.dumps(call.structure),
             call.output_names,

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 from _lazuli.observe.places import at
-from _lazuli.packages.calls import Call
 from _lazuli.packages.memory import is_alike, is_real
 from _lazuli.packages.nests import part_at, parts_of, with_part
 from _lazuli.packages.observing import Stop
@@ -61,7 +60,7 @@ def _contents(run: Run) -> Any:
             literals.append(tensor.tolist())
         else:
             outside.append(identity(tensor))
-    return run.module.code, repr(literals), outside, run.structure
+    return run.module.code, repr(literals), outside, run.structure, set(run.symbols.guards())
 
 
 def _with_twins(edit: Edit) -> list[Edit]:
@@ -102,15 +101,13 @@ def _with_unknown_counters(run: Run) -> list[Assignment]:
     return list(values.items())
 
 
-def _check_later_calls(
-    calls: Sequence[Call], runs: Sequence[Run], runner: Runner, start: list[Assignment]
-) -> None:
+def _check_later_calls(runs: Sequence[Run], runner: Runner, start: list[Assignment]) -> None:
     """There and back, so that each example comes after every other, and after itself."""
     history, blamed = list(start), list(runs[0].edits)
-    for step, i in enumerate([*range(len(calls)), *reversed(range(len(calls) - 1))]):
+    for step, i in enumerate([*range(len(runs)), *reversed(range(len(runs) - 1))]):
         for turn in range(_MOST_TURNS):
             try:
-                run = runner.run(calls[i], history) if step or turn else runs[0]
+                run = runner.run(runs[i].task, history) if step or turn else runs[0]
             except (Stop, Exception) as error:
                 raise _refusal(blamed) from error
             if _contents(run) != _contents(runs[i]):
@@ -146,15 +143,13 @@ def _check_memory(runs: Sequence[Run], runner: Runner) -> None:
                 )
 
 
-def checked_runs(calls: Sequence[Call]) -> tuple[list[Run], list[State]]:
-    """One for each call, which holds for any order of calls."""
-    runner = Runner()
-    runs = [runner.run(call, []) for call in calls]
+def checked_runs(runs: list[Run], runner: Runner) -> list[Run]:
+    """For each run from the model's own state, one that holds for any order of calls."""
     start: list[Assignment] = []
     # Variables that began with one tensor may turn out to differ once they have their copies.
     while _add_states(runs, runner, start):
-        runs = [runner.run(call, start) for call in calls]
+        runs = [runner.run(run.task, start) for run in runs]
     if any(run.edits for run in runs):
-        _check_later_calls(calls, runs, runner, start)
+        _check_later_calls(runs, runner, start)
     _check_memory(runs, runner)
-    return runs, runner.states
+    return runs

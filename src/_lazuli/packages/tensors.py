@@ -39,7 +39,7 @@ class TorchArrays:
         return name if array.layout == torch.strided else f"{array.layout} {name}"
 
     def on_host(self, array: Any) -> Any:
-        plain = array.cpu().resolve_neg()
+        plain = array.cpu().resolve_conj().resolve_neg()
         # A subclass may stand for other data than what it points to.
         if torch._C._dispatch_keys(plain).has(torch._C.DispatchKey.Python):
             raise TypeError(f"a package cannot read a {type(array).__name__}")

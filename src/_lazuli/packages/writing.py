@@ -10,8 +10,11 @@ from torch.export import ExportedProgram
 
 from _lazuli import _C
 from _lazuli.packages.calls import Call, callable_of
+from _lazuli.packages.covering import Family
 from _lazuli.packages.examples import traced_examples
 from _lazuli.packages.files import replacing
+from _lazuli.packages.grids import Grid, Point, grids_of
+from _lazuli.packages.progress import progress
 
 _MOST_THREADS = 1024  # As the runtime allows.
 
@@ -39,40 +42,68 @@ def _arguments_in(examples: Iterable[Any] | None, model: Any) -> list[Any]:
     return arguments
 
 
-def _distinct_calls(function: Any, arguments: list[Any]) -> list[Call]:
-    calls: dict[Any, Call] = {}
-    for args, kwargs in arguments:
-        call = Call(function, args, kwargs)
-        first = calls.setdefault(tuple((t.dtype, t.shape) for _, t in call.inputs), call)
-        if repr(first.structure["arguments"]) != repr(call.structure["arguments"]):
+class Options:
+    def __init__(self, targets: str | Iterable[str] | None, threads: int | None) -> None:
+        targets = "host" if targets is None else targets
+        self.targets = [targets] if isinstance(targets, str) else list(targets)
+        if not self.targets:
+            raise ValueError("a package needs at least one target")
+        for name in self.targets:
+            _C.check_package_target(str(name))
+        self.threads = torch.get_num_threads() if threads is None else operator.index(threads)
+        if not 1 <= self.threads <= _MOST_THREADS:
+            raise ValueError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
+
+
+def _add_example(families: list[Family], call: Call, grid: Grid) -> tuple[int, Point]:
+    def types(call: Call) -> list[torch.dtype]:
+        return [tensor.dtype for _, tensor in call.inputs]
+
+    point = grid.point_of(call)
+    for number, family in enumerate(families):
+        if types(family.call) != types(call) or not family.grid.may_meet(grid):
+            continue
+        is_alike = repr(family.call.structure["arguments"]) == repr(call.structure["arguments"])
+        if not is_alike or family.grid != grid:
             raise ValueError(
                 "two examples have tensors of the same shapes and types but differ otherwise, "
                 "and a package is told only its tensors: make the difference a tensor"
             )
-    return list(calls.values())
+        family.examples.append(point)
+        return number, point
+    families.append(Family(call, grid, [point]))
+    return len(families) - 1, point
 
 
 def write(
     model: Any,
     examples: Iterable[Any] | None,
     path: str | os.PathLike[str],
-    targets: str | Iterable[str] | None,
-    threads: int | None,
+    options: Options,
+    dynamic_shapes: Any,
+    language: _C.PackageLanguage | None = None,
 ) -> None:
-    names = (
-        [targets] if isinstance(targets, str) else list(["host"] if targets is None else targets)
-    )
-    if not names:
-        raise ValueError("a package needs at least one target")
-    for name in names:
-        _C.check_package_target(str(name))
-    threads = torch.get_num_threads() if threads is None else operator.index(threads)
-    if not 1 <= threads <= _MOST_THREADS:
-        raise ValueError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
     function = callable_of(model)
-    calls = _distinct_calls(function, _arguments_in(examples, model))
+    calls = [Call(function, args, kwargs) for args, kwargs in _arguments_in(examples, model)]
+    families: list[Family] = []
+    pairs = zip(calls, grids_of(calls, model, dynamic_shapes), strict=True)
+    listed = dict.fromkeys(_add_example(families, call, grid) for call, grid in pairs)
     with replacing(path) as file:
-        graphs, held = traced_examples(function, calls)
-        memory = [(name, tensor.data_ptr(), tensor.nbytes) for name, tensor in held]
-        if cause := _C.write_package(file.fileno(), graphs, memory, names, threads):
-            raise OSError(cause, os.strerror(cause), os.fsdecode(path))
+        traced = traced_examples(function, families)
+        signatures = [(number, traced.rows[number][point]) for number, point in listed]
+        memory = [(name, tensor.data_ptr(), tensor.nbytes) for name, tensor in traced.held]
+        try:
+            writer = _C.package_writer(
+                file.fileno(),
+                traced.families,
+                signatures,
+                memory,
+                language,
+                options.targets,
+                options.threads,
+            )
+            with progress(writer.plans, "planning") as bar:
+                while count := writer.advance():
+                    bar.update(count)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fsdecode(path)) from None

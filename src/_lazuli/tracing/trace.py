@@ -4,6 +4,7 @@ torch.export would not do: it drops assignments to buffers and checks whose resu
 cannot name a function's lines.
 """
 
+import contextlib
 import operator
 import os
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -18,7 +20,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx import GraphModule, Node, traceback
+from torch.fx import Graph, GraphModule, Node, traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -34,6 +36,8 @@ _LIBRARIES = tuple(
     folder + os.sep
     for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 )
+
+COMPLEX = (torch.complex64, torch.complex128)
 
 
 class NotLoweredError(ValueError):
@@ -85,11 +89,15 @@ class _Tracing(TorchDispatchMode):
             if tensor.fake_mode is not self._fake_mode:
                 raise NotLoweredError("a model that uses a tensor from an earlier trace")
             return tensor
-        if tensor.is_meta or tensor.layout != torch.strided or tensor.dtype not in ENUMERATIONS:
+        is_known = tensor.dtype in ENUMERATIONS or tensor.dtype in COMPLEX
+        if tensor.is_meta or tensor.layout != torch.strided or not is_known:
             raise NotLoweredError(
                 f"the {tensor.layout} tensor of {tensor.dtype} on {tensor.device} "
                 f"that is used at {place_in(_users_line()).innermost}"
             )
+        if tensor.is_conj():
+            place = at(place_in(_users_line()))
+            raise NotLoweredError(f"the conjugate view that is used{place}: call resolve_conj()")
         if (key := identity(tensor)) not in self._fakes:
             with torch.utils._python_dispatch._disable_current_modes():
                 self._fakes[key] = self._fake_mode.from_tensor(tensor.detach(), static_shapes=True)
@@ -105,6 +113,10 @@ class _Tracing(TorchDispatchMode):
             raise _refusal(op, line)
         if op not in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             args, kwargs = tree_map_only(torch.Tensor, self._faked, (args, kwargs))
+        if op is aten._assert_scalar.default:  # On sizes, so it becomes a guard.
+            if not args[0]:
+                raise RuntimeError(args[1])
+            return None
         if op is aten._is_all_true.default:
             assertion(args[0])
             return torch.tensor(True)
@@ -129,7 +141,7 @@ def _merge_constants(module: GraphModule, reals: dict[int, torch.Tensor]) -> dic
     return held
 
 
-def _prepare(node: Node) -> None:
+def _prepare(node: Node, is_exempt: Callable[[Node], bool]) -> None:
     """Later nodes use an in-place operator's result, so a view serves for a change of metadata."""
     target: Any = node.target
     if torch.Tag.inplace_view in getattr(target, "tags", ()):
@@ -138,7 +150,7 @@ def _prepare(node: Node) -> None:
             raise _refusal(target, node.stack_trace, ", which reshapes an input or a buffer")
         if isinstance(plain := plain_form(target), torch._ops.OpOverload):
             node.target = plain
-    if not (target is operator.getitem or is_compilable(node)):
+    if not (target is operator.getitem or is_exempt(node) or is_compilable(node)):
         raise _refusal(target, node.stack_trace)
 
 
@@ -158,11 +170,17 @@ def trace(
         return make_fx(function, table)(*inputs)
 
 
-def trace_for_ir(
-    function: Callable[..., list[torch.Tensor]], examples: Sequence[torch.Tensor]
+def trace_shapes(
+    function: Callable[..., list[torch.Tensor]],
+    examples: Sequence[torch.Tensor],
+    shapes: Sequence[Sequence[Any]],
+    environment: Any = None,
 ) -> tuple[GraphModule, dict[Node, torch.Tensor]]:
-    """Into what Lazuli lowers, for row-major inputs. The dict has each `get_attr`'s tensor."""
-    fake_mode = FakeTensorMode()
+    """For row-major inputs, whose sizes may be symbols of a `ShapeEnv`.
+
+    The dict has each `get_attr`'s tensor.
+    """
+    fake_mode = FakeTensorMode(shape_env=environment, static_shapes=True)
     reals: dict[int, torch.Tensor] = {}
 
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -170,11 +188,26 @@ def trace_for_ir(
             return function(*inputs)
 
     with torch.inference_mode(False), fake_mode:
-        inputs = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in examples]
-    module = trace(run, inputs, fake_mode, decompositions())
+        pairs = zip(examples, shapes, strict=True)
+        inputs = [torch.empty(shape, dtype=x.dtype, device=x.device) for x, shape in pairs]
+    # ATen's own composites would ask for each size as a number.
+    with enable_python_dispatcher() if environment else contextlib.nullcontext():
+        module = trace(run, inputs, fake_mode, decompositions())
     replace_prims(module.graph)
-    held = _merge_constants(module, reals)
-    for node in module.graph.nodes:
+    return module, _merge_constants(module, reals)
+
+
+def prepare(graph: Graph, is_exempt: Callable[[Node], bool] = lambda _: False) -> None:
+    """Refuses what Lazuli does not lower."""
+    for node in graph.nodes:
         if node.op == "call_function":
-            _prepare(node)
+            _prepare(node, is_exempt)
+
+
+def trace_for_ir(
+    function: Callable[..., list[torch.Tensor]], examples: Sequence[torch.Tensor]
+) -> tuple[GraphModule, dict[Node, torch.Tensor]]:
+    """Into what Lazuli lowers, for the examples' own shapes."""
+    module, held = trace_shapes(function, examples, [x.shape for x in examples])
+    prepare(module.graph)
     return module, held

@@ -20,7 +20,14 @@ extern "C" {
 /* NOLINTBEGIN(modernize-use-using,performance-enum-size): this is C. */
 #ifndef DLPACK_DLPACK_H_
 typedef enum { kDLCPU = 1 } DLDeviceType;
-typedef enum { kDLInt = 0, kDLUInt = 1, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6 } DLDataTypeCode;
+typedef enum {
+  kDLInt = 0,
+  kDLUInt = 1,
+  kDLFloat = 2,
+  kDLBfloat = 4,
+  kDLComplex = 5,
+  kDLBool = 6
+} DLDataTypeCode;
 typedef struct {
   DLDeviceType device_type;
   int32_t device_id;
@@ -53,8 +60,9 @@ typedef enum {
 /* An instance of a package, with its own threads and state. It runs one call at a time. */
 typedef struct lazuli_model lazuli_model;
 
-/* One set of shapes that a package takes. Its tensors are row-major, with strides that say so, and
- * have no data: copy one, and set that. */
+/* The shapes of one example. Its tensors are row-major, with strides that say so, and have no data:
+ * copy one, and set that. Where lazuli_input_ranges allows, point it at a shape of your own too;
+ * these strides go on standing for row-major. */
 typedef struct {
   int32_t input_count, output_count;
   const DLTensor* inputs;
@@ -64,6 +72,36 @@ typedef struct {
   const uint8_t* writes_input; /* For each input, whether the model changes it. */
   const char* structure;       /* JSON: how Python nests the arguments and the result. */
 } lazuli_signature;
+
+/* The sizes that a dimension may have: min, min + step and so on, up to max. */
+typedef struct {
+  int64_t min, max, step;
+  /* NULL if it is fixed. Dimensions of one name must be equally many steps from their least. */
+  const char* name;
+} lazuli_range;
+
+/* No tensor of a package has more dimensions. */
+#define LAZULI_MAX_NDIM 64
+
+/* What lazuli.package_language_model has written. */
+typedef struct {
+  int32_t context;    /* The most tokens that it can be given. */
+  int32_t vocabulary; /* Tokens are numbered from 0, and each has a logit. */
+  int32_t stop_count;
+  const int32_t* stops; /* The tokens that end a text. */
+} lazuli_language;
+
+/* How a token is chosen. A 0 turns an option off, so all zeros, or NULL, is greedy decoding. */
+typedef struct {
+  float temperature; /* Above 0, it samples. */
+  int32_t top_k;
+  float top_p;
+  float repetition_penalty;
+  uint64_t seed; /* A draw depends only on this, the logits and the number of tokens so far. */
+} lazuli_sampling;
+
+/* Hears of each new token. It returns 0 to go on. */
+typedef int (*lazuli_on_token)(int32_t token, void* data);
 /* NOLINTEND(modernize-use-using,performance-enum-size) */
 
 #pragma GCC visibility push(default)
@@ -90,6 +128,16 @@ const lazuli_signature* lazuli_signature_at(const lazuli_model* model, int32_t n
 lazuli_status lazuli_find_signature(const lazuli_model* model, const DLTensor* inputs,
                                     int32_t input_count, int32_t* number);
 
+/* One for each dimension of an input, which live as long as the instance. NULL if there is no such
+ * signature or input. */
+const lazuli_range* lazuli_input_ranges(const lazuli_model* model, int32_t signature,
+                                        int32_t input);
+/* The shape that an output has for inputs of these shapes and types, which need no data. `shape`
+ * has room for LAZULI_MAX_NDIM. */
+lazuli_status lazuli_output_shape(const lazuli_model* model, const DLTensor* inputs,
+                                  int32_t input_count, int32_t output, int64_t* shape,
+                                  int32_t* ndim);
+
 /* Writes the outputs, into the caller's memory. Any strides will do, but others than row-major cost
  * a copy. A tensor that is written must not overlap another, or itself. After a failure the state
  * and the inputs are as they were. */
@@ -97,6 +145,26 @@ lazuli_status lazuli_run(lazuli_model* model, const DLTensor* inputs, int32_t in
                          const DLTensor* outputs, int32_t output_count);
 /* Returns the buffers that the model writes to the values that were packaged. */
 lazuli_status lazuli_reset(lazuli_model* model);
+
+/* NULL unless the package is a language model. */
+const lazuli_language* lazuli_language_of(const lazuli_model* model);
+/* The next three take all of a text so far, such as a whole conversation. The instance keeps the
+ * keys and values of its last text, and feeds only what follows the start that the two share.
+ *
+ * Continues a text until it has made a stop token or max_tokens, on_token returns other than 0, or
+ * the context is full. on_token hears of the stop token too, and may call any function here but
+ * lazuli_close. */
+lazuli_status lazuli_generate(lazuli_model* model, const int32_t* prompt, int32_t count,
+                              int32_t max_tokens, const lazuli_sampling* sampling,
+                              lazuli_on_token on_token, void* data);
+/* One turn of that loop. */
+lazuli_status lazuli_next_token(lazuli_model* model, const int32_t* tokens, int32_t count,
+                                const lazuli_sampling* sampling, int32_t* token);
+/* The next token's logits, for a choice of your own. There is room for the vocabulary. */
+lazuli_status lazuli_logits(lazuli_model* model, const int32_t* tokens, int32_t count,
+                            float* logits);
+/* How many tokens have gone through the instance, and were not found in its cache. */
+int64_t lazuli_tokens_fed(const lazuli_model* model);
 
 /* The calling thread counts as one. */
 lazuli_status lazuli_set_threads(lazuli_model* model, int32_t threads);

@@ -1,0 +1,60 @@
+// An instance of a language model: it feeds the tokens that its cache does not hold yet.
+#include "package/failure.h"
+#include "package/model.h"
+#include "package/sampling.h"
+
+namespace lazuli::package {
+
+const Language& Model::language() const {
+  if (!file.index().language) {
+    throw Failure(LAZULI_BAD_ARGUMENT, file.path(),
+                  " is no language model: write it with lazuli.package_language_model");
+  }
+  return *file.index().language;
+}
+
+void Instance::check_prompt(std::span<const int32_t> tokens) const {
+  const Language& language = model_->language();
+  if (tokens.empty()) throw Failure(LAZULI_BAD_ARGUMENT, "a prompt needs at least one token");
+  if (length(tokens) > language.context) {
+    throw Failure(LAZULI_BAD_ARGUMENT, "the prompt has ", tokens.size(),
+                  " tokens, and the package's context is ", language.context,
+                  ": shorten it, or package the model with a larger context");
+  }
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= language.tokens) {
+      throw Failure(LAZULI_BAD_INDEX, "the token ", token, " is not in the vocabulary, of ",
+                    language.tokens);
+    }
+  }
+}
+
+void Instance::feed(std::span<const int32_t> tokens, std::span<float> logits) {
+  check_prompt(tokens);
+  const std::scoped_lock lock(mutex_);
+  // The last token is always fed, for its logits.
+  cached_.erase(std::ranges::mismatch(cached_, tokens.first(tokens.size() - 1)).in1, cached_.end());
+  cached_.reserve(model_->language().context);
+  const int64_t most = model_->file.index().grids[0].sizes[0].max;
+  while (cached_.size() < tokens.size()) {
+    // Nearly equal parts, since a short one reads all the weights too.
+    int64_t start = std::ssize(cached_);
+    const int64_t left = std::ssize(tokens) - start;
+    const auto part = tokens.subspan(start, ceil_div(left, ceil_div(left, most)));
+    Words ids(part.begin(), part.end());
+    run(prepared({0, std::ssize(ids) - 1}),
+        std::array{reinterpret_cast<char*>(ids.data()), reinterpret_cast<char*>(&start)},
+        std::array{reinterpret_cast<char*>(logits.data())});
+    cached_.insert(cached_.end(), part.begin(), part.end());
+    fed_ += std::ssize(part);
+  }
+}
+
+int32_t Instance::next_token(std::span<const int32_t> tokens, const lazuli_sampling& sampling) {
+  check(sampling);
+  std::vector<float> logits(model_->language().tokens);
+  feed(tokens, logits);
+  return choose_token(logits, tokens, sampling);
+}
+
+}  // namespace lazuli::package

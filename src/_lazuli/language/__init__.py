@@ -1,0 +1,1 @@
+"""Packages of language models, whose runtime can generate."""

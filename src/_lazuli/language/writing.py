@@ -1,0 +1,84 @@
+"""`lazuli.package_language_model`: checks the model, and packages its step."""
+
+import itertools
+import operator
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from _lazuli import _C
+from _lazuli.generation.cache import most_positions
+from _lazuli.language.step import Step
+from _lazuli.packages import writing
+from _lazuli.quantization.layers import QuantizedLayer
+
+_DEFAULT_CONTEXT = 4096
+# A prompt goes by in parts of at most so many tokens. Products gain little from more rows.
+_MOST_TOKENS_AT_ONCE = 128
+_PROBE_TOKENS = 6
+
+
+def _context_for(model: Any, context: int | None) -> int:
+    most = most_positions(model) or 2**31 - 1
+    context = min(most, _DEFAULT_CONTEXT) if context is None else operator.index(context)
+    if not 1 <= context <= most:
+        raise ValueError(f"context must be from 1 to the model's {most} positions, not {context}")
+    return context
+
+
+def _stops_of(model: Any) -> list[int]:
+    stops = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
+    return [] if stops is None else torch.as_tensor(stops).flatten().tolist()
+
+
+def _check_step(model: Any, tokens: torch.Tensor, outputs: Any) -> None:
+    """A model may count positions, or mask, in a way that a cache of one size misleads."""
+    step, wanted = Step(model, outputs, 2 * len(tokens)), outputs.logits[0].float()
+    is_coarse = model.dtype.itemsize < 4 or any(
+        isinstance(m, QuantizedLayer) for m in model.modules()
+    )
+    # Rounding to 8 bits, of floats or of activations, moves logits by a few hundredths.
+    tolerance = (0.15 if is_coarse else 1e-3) * wanted.abs().max()
+    refusal = f"cannot package {type(model).__name__} as a language model: with a cache of one size"
+    for start, end in itertools.pairwise(sorted({0, len(tokens) // 2, len(tokens)})):
+        try:
+            logits = step(tokens[start:end], tokens.new_tensor(start))
+        except Exception as error:
+            raise ValueError(f"{refusal} it raises {type(error).__name__}: {error}") from error
+        if not (logits - wanted[end - 1]).abs().max() <= tolerance:
+            raise ValueError(f"{refusal} it gives other logits")
+
+
+def write(
+    model: Any,
+    path: str | os.PathLike[str],
+    context: int | None,
+    targets: str | Iterable[str] | None,
+    threads: int | None,
+) -> None:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
+        raise TypeError(
+            "expected a decoder of Transformers, as AutoModelForCausalLM gives, not a "
+            f"{type(model).__name__}"
+        )
+    context, options = _context_for(model, context), writing.Options(targets, threads)
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            tokens = torch.arange(3, 3 + min(_PROBE_TOKENS, context), device=model.device)
+            outputs = model(input_ids=tokens[None], use_cache=True)
+            _check_step(model, tokens, outputs)
+        most = min(context, _MOST_TOKENS_AT_ONCE)
+        count = Dim.DYNAMIC(min=1, max=most)
+        language = _C.PackageLanguage(context, outputs.logits.shape[-1], _stops_of(model))
+        example = (tokens.new_zeros(most // 2 + 1), tokens.new_tensor(0))
+        step = Step(model, outputs, context)
+        writing.write(step, [example], path, options, ({0: count}, None), language)
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
