@@ -8,7 +8,7 @@ QUICK_TESTS := tests/device/test_device.py tests/device/test_steps.py tests/cpu/
   tests/programs/test_parity_cases.py::test_on_the_device tests/programs/test_manual.py
 
 .PHONY: demo check test test-long test-older test-gpu lint docs format bench conformance \
-  architectures fuzz h100 soak sanitize wheel check-packages check-versions compare-plans tools build clean
+  architectures packaged-families fuzz h100 soak sanitize wheel check-packages check-versions compare-plans tools build clean
 
 demo: tools
 	scripts/install.sh bench
@@ -71,6 +71,10 @@ conformance: build
 
 architectures: build
 	PYTHONPATH=tests $(BIN)/python -m support.architectures $(ARGS)
+
+packaged-families: build
+	$(BIN)/python -m pip install --quiet timm
+	PYTHONPATH=tests $(BIN)/python -m support.packaged_families $(ARGS)
 
 fuzz: build
 	PYTHONPATH=tests $(BIN)/python -m support.fuzzer $(ARGS)

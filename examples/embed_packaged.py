@@ -13,17 +13,20 @@ import lazuli_runtime
 SENTENCES = ["Lapis lazuli is a blue rock.", "The stone is deep blue.", "Trains run on time."]
 
 model = lazuli_runtime.load(f"{sys.argv[1]}/model.lazuli")
-lengths = sorted(signature.inputs[0].shape[1] for signature in model.signatures)
+batches, lengths = model.ranges[0]["ids"]
 tokenizer = Tokenizer.from_file(f"{sys.argv[1]}/tokenizer.json")
-tokenizer.no_padding()
+tokenizer.enable_padding()
 tokenizer.enable_truncation(lengths[-1])
 
 
-def embed(sentence):
-    tokens = tokenizer.encode(sentence)
-    tokens.pad(next(length for length in lengths if length >= len(tokens)))
-    return model(np.array([tokens.ids]), np.array([tokens.attention_mask]))[0]
+def embed(sentences):
+    for start in range(0, len(sentences), batches[-1]):
+        batch = tokenizer.encode_batch(sentences[start : start + batches[-1]])
+        ids, mask = (
+            np.array([getattr(x, key) for x in batch]) for key in ("ids", "attention_mask")
+        )
+        yield from model(ids, mask)
 
 
-first, *others = map(embed, sys.argv[2:] or SENTENCES)
+first, *others = embed(sys.argv[2:] or SENTENCES)
 print(", ".join(f"{other @ first:.4f}" for other in others))

@@ -1,4 +1,4 @@
-"""Packages a pretrained MiniLM in int8 at three lengths: `package_minilm.py FOLDER`.
+"""Packages a pretrained MiniLM in int8, for sentences of any length: `package_minilm.py FOLDER`.
 
 embed_packaged.py runs the result without PyTorch.
 """
@@ -7,12 +7,12 @@ import pathlib
 import sys
 
 import torch
+from torch.export import Dim
 from transformers import AutoModel, AutoTokenizer
 
 import lazuli
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-LENGTHS = (16, 64, 256)
 
 folder = pathlib.Path(sys.argv[1])
 AutoTokenizer.from_pretrained(NAME).save_pretrained(folder)
@@ -25,5 +25,6 @@ def embed(ids, mask):
     return torch.nn.functional.normalize((states * mask[..., None]).sum(1))
 
 
-tokens = [torch.ones(1, length, dtype=torch.int64) for length in LENGTHS]
-lazuli.package(embed, [(ids, ids) for ids in tokens], folder / "model.lazuli")
+tokens = torch.ones(2, 16, dtype=torch.int64)
+sizes = {0: Dim("sentences", min=1, max=8), 1: Dim("tokens", min=2, max=256)}
+lazuli.package(embed, [(tokens, tokens)], folder / "model.lazuli", dynamic_shapes=(sizes, sizes))

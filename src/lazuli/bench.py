@@ -5,6 +5,7 @@ import functools
 import sys
 
 from _lazuli.bench import (
+    application_race,
     decoding_race,
     driver,
     operator_sweep,
@@ -15,6 +16,7 @@ from _lazuli.bench import (
 )
 
 _COMMANDS = {
+    "applications": application_race,
     "decoding": decoding_race,
     "generation": text_race,
     "operators": operator_sweep,

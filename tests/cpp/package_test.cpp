@@ -12,14 +12,19 @@
 #include <thread>
 
 #include "base/serialize.h"
-#include "package/file.h"
+#include "package/failure.h"
+#include "package/grid.h"
+#include "package/model.h"
 #include "package/quota.h"
 
 namespace lazuli::package {
 namespace {
 
 const std::string kKept = TESTS "/packages/format_1/model.lazuli";
-const std::string kKeptNow = TESTS "/packages/format_2/model.lazuli";
+const std::string kKeptLanguage = TESTS "/packages/format_2/language.lazuli";
+const std::array<std::string, 4> kAllKept{kKept, TESTS "/packages/format_2/model.lazuli",
+                                          TESTS "/packages/format_2/flexible.lazuli",
+                                          kKeptLanguage};
 
 using Model = std::unique_ptr<lazuli_model, decltype(&lazuli_close)>;
 
@@ -190,6 +195,32 @@ TEST(Threads, RunInstancesOfAPackageAtOnce) {
   const std::array threads{std::jthread(work, 0), std::jthread(work, 1), std::jthread(work, 2)};
 }
 
+// Each text follows from its prompt, whatever the other thread has left in the cache.
+TEST(Threads, GenerateOnOneInstanceAtOnce) {
+  lazuli_model* model = nullptr;
+  ASSERT_EQ(lazuli_open(kKeptLanguage.c_str(), &model), LAZULI_OK) << lazuli_last_error();
+  const auto text_after = [&](int32_t first) {
+    const std::array prompt{first, 4, 5};
+    const lazuli_sampling sampling{.temperature = 1, .top_k = 20, .top_p = 0.9F, .seed = 1};
+    const auto add = [](int32_t token, void* text) {
+      static_cast<Words*>(text)->push_back(token);
+      return 0;
+    };
+    Words text;
+    EXPECT_EQ(lazuli_generate(model, prompt.data(), 3, 100, &sampling, add, &text), LAZULI_OK);
+    return text;
+  };
+  const auto work = [&](int32_t first, const Words& wanted) {
+    EXPECT_EQ(length(wanted), lazuli_language_of(model)->context - 2);
+    for (int i = 0; i < 20; ++i) EXPECT_EQ(text_after(first), wanted);
+  };
+  {
+    const std::array texts{text_after(7), text_after(9)};
+    const std::array threads{std::jthread(work, 7, texts[0]), std::jthread(work, 9, texts[1])};
+  }
+  lazuli_close(model);
+}
+
 struct Old {
   int32_t count = 0;
   auto fields() { return std::tie(count); }
@@ -230,17 +261,24 @@ TEST(Serialization, LetsAStructWithTagsChange) {
   EXPECT_THROW(deserialize<Earlier>(serialize(Later())), FromLaterRelease);
 }
 
-// Changes the index or the code, and then makes every checksum right again.
+// Changes the index, the code or a table, and then makes every checksum right again.
 class Forger {
  public:
-  explicit Forger(int seed) : file_(seed % 2 == 0 ? kKept : kKeptNow, Access::Map), random_(seed) {}
+  explicit Forger(int seed) : file_(kAllKept[seed % kAllKept.size()], Access::Map), random_(seed) {}
 
   std::string operator()() {
     Index index = file_.index();
     std::string bytes(file_.data(0) - sizeof(Header), file_.bytes());
     const bool in_code = below(2) == 0;
-    if (in_code) {
-      const Variant& variant = index.variants[below(length(index.variants))];
+    const Variant& variant = index.variants[below(length(index.variants))];
+    if (in_code && !index.grids.empty() && below(2) == 0) {
+      const Table table =
+          below(4) == 0 ? index.grids[0].output_shapes : file_.code(variant).tables[0];
+      Blob& blob = index.blobs[table.blob];
+      std::string rows = garbled(bytes.substr(blob.offset, blob.bytes));
+      rows.resize(blob.bytes);
+      blob = append(bytes, rows);
+    } else if (in_code) {
       Blob& blob = index.blobs[variant.code];
       const bool is_old = file_.format() < kFormat;
       blob = append(bytes, is_old ? garbled(bytes.substr(blob.offset, blob.bytes))
@@ -296,6 +334,8 @@ class Forger {
     } else if constexpr (requires { value.resize(0); }) {
       if (value.empty() || below(5) == 0) return value.resize(below(std::ssize(value) + 3));
       spoil(value[below(std::ssize(value))]);
+    } else if constexpr (requires { value.has_value(); }) {
+      spoil(value ? *value : value.emplace());
     } else {
       value = T();
     }
@@ -304,6 +344,24 @@ class Forger {
   const File file_;
   std::mt19937_64 random_;
 };
+
+// Opening a file reads none of them. Launches are trusted, so no forged one is run.
+void read_every_row(const std::string& path) {
+  Threads crew;
+  const package::Model model(path, Access::Copy, crew);
+  const Index& index = model.file.index();
+  for (int signature = 0; signature < length(index.signatures); ++signature) {
+    const int grid = index.signatures[signature].grid;
+    for (int64_t row = 0; row < (grid < 0 ? 1 : rows_of(index.grids[grid])); ++row) {
+      try {
+        std::ignore = model.outputs_for({signature, row});
+        std::ignore = model.runnable({signature, row}, model.schedule_for(signature, 1));
+      } catch (const Failure& failure) {
+        EXPECT_TRUE(failure.status == LAZULI_BAD_FILE || failure.status == LAZULI_UNSUPPORTED);
+      }
+    }
+  }
+}
 
 TEST(Package, ReadsOrRefusesForgedTables) {
   const std::string path = testing::TempDir() + "lazuli_forged_" + std::to_string(getpid());
@@ -318,6 +376,12 @@ TEST(Package, ReadsOrRefusesForgedTables) {
     lazuli_model* model = nullptr;
     const lazuli_status status = lazuli_open(path.c_str(), &model);
     EXPECT_EQ(model != nullptr, status == LAZULI_OK) << seed;
+    if (const lazuli_signature* signature = lazuli_signature_at(model, 0)) {
+      std::array<int64_t, LAZULI_MAX_NDIM> shape{};
+      int32_t ndim = 0;
+      lazuli_output_shape(model, signature->inputs, signature->input_count, 0, shape.data(), &ndim);
+      read_every_row(path);
+    }
     lazuli_close(model);
   }
   std::filesystem::remove(path);

@@ -1,8 +1,10 @@
 """The runtime and the examples, as a C programmer gets them."""
 
+import os
 import pathlib
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -50,7 +52,35 @@ def test_a_c_program_classifies_as_eager_does(tmp_path):
 
 
 @pytest.mark.long
-def test_an_int8_minilm_embeds_at_three_lengths(tmp_path):
+def test_the_runtime_installs_alone_and_chats(tmp_path):
+    """LAZULI_OLDEST_PYTHON may name another interpreter for its environment."""
+    printed("examples/package_chat.py", tmp_path)
+    output_of(
+        os.environ.get("LAZULI_OLDEST_PYTHON", sys.executable), "-m", "venv", tmp_path / "env"
+    )
+    python = (tmp_path / "env/bin/python", "-I")
+    output_of(*python, "-m", "pip", "install", ROOT / "runtime")
+    installed = output_of(*python, "-m", "pip", "freeze").splitlines()
+    assert [re.split("[ =]", line)[0] for line in installed] == ["lazuli-runtime", "numpy"]
+    output_of(*python, "-m", "pip", "install", "--only-binary=:all:", "tokenizers", "jinja2")
+    chat = subprocess.check_output(
+        [*python, ROOT / "examples/chat_packaged.py", tmp_path, "--max-new-tokens=30"],
+        input="What is the capital of France?\nAnd of Italy?\n",
+        text=True,
+    )
+    assert re.search(r"(?s)Paris.*\n> .*Rome", chat), chat
+    prefix = output_of(*python, "-m", "lazuli_runtime", "prefix").strip()
+    packages.compile_c(ROOT / "examples/generate_tokens.c", tmp_path / "generate", prefix)
+    made = output_of(tmp_path / "generate", tmp_path / "model.lazuli", "5", "504", "3575").split()
+    loaded = lazuli_runtime.load(tmp_path / "model.lazuli")
+    assert list(map(int, made)) == loaded.generate([504, 3575], max_new_tokens=5)
+    # It shares no file with torch-lazuli, whose folder Python prefers to its module.
+    site = pathlib.Path(prefix).parent
+    assert not (site / "lazuli_runtime").exists() and (site / "lazuli_runtime.py").exists()
+
+
+@pytest.mark.long
+def test_an_int8_minilm_embeds_sentences_of_any_length(tmp_path):
     printed("examples/package_minilm.py", tmp_path)
     assert (tmp_path / "model.lazuli").stat().st_size < 30e6
     exact = printed("examples/embed_sentences.py").splitlines()[0].removeprefix("cpu: ")

@@ -70,6 +70,21 @@ def test_one_plan_gives_the_same_bits_on_any_number_of_threads(name):
     assert_same(results[1:], results[:1] * 3, 0)
 
 
+def test_the_kept_file_of_any_size_runs():
+    kept, eager = lazuli.load(FOLDERS[1] / "flexible.lazuli"), kept_package.Flexible()
+    for x in (torch.rand(1, 8), -torch.rand(4, 24), torch.rand(3, 16)):
+        with torch.compiler.set_stance("force_eager"):
+            assert_same(kept(x), eager(x))
+    with pytest.raises(ValueError, match="except 1 for which the model raises"):
+        kept(torch.ones(2, 16))
+
+
+def test_the_kept_language_model_runs():
+    kept = lazuli.load(FOLDERS[1] / "language.lazuli")
+    text, logits = map(torch.from_numpy, np.load(FOLDERS[1] / "language.npz").values())
+    assert_same([kept.logits(text[:count]) for count in (5, 6, 8)], list(logits[[4, 5, 7]]))
+
+
 @each_format
 def test_what_is_stored_has_only_grown_at_its_end(folder):
     kept, now = json.loads((folder / "declarations.json").read_text()), kept_package.declarations()

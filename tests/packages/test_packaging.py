@@ -115,7 +115,7 @@ def test_an_exported_program_is_packaged_within_its_constraints(packaged, path):
     model, x = mlp(), torch.randn(5, 64)
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n", max=9)}])
     assert_same(packaged(program, (x[:3],))(x[:3]), model(x[:3]))
-    with pytest.raises((AssertionError, RuntimeError), match="9"):
+    with pytest.raises(ValueError, match="from 0 to 9"):
         packaged(program, (torch.randn(10, 64),))
     lazuli.package(program, None, path)
     assert_same(lazuli.load(path)(x), model(x))
@@ -296,7 +296,7 @@ class Applies(nn.Module):
     ("function", "name"),
     [
         (lambda x: torch.linalg.inv(x) + 1, "linalg"),
-        (lambda x: torch.fft.fft(x).real, "fft"),
+        (lambda x: x.mode().values, "mode"),
         (lambda x: x.nonzero(), "nonzero"),
         (lambda x: x * x.sum().item(), "_local_scalar_dense"),
         (lambda x: F.dropout(x), "draws random numbers"),
@@ -325,7 +325,7 @@ def test_bad_arguments_to_package_are_named(path):
         ((torch.sin, x, path), {}, TypeError, "must be a list"),
         ((torch.sin, [], path), {}, ValueError, "at least one example"),
         ((3, [(x,)], path), {}, TypeError, "expected a module"),
-        ((torch.sin, [(x.cfloat(),)], path), {}, TypeError, "complex64"),
+        ((torch.sin, [(x.to(torch.float8_e5m2),)], path), {}, TypeError, "float8_e5m2"),
         ((torch.add, [(x, 1), (x, 2)], path), {}, ValueError, "differ otherwise"),
         ((lambda x: {"a": object()}, [(x,)], path), {}, TypeError, "package a, a object"),
         ((torch.sin, [(x,)], path / "no"), {}, FileNotFoundError, "model.lazuli/no"),

@@ -66,13 +66,13 @@ def test_a_replaced_package_keeps_its_permissions(mode, path, monkeypatch):
     link, old = path.with_name("link"), path.stat()
     link.symlink_to(path)
 
-    def write_package(descriptor, *rest):
+    def package_writer(descriptor, *rest):
         result = write(descriptor, *rest)
         modes.append(stat.S_IMODE(os.fstat(descriptor).st_mode))
         return result
 
-    write, modes = _C.write_package, []
-    monkeypatch.setattr(_C, "write_package", write_package)
+    write, modes = _C.package_writer, []
+    monkeypatch.setattr(_C, "package_writer", package_writer)
     lazuli.package(torch.sin, [(torch.ones(1),)], link)
     assert modes == [0o600]
     new = path.stat()

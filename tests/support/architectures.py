@@ -118,8 +118,8 @@ def _settings(config):
     return settings | _MORE.get(config.model_type, {})
 
 
-def _toy(kind):
-    build = transformers.AutoModelForCausalLM.from_config
+def toy(kind, task=transformers.AutoModelForCausalLM):
+    build = task.from_config
     settings = _settings(transformers.AutoConfig.for_model(kind))
     config = transformers.AutoConfig.for_model(kind, **settings)
     with torch.device("meta"):
@@ -182,7 +182,7 @@ def check_decoding(model):
 def check(kind):
     """Raises if the loss, the gradients or any text differs, or if anything falls back."""
     try:
-        model = _toy(kind)
+        model = toy(kind)
         wanted = _results(model, "cpu")
     except Exception as error:
         raise NoToy(f"{type(error).__name__}: {error}") from error

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import lazuli
 from _lazuli.quantization.operator import quantized_linear
-from support import kept_models
+from support import architectures, kept_models
 from support.compare import ROOT
 from support.fuzzer import data
 
@@ -81,6 +82,29 @@ class Everything(nn.Module):
         return {"total": self.total * 0.5, "coded": coded, "image": image[:4]}
 
 
+class Flexible(nn.Module):
+    """It takes ranges of sizes, has a hole among them, and calls each routine."""
+
+    SHAPES = ({0: Dim("rows", min=1, max=4), 1: 8 * Dim("blocks", min=1, max=3)},)
+
+    def forward(self, x):
+        if x.shape == (2, 16):
+            raise ValueError("a hole")
+        spectrum = torch.fft.rfft(x)
+        (halved,) = torch.while_loop(lambda y: y.max() > 1, lambda y: (y / 2,), (spectrum.abs(),))
+        signed = torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: -y, (halved,))
+        return signed.topk(2).values, torch.fft.ifft(spectrum).real, torch.fft.irfft(spectrum)
+
+
+def write_applications(folder):
+    example, options = (torch.ones(3, 8),), {"targets": TARGETS[0], "threads": 2}
+    shapes = {"dynamic_shapes": Flexible.SHAPES}
+    lazuli.package(Flexible(), [example], folder / "flexible.lazuli", **shapes, **options)
+    model, text = architectures.toy("llama").eval(), torch.arange(3, 11)
+    lazuli.package_language_model(model, folder / "language.lazuli", context=8, **options)
+    np.savez(folder / "language.npz", text=text, logits=model(text[None]).logits[0].detach())
+
+
 def main():
     kept = declarations()
     folder = ROOT / f"tests/packages/format_{kept['kFormat'][0]}"
@@ -97,6 +121,7 @@ def main():
         lazuli.package(
             model, model.calls()[:1], folder / f"{name}.lazuli", targets=TARGETS[0], threads=1
         )
+    write_applications(folder)
     lines = (f"{json.dumps(name)}: {json.dumps(items)}" for name, items in kept.items())
     (folder / "declarations.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -14,6 +14,7 @@ import lazuli_runtime
 from support.compare import ROOT
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_QEMU_ARM = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 ARM_CPUS = ("cortex-a53", "neoverse-n1")  # Without and with dotprod.
 
 
@@ -52,10 +53,16 @@ def _runner(architecture):
     return program
 
 
+def on_arm(source, program):
+    """Compiles a C program for AArch64, and returns the command that runs it."""
+    compile_c(source, program, _runner("aarch64").parent, "aarch64-linux-gnu-gcc")
+    return [*_QEMU_ARM, program]
+
+
 def emulated(path, *inputs, cpu="neoverse-n1", threads=2, calls=1, signature=0, page_bytes=4096):
     """Each call has the same inputs. Raises RuntimeError with the runtime's last error."""
     if cpu in ARM_CPUS:
-        command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-p", page_bytes]
+        command = [*_QEMU_ARM, "-p", page_bytes]
     else:
         command = ["qemu-x86_64"]
     command += ["-cpu", cpu, _runner(command[0].removeprefix("qemu-"))]

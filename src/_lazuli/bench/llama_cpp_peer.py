@@ -1,6 +1,7 @@
 """llama.cpp, on the weights of a Llama-style model of Transformers."""
 
 import ctypes
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,8 @@ class LlamaCpp:
         self._quiet = api.llama_log_callback(lambda *_: None)
         api.llama_log_set(self._quiet, None)
         api.llama_backend_init()
+        if os.path.exists(self._path):
+            return
         how = api.llama_model_quantize_default_params()
         how.ftype = TYPES[kind]
         if api.llama_model_quantize(source.encode(), self._path, ctypes.byref(how)) != 0:

@@ -16,7 +16,7 @@ from support.fuzzer.rounding import Reference
 # A weight is packed once it has been seen unchanged, so the third call takes another path.
 _MULTIPLIES = re.compile(r"conv|linear|@|einsum")
 # The front ends that run a package, with its target.
-PACKAGED = {"packaged": "host", "x86-64-v3": "x86-64-v3", "aarch64": "aarch64"}
+PACKAGED = {"packaged": "host", "sized": "host", "x86-64-v3": "x86-64-v3", "aarch64": "aarch64"}
 
 
 class EagerRefuses(Exception):
@@ -78,15 +78,22 @@ def _replayed(program):
     return results
 
 
-def _packaged(program, target):
+def _packaged(program, front_end):
     """The first operand is the input. The others are weights, or state if they are written."""
     operands = program.placed_operands()
     given = dict(itertools.islice(operands.items(), 1))
-    function = program.function()
+    function, target = program.function(), PACKAGED[front_end]
+    options = {"targets": target}
+    if front_end == "sized":  # Its plan is then one row among those of the sizes around.
+        options["dynamic_shapes"] = {
+            name: {0: torch.export.Dim("n", min=max(len(x) - 1, 0), max=len(x) + 2)}
+            for name, x in given.items()
+            if x.dim()
+        }
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "program.lazuli")
         try:
-            lazuli.package(lambda **x: function(**operands | x), [given], path, targets=target)
+            lazuli.package(lambda **x: function(**operands | x), [given], path, **options)
         except ValueError as error:
             if "only ATen can run" in str(error):
                 raise EagerRefuses from error
@@ -102,7 +109,7 @@ def _our_runs(program, front_end):
         yield _replayed(program)
         return
     if front_end in PACKAGED:
-        yield _packaged(program, PACKAGED[front_end])
+        yield _packaged(program, front_end)
         return
     if front_end == "compiled":
         yield from itertools.islice(program.runs(_compiled(program, "lazuli")), calls)
