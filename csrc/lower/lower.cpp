@@ -31,8 +31,9 @@ bool serves(const Lowering* lowering, const Signature& signature) {
 const Lowering* lowering_of(const Signature& signature, Venue venue) {
   const std::string& family = signature.op->family;
   const Lowering* own = venue != Venue::Host ? Registry::off_host().find(family) : nullptr;
-  if (serves(own, signature)) return own;
   const Lowering* usual = Registry::instance().find(family);
+  // A package has the host's kernels, and needs others only for what the host leaves to ATen.
+  if (serves(own, signature) && (venue != Venue::Package || !serves(usual, signature))) return own;
   const bool only_slower = venue != Venue::Host && serves(usual, signature);
   return signature.route == trace::Route::Generated || only_slower ? usual : nullptr;
 }

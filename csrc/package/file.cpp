@@ -184,8 +184,10 @@ void File::check_grids() const {
 void File::check_language(const Language& language) const {
   const Signature& step = index_.signatures[0];
   require(language.context > 0 && language.tokens > 0 && step.grid == 0 &&
-              index_.grids[0].sizes.size() == 1 && index_.grids[0].sizes[0].min == 1 &&
-              step.inputs.size() == 2 && step.outputs.size() == 1 &&
+              index_.grids[0].sizes.size() == 1 && step.inputs.size() == 2 &&
+              step.inputs[0].shape.size() == 1 &&
+              range_of(index_.grids[0], index_.grids[0].inputs[0][0]).min == 1 &&
+              step.outputs.size() == 1 &&
               step.outputs[0].bytes() == language.tokens * int64_t{sizeof(float)},
           "its language model has no step");
 }

@@ -106,8 +106,9 @@ struct Grid {
 struct Language {
   int32_t context = 0, tokens = 0;
   std::vector<int32_t> stops;
+  bool rewinds = true;  // If not, a step starts at position 0 or where the last one ended.
 
-  auto fields() { return std::tie(context, tokens, stops); }
+  auto fields() { return std::tie(context, tokens, stops, rewinds); }
 };
 
 // Memory that the model writes, of which each instance has its own.

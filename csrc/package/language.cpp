@@ -1,4 +1,6 @@
 // An instance of a language model: it feeds the tokens that its cache does not hold yet.
+#include <utility>
+
 #include "package/failure.h"
 #include "package/model.h"
 #include "package/sampling.h"
@@ -32,19 +34,27 @@ void Instance::check_prompt(std::span<const int32_t> tokens) const {
 void Instance::feed(std::span<const int32_t> tokens, std::span<float> logits) {
   check_prompt(tokens);
   const std::scoped_lock lock(mutex_);
+  const Language& language = model_->language();
   // The last token is always fed, for its logits.
-  cached_.erase(std::ranges::mismatch(cached_, tokens.first(tokens.size() - 1)).in1, cached_.end());
-  cached_.reserve(model_->language().context);
-  const int64_t most = model_->file.index().grids[0].sizes[0].max;
+  const auto differs = std::ranges::mismatch(cached_, tokens.first(tokens.size() - 1)).in1;
+  cached_.erase(language.rewinds || differs == cached_.end() ? differs : cached_.begin(),
+                cached_.end());
+  cached_.reserve(language.context);
+  const lazuli_range counts = model_->listed_ranges(0)[0][0];
   while (cached_.size() < tokens.size()) {
     // Nearly equal parts, since a short one reads all the weights too.
     int64_t start = std::ssize(cached_);
     const int64_t left = std::ssize(tokens) - start;
-    const auto part = tokens.subspan(start, ceil_div(left, ceil_div(left, most)));
+    const int64_t wanted =
+        counts.step == 1 ? ceil_div(left, ceil_div(left, counts.max)) : std::min(left, counts.max);
+    const int64_t row = (wanted - 1) / counts.step;
+    const auto part = tokens.subspan(start, 1 + row * counts.step);
     Words ids(part.begin(), part.end());
-    run(prepared({0, std::ssize(ids) - 1}),
+    std::vector<int32_t> before = std::exchange(cached_, {});  // A failure leaves nothing of use.
+    run(prepared({0, row}),
         std::array{reinterpret_cast<char*>(ids.data()), reinterpret_cast<char*>(&start)},
         std::array{reinterpret_cast<char*>(logits.data())});
+    cached_ = std::move(before);
     cached_.insert(cached_.end(), part.begin(), part.end());
     fed_ += std::ssize(part);
   }

@@ -108,7 +108,7 @@ class Writer::Work {
   void add_target(const std::string& name, std::span<const Example> probes) {
     std::vector<std::pair<package::Variant, Planner>> distinct;
     for (Candidate& candidate : candidates_for(name, options_)) {
-      // What a failed step has left in a language model's cache lies beyond its text.
+      // After a failed step, the runtime takes a language model's cache for empty.
       Planner planner(probes, candidate.target, !model_.language);
       if (!distinct.empty() && planner.has_same_kernels(distinct.back().second)) continue;
       if (name == "host") distinct.clear();

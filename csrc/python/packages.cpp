@@ -40,7 +40,7 @@ void bind_packages(pybind11::module_& module) {
   py::class_<Grid::Size>(module, "PackageSize").def(py::init<std::string, int64_t, int64_t>());
   py::class_<Grid::Axis>(module, "PackageAxis").def(py::init<int32_t, int64_t, int64_t>());
   py::class_<package::Language>(module, "PackageLanguage")
-      .def(py::init<int32_t, int32_t, std::vector<int32_t>>());
+      .def(py::init<int32_t, int32_t, std::vector<int32_t>, bool>());
   py::class_<fx::PackageFamily>(module, "PackageFamily")
       .def(py::init([](std::vector<Grid::Size> sizes, std::vector<std::vector<Grid::Axis>> axes,
                        Labels inputs, Labels outputs, std::string structure,

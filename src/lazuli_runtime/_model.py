@@ -128,8 +128,7 @@ class _Entry:
             for i, tensor in enumerate(self.signature.inputs)
         ]
         self.ranges = [tuple(range(a.min, a.max + 1, a.step) for a in own) for own in axes]
-        self.size_names = [[a.name and a.name.decode() for a in own] for own in axes]
-        self.is_dynamic = any(map(any, self.size_names))
+        self.is_dynamic = any(axis.name for own in axes for axis in own)
         self.inputs = (DLTensor * inputs)(*listed.inputs[:inputs])
         self.outputs = (DLTensor * outputs)(*listed.outputs[:outputs])
         self.written = [i for i in range(inputs) if listed.writes_input[i]]

@@ -144,14 +144,14 @@ def test_a_c_program_generates_here_and_on_arm(llama, tmp_path):
     assert run(tmp_path / "generate", TEMPERATURE="1", SEED="5") == sampled
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral", "lfm2", "mamba"])
 def test_other_architectures(kind, path):
-    """Learned positions; windows and capped scores; experts; partial rotation."""
+    """Learned positions; windows and capped scores; experts; convolutions; a recurrent state."""
     model = architectures.toy(kind)
     lazuli.package_language_model(model, path, context=20)
     assert model.training
     loaded = lazuli.load(path)
-    for count in (9, 10, 11, 20):
+    for count in (2, 3, 20, 19, 19, 20):
         assert_same(loaded.logits(tokens(20)[:count]), logits_of(model.eval(), tokens(20)[:count]))
 
 
@@ -168,7 +168,8 @@ def test_a_quantized_model_on_the_device(path):
 def test_what_is_no_such_decoder_is_refused(path):
     for model, options, error, message in [
         (torch.nn.Linear(2, 2), {}, TypeError, "expected a decoder of Transformers"),
-        (architectures.toy("mamba"), {}, ValueError, "recurrent layers"),
+        (architectures.toy("xlm"), {}, ValueError, "it uses no cache"),
+        (architectures.toy("roberta"), {}, ValueError, "it gives other logits"),
         (architectures.toy("gpt2"), {"context": 1025}, ValueError, "the model's 1024 positions"),
     ]:
         with pytest.raises(error, match=message):

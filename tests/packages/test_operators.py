@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 import lazuli
 import lazuli_runtime
-from support import packages
+from support import architectures, packages
 from support.compare import assert_same
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -165,6 +165,17 @@ def test_a_recurrent_layer_is_a_loop_of_any_length(kind, packaged, path):
         x = torch.randn(2, steps, 8)
         assert_same(loaded(x), layer(x))
     assert path.stat().st_size < 400_000
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_mixture_of_experts_of_any_length(exported, packaged):
+    experts = architectures.toy("mixtral").eval()
+    model = Applies(lambda ids: experts(ids, use_cache=False).logits, experts)
+    ids, shapes = torch.randint(99, (1, 40)), [{1: Dim("length", min=2, max=40)}]
+    source = torch.export.export(model, (ids,), dynamic_shapes=shapes) if exported else model
+    loaded = packaged(source, (ids,), dynamic_shapes=None if exported else shapes)
+    for length in (2, 5, 40):
+        assert_same(loaded(ids[:, :length]), model(ids[:, :length]))
 
 
 class Decides(nn.Module):

@@ -117,6 +117,36 @@ def test_shapes_for_which_the_model_raises_are_refused(packaged, caplog):
             loaded(x)
 
 
+def test_a_dim_starts_at_zero_unless_it_is_told_otherwise(packaged):
+    torch.manual_seed(0)
+    convolve = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(2)).eval()
+    attend, recur = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), nn.GRU(8, 8)
+
+    def function(x):
+        rows = convolve(x).flatten(2).transpose(1, 2)
+        return attend(rows).softmax(-1).sort(), recur(rows.transpose(0, 1)), rows.sum(0)
+
+    loaded = packaged(function, (torch.ones(2, 3, 9, 9),), dynamic_shapes=[{0: Dim("n", max=3)}])
+    for x in (torch.randn(n, 3, 9, 9) for n in range(4)):
+        assert_same(loaded(x), function(x))
+
+
+def test_a_saved_program_with_nested_arguments(packaged, tmp_path):
+    class Scores(nn.Module):
+        def forward(self, pair, scale, bias):
+            return pair["a"] @ pair["b"].T * scale + bias
+
+    a, b = Dim("a", min=2, max=5), Dim("b", min=3, max=9)
+    pair, bias = {"a": torch.ones(3, 4), "b": torch.ones(6, 4)}, torch.ones(6)
+    shapes = {"pair": {"a": {0: a}, "b": {0: b}}, "scale": None, "bias": {0: b}}
+    program = torch.export.export(Scores(), (pair, 2, bias), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "scores.pt2")
+    example = (dict(reversed(pair.items())), 2, bias)
+    loaded = packaged(torch.export.load(tmp_path / "scores.pt2"), example)
+    pair, bias = {"a": torch.randn(5, 4), "b": torch.randn(9, 4)}, torch.randn(9)
+    assert_same(loaded(pair, 2, bias=bias), Scores()(pair, 2, bias=bias))
+
+
 def test_each_example_keeps_its_signature(packaged):
     examples = [(torch.ones(3, 2),), (torch.ones(5, 2),), (torch.ones(4, 7),)]
     loaded = packaged(torch.cos, *examples, dynamic_shapes=[{0: Dim("n", max=6)}])

@@ -61,10 +61,7 @@ def on_arm(source, program):
 
 def emulated(path, *inputs, cpu="neoverse-n1", threads=2, calls=1, signature=0, page_bytes=4096):
     """Each call has the same inputs. Raises RuntimeError with the runtime's last error."""
-    if cpu in ARM_CPUS:
-        command = [*_QEMU_ARM, "-p", page_bytes]
-    else:
-        command = ["qemu-x86_64"]
+    command = [*_QEMU_ARM, "-p", page_bytes] if cpu in ARM_CPUS else ["qemu-x86_64"]
     command += ["-cpu", cpu, _runner(command[0].removeprefix("qemu-"))]
     data = b"".join(x.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for x in inputs)
     result = subprocess.run(

@@ -138,9 +138,7 @@ class GrowingCache:
         self.original = original
         self._most_positions = most_positions
         own = _own_part(original)
-        layers = [
-            layer if _is_among(layer, _FIXED) else _static_twin(layer) for layer in own.layers
-        ]
+        layers = static_layers(own)
         self._pairs = [
             (theirs, ours)
             for theirs, ours in zip(own.layers, layers, strict=True)
@@ -297,6 +295,11 @@ def _padded(cache: Any, added: int, has_one_source: bool) -> Any:
         if layer.is_initialized:
             layer.keys, layer.values = padded(layer.keys), padded(layer.values)
     return shared
+
+
+def static_layers(cache: Any) -> list[Any]:
+    """Those that hold keys have no room yet. The others are the cache's own."""
+    return [layer if _is_among(layer, _FIXED) else _static_twin(layer) for layer in cache.layers]
 
 
 def _static_twin(layer: Any) -> Any:

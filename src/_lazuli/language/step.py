@@ -1,5 +1,6 @@
 """A decoder's step on some tokens, with a cache of one size for the whole context."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache, StaticCache
 
 from _lazuli.generation.attention import serve_as_sdpa
-from _lazuli.generation.cache import FixedLayer, cache_name, can_rewind, why_unsupported
+from _lazuli.generation.cache import cache_name, static_layers, why_unsupported
+
+_RECURRENT_STATES = ("conv_states", "recurrent_states")
 
 
 def _room_for(example: Tensor, context: int) -> Tensor:
@@ -17,48 +20,47 @@ def _room_for(example: Tensor, context: int) -> Tensor:
     return torch.from_numpy(np.zeros(shape, np.uint8)).view(example.dtype).to(example.device)
 
 
-class Step(torch.nn.Module):
+def _empty_layers(cache: Any, context: int) -> list[Any]:
+    layers = list(map(copy.copy, static_layers(cache)))
+    for ours, theirs in zip(layers, cache.layers, strict=True):
+        if getattr(theirs, "is_initialized", False):
+            ours.keys, ours.values = (_room_for(x, context) for x in (theirs.keys, theirs.values))
+            ours.is_initialized, ours.has_ranges, ours.max_cache_len = True, True, context
+        for name in _RECURRENT_STATES:
+            if states := getattr(ours, name, None):
+                zeros = {i: x if x is None else torch.zeros_like(x) for i, x in states.items()}
+                setattr(ours, name, zeros)
+    return layers
+
+
+def _layer_at(start: Tensor, layer: Any) -> Any:
+    """It shares the tensors. Position 0 starts a text, whose recurrent states are zeros."""
+    layer = copy.copy(layer)
+    layer.cumulative_length, layer.cumulative_length_linear = start.clone(), start.clone()
+    for name in _RECURRENT_STATES:
+        for state in getattr(layer, name, {}).values():
+            if state is not None:
+                state.masked_fill_(start == 0, 0)
+    return layer
+
+
+class Step:
     """From tokens, and the position of the first, to the logits after the last.
 
     `outputs` are the model's own for some prompt, whose cache shows what this one has to hold.
     """
 
     def __init__(self, model: Any, outputs: Any, context: int) -> None:
-        super().__init__()
         self.model, self.keyword = model, cache_name(outputs)
-        cache = outputs.get(self.keyword)
-        if reason := why_unsupported(cache) or (
-            "" if can_rewind(cache) else "it has recurrent layers"
-        ):
+        if reason := why_unsupported(outputs.get(self.keyword)):
             raise ValueError(f"cannot package {type(model).__name__} as a language model: {reason}")
-        self.keeps_logits = model._supports_logits_to_keep()
-        self.windows = [getattr(layer, "sliding_window", None) for layer in cache.layers]
-        self.cache = torch.nn.ModuleList(torch.nn.Module() for _ in cache.layers)
-        for ours, theirs in zip(self.cache, cache.layers, strict=True):
-            for name in ("keys", "values"):
-                is_used = theirs.is_initialized
-                ours.register_buffer(
-                    name, _room_for(getattr(theirs, name), context) if is_used else None
-                )
+        self.options = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        self.layers = _empty_layers(outputs[self.keyword], context)
         serve_as_sdpa()
 
-    def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
-        layers = [FixedLayer(window) for window in self.windows]
-        for layer, held in zip(layers, self.cache, strict=True):
-            layer.keys, layer.values, layer.cumulative_length = (
-                held.keys,
-                held.values,
-                start.clone(),
-            )
-            layer.is_initialized = layer.has_ranges = held.keys is not None
-            layer.max_cache_len = layer.keys.shape[-2] if layer.is_initialized else 0
+    def __call__(self, tokens: Tensor, start: Tensor) -> Tensor:
         cache = StaticCache.__new__(StaticCache)
-        Cache.__init__(cache, layers=layers)
-        inputs = {
-            "input_ids": tokens[None],
-            "position_ids": (torch.arange(tokens.shape[0], device=tokens.device) + start)[None],
-            self.keyword: cache,
-        }
-        if self.keeps_logits:
-            inputs["logits_to_keep"] = 1
-        return self.model(**inputs, use_cache=True).logits[0, -1].float()
+        Cache.__init__(cache, layers=[_layer_at(start, layer) for layer in self.layers])
+        positions = torch.arange(tokens.shape[0], device=tokens.device) + start
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], self.keyword: cache}
+        return self.model(**inputs, **self.options, use_cache=True).logits[0, -1].float()

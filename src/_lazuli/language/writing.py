@@ -10,7 +10,7 @@ import torch
 from torch.export import Dim
 
 from _lazuli import _C
-from _lazuli.generation.cache import most_positions
+from _lazuli.generation.cache import cache_name, can_rewind, most_positions
 from _lazuli.language.step import Step
 from _lazuli.packages import writing
 from _lazuli.quantization.layers import QuantizedLayer
@@ -18,7 +18,9 @@ from _lazuli.quantization.layers import QuantizedLayer
 _DEFAULT_CONTEXT = 4096
 # A prompt goes by in parts of at most so many tokens. Products gain little from more rows.
 _MOST_TOKENS_AT_ONCE = 128
-_PROBE_TOKENS = 6
+# Recurrent layers loop over tokens in Python, so each count takes a trace. They get this one and 1.
+_RECURRENT_TOKENS_AT_ONCE = 16
+_PROBE_TOKENS = 7
 
 
 def _context_for(model: Any, context: int | None) -> int:
@@ -34,22 +36,33 @@ def _stops_of(model: Any) -> list[int]:
     return [] if stops is None else torch.as_tensor(stops).flatten().tolist()
 
 
-def _check_step(model: Any, tokens: torch.Tensor, outputs: Any) -> None:
+def _check_step(model: Any, tokens: torch.Tensor, outputs: Any, at_once: int) -> None:
     """A model may count positions, or mask, in a way that a cache of one size misleads."""
     step, wanted = Step(model, outputs, 2 * len(tokens)), outputs.logits[0].float()
-    is_coarse = model.dtype.itemsize < 4 or any(
-        isinstance(m, QuantizedLayer) for m in model.modules()
-    )
+    is_quantized = any(isinstance(layer, QuantizedLayer) for layer in model.modules())
     # Rounding to 8 bits, of floats or of activations, moves logits by a few hundredths.
-    tolerance = (0.15 if is_coarse else 1e-3) * wanted.abs().max()
+    tolerance = (0.15 if is_quantized or model.dtype.itemsize < 4 else 1e-3) * wanted.abs().max()
     refusal = f"cannot package {type(model).__name__} as a language model: with a cache of one size"
-    for start, end in itertools.pairwise(sorted({0, len(tokens) // 2, len(tokens)})):
+    ends = {*range(0, len(tokens), at_once), len(tokens) - 1, len(tokens)}
+    for start, end in itertools.pairwise(sorted(ends)):
         try:
             logits = step(tokens[start:end], tokens.new_tensor(start))
         except Exception as error:
             raise ValueError(f"{refusal} it raises {type(error).__name__}: {error}") from error
         if not (logits - wanted[end - 1]).abs().max() <= tolerance:
             raise ValueError(f"{refusal} it gives other logits")
+
+
+def _counts_for(model: Any, tokens: torch.Tensor, outputs: Any, context: int) -> Any:
+    """How many tokens a step takes. Some models go on from their cache only one at a time."""
+    try:
+        _check_step(model, tokens, outputs, at_once=3)
+    except ValueError:
+        _check_step(model, tokens, outputs, at_once=1)
+        return Dim.DYNAMIC(min=1, max=1)
+    if can_rewind(outputs[cache_name(outputs)]):
+        return Dim.DYNAMIC(min=1, max=min(context, _MOST_TOKENS_AT_ONCE))
+    return (min(max(context, 2), _RECURRENT_TOKENS_AT_ONCE) - 1) * Dim("many", max=1) + 1
 
 
 def write(
@@ -72,13 +85,12 @@ def write(
         with torch.no_grad():
             tokens = torch.arange(3, 3 + min(_PROBE_TOKENS, context), device=model.device)
             outputs = model(input_ids=tokens[None], use_cache=True)
-            _check_step(model, tokens, outputs)
-        most = min(context, _MOST_TOKENS_AT_ONCE)
-        count = Dim.DYNAMIC(min=1, max=most)
-        language = _C.PackageLanguage(context, outputs.logits.shape[-1], _stops_of(model))
-        example = (tokens.new_zeros(most // 2 + 1), tokens.new_tensor(0))
+            counts = _counts_for(model, tokens, outputs, context)
+        rewinds = can_rewind(outputs[cache_name(outputs)])
+        language = _C.PackageLanguage(context, outputs.logits.shape[-1], _stops_of(model), rewinds)
+        example = tokens.new_zeros(1), tokens.new_tensor(0)
         step = Step(model, outputs, context)
-        writing.write(step, [example], path, options, ({0: count}, None), language)
+        writing.write(step, [example], path, options, ({0: counts}, None), language)
     finally:
         for module, is_training in modes.items():
             module.training = is_training

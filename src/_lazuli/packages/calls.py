@@ -109,6 +109,9 @@ class Call:
                     f"cannot package {name}, a {tensor.layout} tensor of {tensor.dtype}"
                 )
 
+    def with_arguments(self, args: Any, kwargs: Mapping[str, Any]) -> "Call":
+        return Call(self._model, args, kwargs)
+
     def __call__(
         self, tensors: Sequence[torch.Tensor], invoke: Callable[..., Any]
     ) -> list[torch.Tensor]:
@@ -119,7 +122,13 @@ class Call:
         result = invoke(self._model, args, dict(values[self._positional :]))
         outputs: list[tuple[str, torch.Tensor]] = []
         name = "output" if _trees.items_of(result) is None else ""
-        self.structure["result"] = _trees.tree_of(result, name, torch.Tensor, outputs)
+        try:
+            self.structure["result"] = _trees.tree_of(result, name, torch.Tensor, outputs)
+        except TypeError as error:
+            if "Cache:" not in str(error):
+                raise
+            advice = "Pass use_cache=False; or, to generate, use lazuli.package_language_model"
+            raise TypeError(f"{error}. {advice}") from None
         self.structure["updates"] = [
             update
             for path, container, before in containers

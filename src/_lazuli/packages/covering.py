@@ -35,6 +35,7 @@ class _Covering:
         self.left = family.grid.points()
         self.refused: list[tuple[Point, int, Exception]] = []
         self._counts: list[int] = []
+        self._cause = ""  # Why the last trace with symbols failed.
 
     def step(self) -> int:
         """Returns how many more points it has dealt with."""
@@ -44,6 +45,7 @@ class _Covering:
         symbols, error = self._trace(Sample(self._family.grid, point))
         if error and symbols.environment:
             # Unless it fails on numbers too, something in the model takes no symbols.
+            self._cause = str(error).partition("\n")[0]
             on_numbers, again = self._trace(Sample(self._family.grid, point, is_symbolic=False))
             symbols, error = (symbols if type(again) is type(error) else on_numbers), again
         if error and (examples or (str(error).startswith("cannot package") and 0 not in point)):
@@ -73,9 +75,10 @@ class _Covering:
         expected = len(self._counts) + len(self.left) // max(self._counts[-_TRACES_JUDGED:])
         if expected > MOST_TRACES:
             where = symbols.last_decision()
+            why = f", as at {where}" if where else self._cause and f" ({self._cause})"
             raise ValueError(
                 "cannot package so many shapes of a model whose Python needs each size as a number"
-                f"{where and f', as at {where}'}: that takes about {expected:,} traces, and the "
+                f"{why}: that takes about {expected:,} traces, and the "
                 f"limit is {MOST_TRACES}. Narrow its Dims, or give it one example for each shape"
             )
 

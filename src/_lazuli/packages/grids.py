@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_unflatten
 from torch.utils._sympy.numbers import int_oo
 
 from _lazuli.export.source import user_inputs
@@ -162,15 +163,20 @@ def _from_spec(dynamic_shapes: Any, call: Call) -> _Dynamic:
 def _from_program(program: ExportedProgram, call: Call) -> _Dynamic:
     sizes: dict[Any, Size] = {}
     found: _Dynamic = []
-    fakes = [x for x in user_inputs(program) if isinstance(x, torch.Tensor)]
-    for (name, _), fake in zip(call.inputs, fakes, strict=True):
+    # By name, since an example's dicts may have another order than the program's.
+    leaves = [x if isinstance(x, torch.Tensor) else None for x in user_inputs(program)]
+    fakes = dict(call.with_arguments(*tree_unflatten(leaves, program.call_spec.in_spec)).inputs)
+    for name, tensor in call.inputs:
         found.append({})
-        for dim, extent in enumerate(fake.shape):
+        if name not in fakes or fakes[name].dim() != tensor.dim():
+            continue  # The program will say what is wrong with the example.
+        for dim, extent in enumerate(fakes[name].shape):
             if not isinstance(extent, torch.SymInt) or not extent.node.expr.free_symbols:
                 continue
             env, symbol = extent.node.shape_env, next(iter(extent.node.expr.free_symbols))
             names = (
-                env.source_name_to_debug_name.get(s.name, "") for s in env.var_to_sources[symbol]
+                env.source_name_to_debug_name.get(s.name, "")
+                for s in env.var_to_sources.get(symbol, ())
             )
             given = next(filter(str.isidentifier, names), None)
             bounds = program.range_constraints.get(symbol) or env.var_to_range[symbol]

@@ -22,6 +22,7 @@ from _lazuli.packages.symbols import Sample, Symbols
 from _lazuli.tracing.complex import InRealParts
 from _lazuli.tracing.control import bodies_in_line
 from _lazuli.tracing.fourier import CheckedIstft
+from _lazuli.tracing.grouped import grouped_products
 from _lazuli.tracing.recurrent import RecurrentAsLoops
 from _lazuli.tracing.routines import BEGIN_BODY, END_BODY, ROUTINE
 from _lazuli.tracing.trace import NotLoweredError, prepare, trace_shapes
@@ -139,7 +140,9 @@ class Runner:
         try:
             with torch.compiler.set_stance("force_eager"):
                 examples = [tensor for _, tensor in call.inputs]
-                module, held = trace_shapes(traced, examples, symbols.shapes, symbols.environment)
+                module, held = trace_shapes(
+                    traced, examples, symbols.shapes, symbols.environment, grouped_products()
+                )
             prepare(module.graph, _needs_no_lowering)
         except NotLoweredError as error:
             if not observer.obstacle:

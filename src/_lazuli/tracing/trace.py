@@ -175,6 +175,7 @@ def trace_shapes(
     examples: Sequence[torch.Tensor],
     shapes: Sequence[Sequence[Any]],
     environment: Any = None,
+    more_decompositions: Table | None = None,
 ) -> tuple[GraphModule, dict[Node, torch.Tensor]]:
     """For row-major inputs, whose sizes may be symbols of a `ShapeEnv`.
 
@@ -192,7 +193,7 @@ def trace_shapes(
         inputs = [torch.empty(shape, dtype=x.dtype, device=x.device) for x, shape in pairs]
     # ATen's own composites would ask for each size as a number.
     with enable_python_dispatcher() if environment else contextlib.nullcontext():
-        module = trace(run, inputs, fake_mode, decompositions())
+        module = trace(run, inputs, fake_mode, decompositions() | (more_decompositions or {}))
     replace_prims(module.graph)
     return module, _merge_constants(module, reals)
 
