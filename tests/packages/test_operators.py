@@ -77,6 +77,9 @@ SIGNALS = {
         torch.fft.fft(x, dim=0, norm="ortho")[:, 1:].exp() / (2 + 1j)
     ),
     "planes": lambda x: torch.fft.irfft2(torch.fft.rfft2(x, norm="forward")[:, :9], (4, 15)),
+    "filtered": lambda x: torch.linalg.norm(
+        torch.fft.fft(x) * torch.fft.fftfreq(131, 0.1) + torch.tensor([[1j], [2], [3 - 1j]]), dim=0
+    ),
     "shifted": lambda x: torch.fft.fftshift(torch.fft.fftn(x)).real,
     "hermitian": lambda x: torch.fft.hfft(torch.fft.ihfft(x), 64),
     "phases": lambda x: (torch.polar(x.abs() + 1, x.tanh()).sqrt() - 2j).log().mean(0).angle(),
@@ -228,6 +231,17 @@ def test_branches_and_loops_run_only_what_eager_does(exported, packaged):
     assert_same(
         loaded(x.abs(), good), eagerly(model, x.abs(), good)
     )  # The failure has not counted.
+
+
+def test_a_loops_counter_is_no_constant(packaged):
+    def total(x):
+        def turn(i, y):
+            return i + 1, y + x.index_select(0, i[None])[0]
+
+        return torch.while_loop(lambda i, _: i < 4, turn, (torch.tensor(0), x[0] * 0))
+
+    x = torch.randn(5, 3)
+    assert_same(packaged(total, (x,))(x), (torch.tensor(4), x[:4].sum(0)))
 
 
 def test_branches_that_cannot_be_packaged_are_refused(packaged):

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, StaticCache
+from transformers.cache_utils import Cache, EncoderDecoderCache, StaticCache
 
 from _lazuli.generation.attention import serve_as_sdpa
 from _lazuli.generation.cache import cache_name, static_layers, why_unsupported
 
-_RECURRENT_STATES = ("conv_states", "recurrent_states")
+RECURRENT_STATES = ("conv_states", "recurrent_states")
+
+
+def states_of(layer: Any, name: str) -> list[Tensor]:
+    return [state for state in getattr(layer, name, {}).values() if state is not None]
 
 
 def _room_for(example: Tensor, context: int) -> Tensor:
@@ -26,7 +30,7 @@ def _empty_layers(cache: Any, context: int) -> list[Any]:
         if getattr(theirs, "is_initialized", False):
             ours.keys, ours.values = (_room_for(x, context) for x in (theirs.keys, theirs.values))
             ours.is_initialized, ours.has_ranges, ours.max_cache_len = True, True, context
-        for name in _RECURRENT_STATES:
+        for name in RECURRENT_STATES:
             if states := getattr(ours, name, None):
                 zeros = {i: x if x is None else torch.zeros_like(x) for i, x in states.items()}
                 setattr(ours, name, zeros)
@@ -37,10 +41,9 @@ def _layer_at(start: Tensor, layer: Any) -> Any:
     """It shares the tensors. Position 0 starts a text, whose recurrent states are zeros."""
     layer = copy.copy(layer)
     layer.cumulative_length, layer.cumulative_length_linear = start.clone(), start.clone()
-    for name in _RECURRENT_STATES:
-        for state in getattr(layer, name, {}).values():
-            if state is not None:
-                state.masked_fill_(start == 0, 0)
+    for name in RECURRENT_STATES:
+        for state in states_of(layer, name):
+            state.masked_fill_(start == 0, 0)
     return layer
 
 
@@ -52,10 +55,12 @@ class Step:
 
     def __init__(self, model: Any, outputs: Any, context: int) -> None:
         self.model, self.keyword = model, cache_name(outputs)
-        if reason := why_unsupported(outputs.get(self.keyword)):
+        cache = outputs.get(self.keyword)
+        has_encoder = isinstance(cache, EncoderDecoderCache)
+        if reason := "its cache is for an encoder too" if has_encoder else why_unsupported(cache):
             raise ValueError(f"cannot package {type(model).__name__} as a language model: {reason}")
         self.options = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
-        self.layers = _empty_layers(outputs[self.keyword], context)
+        self.layers = _empty_layers(cache, context)
         serve_as_sdpa()
 
     def __call__(self, tokens: Tensor, start: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`lazuli.package_language_model`: checks the model, and packages its step."""
 
 import itertools
+import logging
 import operator
 import os
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from torch.export import Dim
 
 from _lazuli import _C
 from _lazuli.generation.cache import cache_name, can_rewind, most_positions
-from _lazuli.language.step import Step
+from _lazuli.language.step import RECURRENT_STATES, Step, states_of
 from _lazuli.packages import writing
 from _lazuli.quantization.layers import QuantizedLayer
 
@@ -53,12 +54,32 @@ def _check_step(model: Any, tokens: torch.Tensor, outputs: Any, at_once: int) ->
             raise ValueError(f"{refusal} it gives other logits")
 
 
+def _uses_every_state(model: Any, tokens: torch.Tensor, outputs: Any) -> bool:
+    """Mamba starts anew when it is given several tokens, which may move its logits but little."""
+    for name in RECURRENT_STATES:
+        step = Step(model, outputs, 2 * len(tokens))
+        states = [state for layer in step.layers for state in states_of(layer, name)]
+        for state in states:
+            state.fill_(torch.nan if state.is_floating_point() else 0)
+        if states and not step(tokens[:2], tokens.new_tensor(1)).isnan().any():
+            return False
+    return True
+
+
 def _counts_for(model: Any, tokens: torch.Tensor, outputs: Any, context: int) -> Any:
     """How many tokens a step takes. Some models go on from their cache only one at a time."""
     try:
         _check_step(model, tokens, outputs, at_once=3)
+        takes_several = _uses_every_state(model, tokens, outputs)
     except ValueError:
+        takes_several = False
+    if not takes_several:
         _check_step(model, tokens, outputs, at_once=1)
+        logging.getLogger("lazuli").warning(
+            "lazuli: the package feeds a prompt one token at a time, since %s cannot go on from "
+            "its cache with several.",
+            type(model).__name__,
+        )
         return Dim.DYNAMIC(min=1, max=1)
     if can_rewind(outputs[cache_name(outputs)]):
         return Dim.DYNAMIC(min=1, max=min(context, _MOST_TOKENS_AT_ONCE))

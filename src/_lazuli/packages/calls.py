@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx._pytree import tree_flatten_spec
+from torch.utils._pytree import tree_unflatten
 
 from _lazuli.fx.operators import ENUMERATIONS
 from _lazuli.packages.nests import Path, parts_of
@@ -33,6 +35,9 @@ def _interpreted(module: Any) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         interpreter = torch.fx.Interpreter(module)
         interpreter.extra_traceback = False
+        # The interpreter would take a dict's tensors by their order, and not by their keys.
+        leaves = tree_flatten_spec((args, kwargs), module._in_spec)
+        args, kwargs = tree_unflatten(leaves, module._in_spec)
         return interpreter.run(*signature.bind(*args, **kwargs).args)
 
     forward.__signature__ = signature  # type: ignore[attr-defined]

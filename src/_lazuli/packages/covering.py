@@ -43,7 +43,7 @@ class _Covering:
         # From the middle, where the trace that holds for most points is.
         point = examples[0] if examples else self.left[len(self.left) // 2]
         symbols, error = self._trace(Sample(self._family.grid, point))
-        if error and symbols.environment:
+        if error and symbols.environment and (examples or 0 not in point):
             # Unless it fails on numbers too, something in the model takes no symbols.
             self._cause = str(error).partition("\n")[0]
             on_numbers, again = self._trace(Sample(self._family.grid, point, is_symbolic=False))

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from _lazuli.fx.operators import aten, is_view
-from _lazuli.tracing.fourier import TRANSFORMS
+from _lazuli.tracing.fourier import FOURIER
 from _lazuli.tracing.routines import ROUTINE
 from _lazuli.tracing.trace import COMPLEX, NotLoweredError, has_subclass
 
@@ -151,6 +151,8 @@ def _computed(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             **kwargs | {"dtype": dtype.to_real()},
         )
         return _joined(*_parts(real))
+    if name == "linalg_vector_norm" and kwargs.get("dtype") is None:
+        return op(torch.hypot(*_parts(args[0])), *args[1:], **kwargs)
     if name in _SEPARABLE and kwargs.get("alpha", 1) == 1:
         return _separately(op, args, kwargs)
     if name not in _FORMULAS or kwargs.keys() - {"alpha", "beta"}:
@@ -174,8 +176,8 @@ class InRealParts(TorchDispatchMode):
         kwargs = kwargs or {}
         if has_subclass(types):
             return NotImplemented
-        if op in TRANSFORMS:
-            return TRANSFORMS[op](*args)  # type: ignore[operator]
+        if op in FOURIER:
+            return FOURIER[op](*args, **kwargs)
         if not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__
@@ -194,9 +196,11 @@ class InRealParts(TorchDispatchMode):
                 Tensor, lambda z: torch.view_as_real(z) if z.is_complex() else z, args
             )
             return op(*pairs)
+        if op is aten.lift_fresh.default:  # A literal.
+            with _disable_current_modes():
+                pairs = torch.view_as_real(args[0]).clone()
+            return torch.view_as_complex(op(pairs))
         result = NotImplemented
-        if name == "lift_fresh_copy":
-            return _joined(*_parts(aten.lift_fresh(args[0])))
         if name.endswith("_") and hasattr(aten, name[:-1]) and not is_view(op):
             plain = getattr(getattr(aten, name[:-1]), op._overloadname, None)
             result = _computed(plain, name[:-1], args, kwargs) if plain else result

@@ -15,7 +15,7 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from _lazuli.tracing.routines import BEGIN_BODY, END_BODY, call_routine, dense
+from _lazuli.tracing.routines import BEGIN_BODY, END_BODY, blank, call_routine, dense
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -39,9 +39,7 @@ def _require_alike(first: Sequence[Any], second: Sequence[Any], what: str) -> No
 
 
 def _results_like(name: str, operands: list[Tensor], like: Sequence[Any]) -> list[Any]:
-    results = [
-        x if x is None else torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in like
-    ]
+    results = [x if x is None else blank(x, x.shape) for x in like]
     tensors = [x for x in results if x is not None]
     call_routine(name, [x.numel() * x.element_size() for x in tensors], operands, tensors)
     return results
@@ -63,7 +61,7 @@ def _cond(_: Any, predicate: Any, if_true: Any, if_false: Any, operands: Any, **
 
 def _while_loop(_: Any, goes_on: Any, step: Any, carried: Any, more: Any, **__: Any) -> Any:
     first = [dense(_as_tensor(x)) for x in tree_leaves(carried)]
-    state = [x.new_empty(x.shape) for x in first]
+    state = [blank(x, x.shape) for x in first]
     _body(state, lambda: _flag(tree_leaves(goes_on(*state, *more))[0]))
     after, tree = _body(state, lambda: step(*state, *more))
     _require_alike(first, after, "the values that while_loop carries into a turn and out of it")

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from _lazuli.fx.operators import aten
 from _lazuli.tracing.assertions import assertion
-from _lazuli.tracing.routines import call_routine
+from _lazuli.tracing.routines import blank, call_routine
 
 
 class _Kind(enum.IntEnum):  # As in csrc/package/routines.h.
@@ -24,7 +25,7 @@ def _along(x: Tensor, dim: int, kind: _Kind, points: Any) -> Tensor:
     place = -1 if kind == _Kind.FROM_REAL else -2
     rows = x.movedim(dim, place)
     tail = {_Kind.FROM_REAL: [points // 2 + 1, 2], _Kind.TO_REAL: [points]}.get(kind, [points, 2])
-    result = x.new_empty([*rows.shape[:place], *tail])
+    result = blank(x, [*rows.shape[:place], *tail])
     sizes = [math.prod(rows.shape[:place]), points, x.element_size(), int(kind)]
     call_routine("fourier", sizes, [rows], [result])
     return result.movedim(-len(tail), dim)
@@ -63,6 +64,14 @@ def _c2r(x: Tensor, dims: Sequence[int], normalization: int, points: Any) -> Ten
     return _scaled(real, normalization, [real.shape[d] for d in dims])
 
 
+def _frequencies(
+    is_half: bool, n: int, d: float = 1.0, dtype: Any = None, **options: Any
+) -> Tensor:
+    steps = torch.arange(n // 2 + 1 if is_half else n, device=options.get("device"))
+    steps = steps if is_half else torch.where(steps < (n + 1) // 2, steps, steps - n)
+    return steps.to(dtype or torch.get_default_dtype()) * (1 / (n * d))
+
+
 class _EnvelopeIsChecked(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is not aten.equal.default:
@@ -80,4 +89,10 @@ class CheckedIstft(TorchFunctionMode):
             return op(*args, **kwargs or {})
 
 
-TRANSFORMS = {aten._fft_c2c.default: _c2c, aten._fft_r2c.default: _r2c, aten._fft_c2r.default: _c2r}
+FOURIER: dict[Any, Any] = {
+    aten._fft_c2c.default: _c2c,
+    aten._fft_r2c.default: _r2c,
+    aten._fft_c2r.default: _c2r,
+    aten.fft_fftfreq.default: functools.partial(_frequencies, False),
+    aten.fft_rfftfreq.default: functools.partial(_frequencies, True),
+}

@@ -23,6 +23,14 @@ BEGIN_BODY = torch.ops.lazuli._begin_body.default
 END_BODY = torch.ops.lazuli._end_body.default
 for _operator in (ROUTINE, BEGIN_BODY, END_BODY):
     torch.library.register_fake(_operator, lambda *_: None, lib=_library)
+# The tracer runs what has only constants for operands.
+for _operator in (BEGIN_BODY, END_BODY):
+    _library.impl(_operator, lambda _: None, "CompositeExplicitAutograd")
+
+
+def blank(like: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`new_empty` of a constant would pass for a constant too."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
 def dense(x: Tensor) -> Tensor:
