@@ -1,5 +1,5 @@
-/* generate_tokens FILE COUNT TOKEN... continues a text with a packaged language model, and prints up
- * to COUNT new tokens as they come. package_chat.py writes such a file.
+/* generate_tokens FILE COUNT TOKEN... continues a text with a packaged language model, and prints
+ * up to COUNT new tokens as they come. package_chat.py writes such a file.
  *
  *   export PKG_CONFIG_PATH=$(python -m lazuli_runtime prefix)/lib/pkgconfig
  *   cc generate_tokens.c -o generate_tokens $(pkg-config --cflags --libs lazuli)

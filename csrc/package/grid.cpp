@@ -59,6 +59,7 @@ std::string text_of(const Grid& grid, std::span<const Port> ports) {
     tensors.push_back(str(ports[i].name, ": ", type_name(ports[i]), "[", join(axes, ", "), "]"));
   }
   std::vector<std::string> sizes;
+  sizes.reserve(grid.sizes.size());
   for (const auto& [name, min, max] : grid.sizes)
     sizes.push_back(str(name, " from ", min, " to ", max));
   return on_one_line(str("(", join(tensors, ", "), ") with ", join(sizes, ", "),

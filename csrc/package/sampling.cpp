@@ -78,7 +78,9 @@ int32_t choose_token(std::span<float> logits, std::span<const int32_t> tokens,
   float peak = -INFINITY;
   for (int32_t token = 0; token < length(logits); ++token) {
     if (logits[token] <= peak) continue;
-    if (peak = logits[best = token]; std::isnan(peak)) break;
+    best = token;
+    peak = logits[token];
+    if (std::isnan(peak)) break;
   }
   if (!std::isfinite(peak)) throw Failure(LAZULI_BAD_INDEX, "the model's logits are not finite");
   if (sampling.temperature == 0) return best;
@@ -95,7 +97,8 @@ int32_t choose_token(std::span<float> logits, std::span<const int32_t> tokens,
   if (sampling.top_p > 0 && sampling.top_p < 1) keep_nucleus(candidates, sampling.top_p);
   double left = uniform(sampling.seed, tokens.size()) * total_of(candidates);
   for (const Candidate& candidate : candidates) {
-    if (left -= candidate.weight; left < 0) return candidate.token;
+    left -= candidate.weight;
+    if (left < 0) return candidate.token;
   }
   return best;
 }

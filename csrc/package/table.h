@@ -14,8 +14,8 @@ constexpr size_t kLongestCell = 8;
 
 inline std::string_view take_cell(std::string_view& bytes) {
   size_t size = 0;
-  while (size < std::min(bytes.size(), kLongestCell) && (bytes[size++] & 0x80) != 0) {
-  }
+  for (bool goes_on = true; goes_on && size < std::min(bytes.size(), kLongestCell); ++size)
+    goes_on = (bytes[size] & 0x80) != 0;
   const std::string_view cell = bytes.substr(0, size);
   bytes.remove_prefix(size);
   return cell;

@@ -71,13 +71,17 @@ class Writer::Work {
   int64_t advance() {
     // Enough that threads seldom wait for the last, and few enough to stay in memory.
     constexpr int64_t kRowsForEachThread = 16;
-    if (variant_ == length(planners_)) return finish(), 0;
+    if (variant_ == length(planners_)) {
+      finish();
+      return 0;
+    }
     if (!scheduler_)
       scheduler_.emplace(planners_[variant_].target, options_, model_.held, bindings_, blobs_);
     const int64_t rows = rows_of(model_.families[family_].grid);
     const int64_t count = std::min(rows - row_, kRowsForEachThread * options_.compile_threads);
     add_rows(count);
-    if (row_ += count; row_ == rows) finish_family();
+    row_ += count;
+    if (row_ == rows) finish_family();
     if (family_ == length(model_.families)) finish_variant();
     return count;
   }

@@ -1,5 +1,5 @@
-/* every_size FILE runs a package from one vector of floats to another on 0, 1, 2 and so on, for each
- * size that it takes, and for the next. */
+/* every_size FILE runs a package from one vector of floats to another on 0, 1, 2 and so on, for
+ * each size that it takes, and for the next. */
 #include <lazuli.h>
 #include <stdio.h>
 

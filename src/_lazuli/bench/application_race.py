@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import pathlib
 import statistics
 import subprocess
@@ -82,22 +83,22 @@ def _chat(folder: pathlib.Path, args: argparse.Namespace) -> None:
         times: list[float] = []
         streamer = argparse.Namespace(put=lambda _: times.append(time.time()), end=lambda: None)
         prompt = torch.tensor([applications.prompt(turn)]).to("lazuli")
-        how = {"max_new_tokens": applications.NEW_TOKENS, "eos_token_id": -1, "do_sample": False}
+        how = {"max_new_tokens": applications.NEW_TOKENS, "do_sample": False}
+        how["min_new_tokens"] = applications.NEW_TOKENS
         model.generate(prompt, streamer=streamer, custom_generate=lazuli.generate, **how)
         return times
 
     figures: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for turn in range(-2, args.repeat):  # The first two warm the device and the page cache.
-        times = on_the_device(turn)
-        rows = {"lazuli.generate": {"started": float("nan"), "times": times, "bytes": float("nan")}}
+        rows: dict[str, dict[str, Any]] = {"lazuli.generate": {"times": on_the_device(turn)}}
         time.sleep(0.2)  # Its threads stop spinning.
-        rows |= {
-            who: _in_a_new_process(who, folder, args.threads, turn) for who in applications.CHATS
-        }
+        for who in applications.CHATS:
+            rows[who] = _in_a_new_process(who, folder, args.threads, turn)
         for who, row in rows.items() if turn >= 0 else ():
-            start, first, *rest = row["times"]  # type: ignore[misc]
-            waits = (1e3 * (first - row["started"]), 1e3 * (first - start))
-            figures[who].append((*waits, len(rest) / (rest[-1] - first), row["bytes"] / 1e6))  # type: ignore[operator]
+            start, first, *rest = row["times"]
+            waits = (1e3 * (first - row.get("started", math.nan)), 1e3 * (first - start))
+            rate = len(rest) / (rest[-1] - first)
+            figures[who].append((*waits, rate, row.get("bytes", math.nan) / 1e6))
     print(
         f"{'chat':18}{'first token, ms':>16}{'after imports':>15}{'tokens/s':>10}{'peak, MB':>10}"
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_unflatten
 from torch.utils._sympy.numbers import int_oo
 
@@ -139,7 +139,7 @@ def _specs_of(spec: Any, value: Any, name: str) -> Iterator[Any]:
 
 
 def _from_spec(dynamic_shapes: Any, call: Call) -> _Dynamic:
-    if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection.
+    if isinstance(dynamic_shapes, ShapesCollection):
         specs = [dynamic_shapes[tensor] for _, tensor in call.inputs]
     else:
         specs = list(_specs_of(dynamic_shapes, call.arguments, ""))

@@ -38,7 +38,7 @@ class Symbols:
                 self._fixed.append(sympy.Eq(name, value))
         self.shapes = sample.grid.shapes_at(values)
 
-    def _symbol(self, name: Any, value: int, least: int, most: int) -> torch.SymInt:
+    def _symbol(self, name: Any, value: int, least: int, most: int) -> Any:
         env = self.environment = self.environment or ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
