@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx._pytree import tree_flatten_spec
+from torch.utils._pytree import tree_unflatten
 
 from _lazuli.fx.operators import ENUMERATIONS
 from _lazuli.packages.nests import Path, parts_of
+from _lazuli.tracing.trace import COMPLEX
 from lazuli_runtime import _trees
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -32,6 +35,9 @@ def _interpreted(module: Any) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         interpreter = torch.fx.Interpreter(module)
         interpreter.extra_traceback = False
+        # The interpreter would take a dict's tensors by their order, and not by their keys.
+        leaves = tree_flatten_spec((args, kwargs), module._in_spec)
+        args, kwargs = tree_unflatten(leaves, module._in_spec)
         return interpreter.run(*signature.bind(*args, **kwargs).args)
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
@@ -95,7 +101,7 @@ class Call:
             raise TypeError(f"an example gives {repeated.pop()} twice")
         given = dict(zip(names, args, strict=False))
         given |= {name: kwargs[name] for name in known if name in kwargs} | dict(kwargs)
-        self._model, self._given, self._positional = model, given, len(args)
+        self._model, self.arguments, self._positional = model, given, len(args)
         self.inputs: list[tuple[str, torch.Tensor]] = []
         self.output_names: list[str] = []
         self.structure: dict[str, Any] = {
@@ -103,22 +109,31 @@ class Call:
             "arguments": _trees.tree_of(given, "", torch.Tensor, self.inputs),
         }
         for name, tensor in self.inputs:
-            if tensor.dtype not in ENUMERATIONS or tensor.layout != torch.strided:
+            if tensor.dtype not in (*ENUMERATIONS, *COMPLEX) or tensor.layout != torch.strided:
                 raise TypeError(
                     f"cannot package {name}, a {tensor.layout} tensor of {tensor.dtype}"
                 )
+
+    def with_arguments(self, args: Any, kwargs: Mapping[str, Any]) -> "Call":
+        return Call(self._model, args, kwargs)
 
     def __call__(
         self, tensors: Sequence[torch.Tensor], invoke: Callable[..., Any]
     ) -> list[torch.Tensor]:
         """It runs the model as `invoke(model, args, kwargs)`."""
-        given = _replaced(self._given, iter(tensors))
+        given = _replaced(self.arguments, iter(tensors))
         containers, values = list(_containers_in(given, ())), list(given.items())
         args = [value for _, value in values[: self._positional]]
         result = invoke(self._model, args, dict(values[self._positional :]))
         outputs: list[tuple[str, torch.Tensor]] = []
         name = "output" if _trees.items_of(result) is None else ""
-        self.structure["result"] = _trees.tree_of(result, name, torch.Tensor, outputs)
+        try:
+            self.structure["result"] = _trees.tree_of(result, name, torch.Tensor, outputs)
+        except TypeError as error:
+            if "Cache:" not in str(error):
+                raise
+            advice = "Pass use_cache=False; or, to generate, use lazuli.package_language_model"
+            raise TypeError(f"{error}. {advice}") from None
         self.structure["updates"] = [
             update
             for path, container, before in containers
