@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "ir/codes.h"
 #include "ir/value.h"
 
 namespace lazuli::ir {
@@ -165,26 +166,32 @@ class Run {
     });
   }
 
+  void encode(const Node& node, Array& out) {
+    const LeftGroup group{static_cast<Coding>(node.attrs[0]), in(node, 0).shape[2]};
+    for_each_index(part(node.shape, 0, 2), [&](const Dims& i) {
+      encode_group(group, in(node, 0).address({i[0], i[1], 0}), out.address({i[0], i[1], 0}));
+    });
+  }
+
+  void dot_of_groups(const Node& node, Array& out) {
+    const auto group = LeftGroup::meeting(static_cast<Coding>(node.attrs[0]), in(node, 1).shape[2]);
+    for_each_index(joined(node.shape, Dims{in(node, 0).shape[1]}), [&](const Dims& i) {
+      const double term = dot_of_group(group, in(node, 0).address({i[0], i[2], 0}),
+                                       in(node, 1).address({i[1], i[2], 0}));
+      out.combine({i[0], i[1]}, Op::Add, to_word(term));
+    });
+  }
+
   void coded_dot(const Node& node, Array& out) {
     const auto coding = static_cast<Coding>(node.attrs[0]);
-    const int64_t header_words = has_groups(coding) ? 1 : 0;
-    const int64_t size = 4 * (in(node, 0).shape[2] - header_words * kLeftHeaderWords);
-    for_each_index(joined(node.shape, Dims{in(node, 0).shape[1]}), [&](const Dims& i) {
-      const char* a = in(node, 0).address({i[0], i[2], 0});
-      const char* b = in(node, 1).address({i[1], i[2], 0});
-      const auto code = [&](int64_t k) {
-        if (coding != Coding::NibbleGroups) return load(b + 4 * header_words + k, DType::I8);
-        return load(b + 4 + k / 8 * 4 + k % 4, DType::U8) >> (k & 4) & 15;
-      };
-      Word sum = 0;
-      for (int64_t k = 0; k < size; ++k)
-        sum += load(a + 4 * header_words * kLeftHeaderWords + k, DType::I8) * code(k);
-      if (has_groups(coding)) {
-        const auto number = [](const char* at, DType type) { return to_double(load(at, type)); };
-        sum = to_word(number(a, DType::F32) * number(b, DType::BF16) * static_cast<double>(sum) +
-                      number(a + 4, DType::F32) * number(b + 2, DType::BF16));
-      }
-      out.combine({i[0], i[1]}, Op::Add, sum);
+    if (has_groups(coding)) return dot_of_groups(node, out);
+    Array& right = in(node, 1);
+    for_each_index(node.shape, [&](const Dims& i) {
+      for_each_index(part(right.shape, 2, length(right.shape)), [&](const Dims& k) {
+        out.combine(i, Op::Add,
+                    dot_of_words(coding, in(node, 0).address(joined(part(i, 0, length(i) - 1), k)),
+                                 right.address(joined({i[0], i.back()}, k))));
+      });
     });
   }
 
@@ -267,6 +274,7 @@ class Run {
         });
         break;
       case Op::Dot: dot(node, out); break;
+      case Op::Encode: encode(node, out); break;
       case Op::CodedDot: coded_dot(node, out); break;
       case Op::Conv:
       case Op::ConvFilterGrad: convolve(node, out); break;

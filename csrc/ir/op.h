@@ -52,7 +52,7 @@ enum : uint8_t {
   X(Slice, slice, kView) X(Window, window, kView) X(Bitcast, bitcast, 0) X(Pad, pad, kPlaces) \
   X(Concat, concat, 0) X(Update, update, kPlaces) X(Gather, gather, 0) \
   X(Scatter, scatter, kPlaces) X(Reduce, reduce, 0) X(Scan, scan, 0) X(Dot, dot, kProduct) \
-  X(CodedDot, coded_dot, kProduct) \
+  X(Encode, encode, 0) X(CodedDot, coded_dot, kProduct) \
   X(Conv, conv, kProduct) X(ConvFilterGrad, conv_filter_grad, kProduct) \
   X(ConvInputGrad, conv_input_grad, kProduct) \
   X(Attention, attention, kProduct) X(AttentionGrad, attention_grad, kProduct) \

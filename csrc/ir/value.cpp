@@ -192,9 +192,22 @@ Value dot(Value a, Value b, int batch_dims, int summed_dims) {
   return product_of(Op::Dot, a, b, shape, {batch_dims, summed_dims});
 }
 
-Value coded_dot(Value a, Value b, Coding coding) {
-  return add(a.graph(), Op::CodedDot, has_groups(coding) ? DType::F32 : DType::I32,
-             {a.size(0), b.size(0)}, {a, b}, {static_cast<int64_t>(coding)});
+Value loose_dot(Value a, Value b) {
+  return product_of(Op::Dot, a, b, {a.size(0), b.size(1)}, {0, 1, 1});
+}
+
+Value encode(Value x, Coding coding) {
+  return add(x.graph(), Op::Encode, DType::I32,
+             {x.size(0), x.size(1), LeftGroup{coding, x.size(2)}.words()}, {x},
+             {static_cast<int64_t>(coding)});
+}
+
+Value coded_dot(Value a, Value b, Coding coding, int64_t block) {
+  Dims shape = a.shape();
+  shape.pop_back_n(has_groups(coding) ? 2 : b.rank() - 2);
+  shape.push_back(b.size(has_groups(coding) ? 0 : 1));
+  return add(a.graph(), Op::CodedDot, has_groups(coding) ? DType::F32 : DType::I32, shape, {a, b},
+             {static_cast<int64_t>(coding), block});
 }
 
 Sliding Sliding::of(const Node& node) {

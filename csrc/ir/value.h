@@ -114,10 +114,16 @@ Value fft(Value pairs);
 // [batch..., m..., k...] by [batch..., k..., n...] gives [batch..., m..., n...].
 // attrs: the number of batch dimensions, the number of k dimensions
 Value dot(Value a, Value b, int batch_dims, int summed_dims);
+// A dot of two F32 matrices that may be only as true as TF32. It has a third attribute.
+Value loose_dot(Value a, Value b);
 
-// Words [m, groups, words] by words [n, groups, words] gives [m, n]: F32, or I32 for bytes, which
-// are one group. It is only made for a back end on the host. attrs: the coding
-Value coded_dot(Value a, Value b, Coding coding);
+// These two are only made for a back end on the host.
+// F32 [m, groups, size] becomes the words of LeftGroups. attrs: the coding
+Value encode(Value x, Coding coding);
+// With groups, words [m, groups, words] by words [n, groups, words] gives F32 [m, n]. Without,
+// words [batch, m..., k...] by words [batch, n, k...] gives I32 [batch, m..., n]; and `block`, if
+// not 0, counts words of the last k. attrs: the coding, block
+Value coded_dot(Value a, Value b, Coding coding, int64_t block = 0);
 
 // How a filter slides over each spatial dimension. The input is read as zero outside its bounds,
 // and the first window starts `before` elements early. attrs: strides, dilations, before

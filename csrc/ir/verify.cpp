@@ -109,10 +109,15 @@ class Verifier {
     const Dims& a = operand(0).shape;
     const Dims& b = operand(1).shape;
     require(operand(0).dtype == DType::I32 && operand(1).dtype == DType::I32, "takes words");
-    require(has_groups(coding) ? a[2] == kLeftHeaderWords + (b[2] - 1) * left_words_per_word(coding)
-                               : a[2] == b[2] && a[1] == 1,
-            "groups are of one size");
-    require(a[1] == b[1] && operand(1).numel() > 0, "as many groups, and some");
+    require(b.size() > 2 && operand(1).numel() > 0, "sums something");
+    if (has_groups(coding)) {
+      require(a[1] == b[1] && a[2] == LeftGroup::meeting(coding, b[2]).words(), "groups agree");
+      return;
+    }
+    require(a.size() >= b.size() && a[0] == b[0] &&
+                std::equal(b.begin() + 2, b.end(), a.end() - (length(b) - 2)),
+            "batch and summed dimensions agree");
+    require(node_.attrs[1] == 0 || b.back() % node_.attrs[1] == 0, "blocks are whole");
   }
 
   void attention_operands() const {
@@ -188,6 +193,9 @@ class Verifier {
       case Op::Conv:
       case Op::ConvInputGrad:
       case Op::ConvFilterGrad: product_operands(); break;
+      case Op::Encode:
+        require(operand(0).dtype == DType::F32 && operand(0).shape[2] % 8 == 0, "takes groups");
+        break;
       case Op::CodedDot: coded_operands(); break;
       case Op::Attention:
       case Op::AttentionGrad: attention_operands(); break;

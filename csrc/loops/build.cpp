@@ -412,11 +412,13 @@ class GraphWalk {
       case Op::Reduce: return reduce(b, std::move(in[0]), static_cast<Op>(attrs[0]), node.shape);
       case Op::Scan: return scan(b, std::move(in[0]), static_cast<Op>(attrs[0]), attrs[1]);
       case Op::Dot:
+        if (attrs.size() > 2) return multiply_loosely(b, std::move(in[0]), std::move(in[1]));
         return multiply(b, std::move(in[0]), std::move(in[1]), static_cast<int>(attrs[0]),
                         static_cast<int>(attrs[1]));
+      case Op::Encode: return encode(b, std::move(in[0]), static_cast<ir::Coding>(attrs[0]));
       case Op::CodedDot:
         return multiply_coded(b, std::move(in[0]), std::move(in[1]),
-                              static_cast<ir::Coding>(attrs[0]));
+                              static_cast<ir::Coding>(attrs[0]), attrs[1]);
       case Op::Conv:
       case Op::ConvFilterGrad: {
         const Dims key = joined({node.operands[0]}, ir::Sliding::of(node).before);

@@ -69,6 +69,17 @@ void Builder::repeat(int64_t count, const char* name, llvm::function_ref<void()>
         .body = std::move(body)});
 }
 
+Expr Builder::either(int flags, llvm::function_ref<Expr()> usual,
+                     llvm::function_ref<Expr()> otherwise) {
+  Expr result;
+  Statement choice{
+      .kind = Statement::If, .ordered = true, .nest = {.accesses = {{.variable = flags}}}};
+  choice.body = gather_statements([&] { result = usual(); });
+  choice.otherwise = gather_statements([&] { store(result, otherwise()); });
+  emit(std::move(choice));
+  return result;
+}
+
 void Builder::for_slabs(int64_t begin, int64_t end, int64_t size, const char* name,
                         llvm::function_ref<void(Slab)> build) {
   if (const int64_t count = (end - begin) / size; count > 1) {

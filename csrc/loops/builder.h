@@ -47,6 +47,10 @@ class Builder {
   // Emits a For of `count` turns. `uses` are the variables whose parts its body works on.
   void repeat(int64_t count, const char* name, llvm::function_ref<void()> build, Nest uses = {});
 
+  // Computes a result by `usual`, which stores it, if no flag in that variable is set; and by
+  // `otherwise` if one is.
+  Expr either(int flags, llvm::function_ref<Expr()> usual, llvm::function_ref<Expr()> otherwise);
+
   // A range of a dimension, which moves on by its size with the For at `depth`, unless that is -1.
   struct Slab {
     int64_t start, size;
@@ -79,6 +83,11 @@ class Builder {
   // Adds `other`, broadcast, to the code of `into`, and returns the position of its value.
   int merge(Expr& into, Expr other);
   Expr apply(Op op, DType dtype, std::span<Expr> operands);
+  template <class... Operands>
+  Expr compute(Op op, DType dtype, Operands... operands) {
+    std::array all{std::move(operands)...};
+    return apply(op, dtype, all);
+  }
 
  private:
   int emitted_ = 0;
@@ -101,12 +110,16 @@ Expr scatter(Builder& b, Expr base, Expr updates, std::span<Expr> indices, DimsR
 struct GemmHints {
   bool batch_inside_rows = false;  // The result's layout.
   bool left_is_windows = false;
+  bool in_pairs = false;  // The operands are I32, and each holds two 16-bit integers.
   int winograd_tile = 0;
   std::array<int64_t, 2> taps{};
 };
 Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
               const GemmHints& hints = {});
-Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding);
+Expr encode(Builder& b, Expr x, ir::Coding coding);
+Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding, int64_t block_words);
+// multiply_loosely.cpp: two F32 matrices, as true as TF32 or more.
+Expr multiply_loosely(Builder& b, Expr left, Expr right);
 
 // convolve.cpp. An input with its padding, and its Winograd transform, for all that convolve it.
 struct ConvInput {

@@ -101,8 +101,8 @@ void print(const Program& program, std::vector<bool>& shown, std::string& text, 
 
 std::string describe(const Statement& statement) {
   if (statement.kind == Statement::For) return statement.scope->name;
-  std::string text = std::array{"loop",  "gemm", "attention", "copy", "call",
-                                "check", "par",  "for",       "if",   "alloc"}[statement.kind];
+  std::string text = std::array{"loop",  "gemm", "attention", "encode", "copy", "call",
+                                "check", "par",  "for",       "if",     "alloc"}[statement.kind];
   append_extents(statement.gemm ? statement.gemm->operands : statement.nest, text);
   if (statement.attention) text += str(" n=", statement.attention->keys);
   if (statement.gemm && statement.gemm->winograd_tile != 0) text += " winograd";

@@ -29,9 +29,10 @@ struct Gemm {
   // first batch axis then counts the transform's points, and `taps` are the filter's two strides.
   int winograd_tile = 0;
   std::array<int64_t, 2> taps{};
-  bool paired = false;  // Each 32-bit element of a and b is two bf16.
+  bool paired = false;  // Each 32-bit element of a and b is two bf16, or if I32, two I16.
   // With groups, the last axis of the depth goes through the words of one of b, and a stays put.
   ir::Coding coding = ir::Coding::None;
+  int64_t block_words = 0;    // Of b, in a block of the coding; 0 if it has none.
   bool is_invariant = false;  // b is ready before the outermost For around, and is packed there.
 };
 
@@ -54,6 +55,7 @@ struct Statement {
     Loop,    // runs `nest`
     Gemm,    // runs `gemm`, and `nest` on the sums, which it reads from kAccumulator
     Attend,  // runs `attention`
+    Encode,  // makes an ir::LeftGroup in accesses[1] of each row of accesses[0]
     Copy,    // copies the whole variable of accesses[0] to that of accesses[1]
     Call,    // an extern call: reads its operands, writes its results
     Check,   // fails the run if accesses[0] is true
@@ -66,6 +68,7 @@ struct Statement {
   // It runs as it is written, after all that has written its results, and joins no other statement.
   // Only a scan is joined.
   bool ordered = false;
+  ir::Coding coding = ir::Coding::None;  // Of an Encode.
   Nest nest;
   std::unique_ptr<loops::Gemm> gemm;
   std::unique_ptr<FewQueries> attention;

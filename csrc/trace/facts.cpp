@@ -85,6 +85,7 @@ const std::vector<Row>& rows() {
     // In 16 bits, its kernel's offsets overflow on a large image.
     {kAnySizes, {"grid_sampler_2d", "grid_sampler_2d_backward"}},
     {kHasMeta | kMultiplies, {"quantized_linear", "paged_attention"}},
+    {kHasMeta | kConvolves | kMultiplies, {"quantized_convolution"}},
     {kHasMeta | kShards, {"shard"}},
     {kHasMeta, {"all_reduce"}},
     {kAnyButDim | kMultiplies, {"_recurrence", "_recurrence_backward"}},

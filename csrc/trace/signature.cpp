@@ -1,6 +1,8 @@
 // Keeps one copy of each signature, so that equal calls compare by address.
 #include "trace/signature.h"
 
+#include <ATen/Context.h>
+
 #include <utility>
 
 #include "base/text.h"
@@ -10,6 +12,7 @@ namespace lazuli::trace {
 namespace {
 
 constexpr size_t kRecentSignatures = 4096;
+constexpr int64_t kAllowsTf32 = 256;  // It shares a word with the default type.
 
 // A signature is found for as long as anything holds it, since cached traces name it by address.
 struct Table {
@@ -159,7 +162,8 @@ bool SignatureKey::forget_idle_strides() {
 std::shared_ptr<Signature> SignatureKey::decode() const {
   auto signature = std::make_shared<Signature>();
   signature->op = std::bit_cast<const Operator*>(words[0]);
-  signature->default_dtype = static_cast<ScalarType>(words[1]);
+  signature->default_dtype = static_cast<ScalarType>(words[1] % kAllowsTf32);
+  signature->allows_tf32 = words[1] >= kAllowsTf32;
   signature->digest = hash_mix(std::hash<std::string>()(signature->op->name),
                                HashWords()(DimsRef(words).subspan(1)));
   signature->arguments.resize(signature->op->parameters.size());
@@ -204,6 +208,17 @@ SignatureRef add_signature(const SignatureKey& key, SignatureRef signature) {
   entry.signature = signature;
   t.keep(entry, signature);
   return signature;
+}
+
+void SignatureKey::start(const Operator& op, ScalarType default_dtype) {
+  const auto allows_tf32 = [] {
+    const at::Float32Precision precision =
+        at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
+    return precision == at::Float32Precision::TF32 || precision == at::Float32Precision::BF16;
+  };
+  words.assign({reinterpret_cast<int64_t>(&op),
+                static_cast<int64_t>(default_dtype) +
+                    (op.has(kMultiplies) && allows_tf32() ? kAllowsTf32 : 0)});
 }
 
 }  // namespace lazuli::trace

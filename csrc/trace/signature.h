@@ -93,6 +93,7 @@ enum class Route : uint8_t { Generated, Library, Fallback };
 struct Signature {
   const Operator* op;
   ScalarType default_dtype;
+  bool allows_tf32 = false;  // It multiplies, and torch.set_float32_matmul_precision allowed less.
   std::vector<Argument> arguments;
   std::vector<const Argument*> tensors;
   int num_params = 0;
@@ -129,9 +130,7 @@ using SignatureRef = std::shared_ptr<const Signature>;
 // Spells a signature as words, argument by argument, without allocating.
 class SignatureKey {
  public:
-  void start(const Operator& op, ScalarType default_dtype) {
-    words.assign({reinterpret_cast<int64_t>(&op), static_cast<int64_t>(default_dtype)});
-  }
+  void start(const Operator& op, ScalarType default_dtype);
   void plain(Argument::Kind kind) { words.push_back(kind); }
   void number(Argument::Kind kind, ScalarType type) { header(kind, type, 0); }
   void integers(Argument::Kind kind, DimsRef values) {

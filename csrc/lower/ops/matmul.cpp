@@ -12,6 +12,13 @@ Value matmul(Value a, Value b) {
   return reshape(sum(terms, {batch + 1}), with_size(a.shape(), batch + 1, b.size(-1)));
 }
 
+// The same, as true as the program has asked for.
+Value matmul(Call& c, Value a, Value b) {
+  const bool is_loose =
+      c.signature.allows_tf32 && !c.is_off_host && a.rank() == 2 && a.dtype() == DType::F32;
+  return is_loose && a.size(1) > 0 ? loose_dot(a, b) : matmul(a, b);
+}
+
 Value matrix_by_vector(Value matrix, Value vector) {
   return flatten(matmul(matrix, unsqueeze(vector, 1)));
 }
@@ -53,12 +60,12 @@ Value grouped_matmul(Call& c) {
 
 void add_matmul(Registry& r) {
   r.add({"_grouped_mm"}, grouped_matmul).when(has_few_rows);
-  r.add({"mm", "bmm"}, [](Call& c) { return matmul(c.stored("self"), c.stored("mat2")); });
+  r.add({"mm", "bmm"}, [](Call& c) { return matmul(c, c.stored("self"), c.stored("mat2")); });
   r.add({"mv"}, [](Call& c) { return matrix_by_vector(c.stored("self"), c.stored("vec")); });
   r.add({"dot"}, [](Call& c) { return sum(c["self"] * c["tensor"], {0}); });
   r.add({"vdot"}, [](Call& c) { return sum(c["self"] * c["other"], {0}); });
   r.add({"addmm"},
-        [](Call& c) { return accumulate(c, matmul(c.stored("mat1"), c.stored("mat2"))); });
+        [](Call& c) { return accumulate(c, matmul(c, c.stored("mat1"), c.stored("mat2"))); });
   r.add({"baddbmm"},
         [](Call& c) { return accumulate(c, matmul(c.stored("batch1"), c.stored("batch2"))); });
   r.add({"addmv"},

@@ -51,6 +51,7 @@ _SETTINGS: list[tuple[Any, ...]] = [
     *[(torch.get_autocast_dtype, device) for device in ("lazuli", "cpu")],
     (torch.is_autocast_cache_enabled,),
     (torch.get_default_dtype,),
+    (torch._C._get_fp32_precision_getter, "mkldnn", "matmul"),
     (torch.is_anomaly_enabled,),
     (torch._C._get_deterministic_algorithms,),
     (torch._C._get_flash_sdp_enabled,),
