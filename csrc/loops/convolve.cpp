@@ -74,12 +74,6 @@ Expr transform_tiles(Builder& b, Expr x, const winograd::Matrix& matrix, int til
 
 Expr number(double value) { return Expr::scalar_number(DType::F32, ir::to_word(value)); }
 
-template <class... Operands>
-Expr compute(Builder& b, Op op, DType dtype, Operands... operands) {
-  std::array all{std::move(operands)...};
-  return b.apply(op, dtype, all);
-}
-
 // Winograd's rounding errors are as large as the largest input of a tile, even for an output that
 // reads none but small ones. So each tile of `x` gets a flag, which is set if the sum of squares
 // that one output reads dwarfs another's, or is not finite. Returns the variable of the flags.
@@ -92,7 +86,7 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
   const int64_t height = x.shape[3] - 2;
   const int64_t width = x.shape[4] - 2;
   Expr read =
-      reduce(b, compute(b, Op::Mul, f32, x, x), Op::Add, {images, 1, 1, height + 2, width + 2});
+      reduce(b, b.compute(Op::Mul, f32, x, x), Op::Add, {images, 1, 1, height + 2, width + 2});
   for (const int dim : {3, 4}) b.window(read, dim, 3, 1, 1);
   read = reduce(b, std::move(read), Op::Add, {images, 1, 1, height, width, 1, 1});
   b.reshape(read, {images, height, width});
@@ -104,31 +98,20 @@ int flag_uneven_tiles(Builder& b, const Expr& x, DimsRef positions, int tile) {
     const Expr position = Expr::strided(kCounter, DType::I64, {height, width}, {1 - dim, dim});
     Expr end;
     end.add(Instr{.kind = Instr::Literal, .dtype = DType::I64, .word = positions[dim]});
-    return compute(b, Op::Lt, DType::Bool, position, end);
+    return b.compute(Op::Lt, DType::Bool, position, end);
   };
   const auto of_tiles = [&](Expr e, Op combine) {
     b.reshape(e, {images, height / tile, tile, width / tile, tile});
     return reduce(b, std::move(e), combine, {images, height / tile, 1, width / tile, 1});
   };
-  Expr kept = compute(b, Op::And, DType::Bool, is_kept(0), is_kept(1));
-  const Expr least = of_tiles(compute(b, Op::Select, f32, kept, read, number(INFINITY)), Op::Min);
+  Expr kept = b.compute(Op::And, DType::Bool, is_kept(0), is_kept(1));
+  const Expr least = of_tiles(b.compute(Op::Select, f32, kept, read, number(INFINITY)), Op::Min);
   const Expr bound =
-      compute(b, Op::Min, f32, compute(b, Op::Mul, f32, least, number(kMostUneven)), number(kHuge));
-  Expr flags = compute(b, Op::Not, DType::Bool,
-                       compute(b, Op::Le, DType::Bool, of_tiles(read, Op::Max), bound));
+      b.compute(Op::Min, f32, b.compute(Op::Mul, f32, least, number(kMostUneven)), number(kHuge));
+  Expr flags = b.compute(Op::Not, DType::Bool,
+                         b.compute(Op::Le, DType::Bool, of_tiles(read, Op::Max), bound));
   b.realize(flags);
   return flags.accesses[0].variable;
-}
-
-// Computes a result by `usual`, which stores it, if no flag is set; and by `otherwise` if one is.
-Expr either(Builder& b, int flags, const auto& usual, const auto& otherwise) {
-  Expr result;
-  Statement choice{
-      .kind = Statement::If, .ordered = true, .nest = {.accesses = {{.variable = flags}}}};
-  choice.body = b.gather_statements([&] { result = usual(); });
-  choice.otherwise = b.gather_statements([&] { b.store(result, otherwise()); });
-  b.emit(std::move(choice));
-  return result;
 }
 
 bool is_depthwise(const Dims& filter_shape) {
@@ -161,8 +144,8 @@ Expr sum_along_rows(Builder& b, const Conv& conv, Expr windows, Expr filter) {
   b.reshape(windows, shape);
   shape = conv.shape;
   shape.insert(shape.begin() + 3, filter_shape[2]);
-  Expr y = reduce(b, compute(b, Op::Mul, conv.dtype, std::move(windows), std::move(filter)),
-                  Op::Add, joined(shape, ones));
+  Expr y = reduce(b, b.compute(Op::Mul, conv.dtype, std::move(windows), std::move(filter)), Op::Add,
+                  joined(shape, ones));
   shape[3] = 1;
   y = reduce(b, std::move(y), Op::Add, joined(shape, ones));
   b.reshape(y, conv.shape);
@@ -318,7 +301,7 @@ Expr direct_forward(Builder& b, const Conv& conv, Expr x, Expr filter, DimsRef p
     b.copy(filter, joined(range(2, rank), Dims{0, 1}));
     b.reshape(filter,
               joined({filter_shape[0], filter_shape[1]}, Dims(dims, 1), spatial(filter_shape)));
-    Expr y = reduce(b, compute(b, Op::Mul, conv.dtype, std::move(x), std::move(filter)), Op::Add,
+    Expr y = reduce(b, b.compute(Op::Mul, conv.dtype, std::move(x), std::move(filter)), Op::Add,
                     joined(conv.shape, Dims(dims, 1)));
     b.reshape(y, conv.shape);
     return y;
@@ -379,8 +362,8 @@ Expr forward(Builder& b, const Conv& conv, Expr x, Expr filter) {
     return forward_in_strips(b, conv, std::move(x), filter, strips);
   tile_input(b, conv, x, positions, tile);
   const Dims whole_tiles{round_up(positions[0], tile), round_up(positions[1], tile)};
-  Expr y = either(
-      b, conv.input.uneven, [&] { return winograd_forward(b, conv, filter, choice); },
+  Expr y = b.either(
+      conv.input.uneven, [&] { return winograd_forward(b, conv, filter, choice); },
       [&] { return direct_forward(b, conv, x, filter, whole_tiles); });
   b.slice(y, ir::Box::whole(conv.shape));
   return y;
@@ -412,7 +395,7 @@ Expr direct_filter_grad(Builder& b, const Conv& conv, Expr x, Expr grad) {
   if (is_depthwise(conv.shape)) {
     grad.convert(conv.dtype);
     b.reshape(grad, joined(grad_shape, Dims(dims, 1)));
-    Expr terms = compute(b, Op::Mul, conv.dtype, std::move(x), std::move(grad));
+    Expr terms = b.compute(Op::Mul, conv.dtype, std::move(x), std::move(grad));
     terms.windowed = false;
     Expr sums =
         reduce(b, std::move(terms), Op::Add,
@@ -438,8 +421,8 @@ Expr convolve(Builder& b, const ir::Node& node, Expr x, Expr other, ConvInput& i
   const int tile = choose(b, conv, x, conv.shape, positions, false).tile;
   if (tile == 0) return direct_filter_grad(b, conv, std::move(x), std::move(other));
   tile_input(b, conv, x, positions, tile);
-  return either(
-      b, conv.input.uneven,
+  return b.either(
+      conv.input.uneven,
       [&] { return winograd_filter_grad(b, transformed(b, conv.input), other, tile); },
       [&] { return direct_filter_grad(b, conv, x, other); });
 }

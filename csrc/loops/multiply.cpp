@@ -282,6 +282,25 @@ Expr multiply_split_k(Builder& b, const Gemm& whole, int64_t parts, Expr result,
   return result;
 }
 
+Expr multiply_groups(Builder& b, Expr left, Expr right, ir::Coding coding) {
+  b.realize_row_major(left);
+  b.realize_row_major(right);
+  const int64_t groups = right.shape[1];
+  const int64_t words = right.shape[2];
+  Gemm work{.operands = {{left.shape[0], right.shape[0], groups, words},
+                         {kRow, kColumn, kDepth, kDepth},
+                         {left.accesses[0], right.accesses[0]}},
+            .coding = coding,
+            .block_words = (words - 1) / ir::LeftGroup::meeting(coding, words).blocks()};
+  work.operands.accesses[0].strides = {groups * left.shape[2], 0, left.shape[2], 0};
+  work.operands.accesses[1].strides = {0, groups * words, words, 1};
+  Expr result = b.allocate(DType::F32, {left.shape[0], right.shape[0]}, range(0, 2));
+  Access to = result.accesses[0];
+  to.strides = {right.shape[0], 1};
+  emit_gemm(b, std::move(work), {0, 2, 3, 1}, to);
+  return result;
+}
+
 }  // namespace
 
 Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims,
@@ -301,8 +320,8 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   if (right.dtype() == DType::BF16 && b.target.multiplies_pairs) b.realize(left);
   if (b.target.multiplies_pairs && left.dtype() == DType::BF16 && right.dtype() == DType::BF16)
     lay_along_the_sum(b, left, right, batch_dims, summed_dims);
-  const bool paired = b.target.multiplies_pairs && has_columns &&
-                      pair_up(left, right, batch_dims + summed_dims - 1);
+  const bool paired = hints.in_pairs || (b.target.multiplies_pairs && has_columns &&
+                                         pair_up(left, right, batch_dims + summed_dims - 1));
   left.convert(dtype);
   b.realize(left);
   spread(b, left, right, batch_dims, summed_dims);
@@ -366,24 +385,55 @@ Expr multiply(Builder& b, Expr left, Expr right, int batch_dims, int summed_dims
   return result;
 }
 
-Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding) {
-  b.realize_row_major(left);
-  b.realize_row_major(right);
-  const int64_t groups = right.shape[1];
-  const int64_t words = right.shape[2];
-  Gemm work{.operands = {{left.shape[0], right.shape[0], groups, words},
-                         {kRow, kColumn, kDepth, kDepth},
-                         {left.accesses[0], right.accesses[0]}},
-            .coding = coding};
-  work.operands.accesses[0].strides = {groups * left.shape[2], 0,
-                                       has_groups(coding) ? left.shape[2] : words,
-                                       has_groups(coding) ? 0 : 1};
-  work.operands.accesses[1].strides = {0, groups * words, words, 1};
-  Expr result = b.allocate(has_groups(coding) ? DType::F32 : DType::I32,
-                           {left.shape[0], right.shape[0]}, range(0, 2));
+Expr encode(Builder& b, Expr x, ir::Coding coding) {
+  b.realize_row_major(x);
+  const ir::LeftGroup group{coding, x.shape[2]};
+  Expr result = b.allocate(DType::I32, {x.shape[0], x.shape[1], group.words()}, range(0, 3));
+  Nest nest{{x.shape[0] * x.shape[1]}, {kOuter}, {x.accesses[0], result.accesses[0]}};
+  nest.accesses[0].strides = {group.size};
+  nest.accesses[1].strides = {group.words()};
+  nest.accesses[1].written = true;
+  b.emit({.kind = Statement::Encode, .coding = coding, .nest = std::move(nest)});
+  return result;
+}
+
+Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding, int64_t block_words) {
+  if (has_groups(coding)) return multiply_groups(b, std::move(left), std::move(right), coding);
+  for (Expr* e : {&left, &right}) {
+    b.realize_whole(*e);
+    if (e->shape.back() > 1 && e->dim_strides().back() != 1) b.copy(*e, range(0, e->rank()));
+  }
+  const int rows_end = left.rank() - (right.rank() - 2);
+  const Dims shape = joined(to_dims(DimsRef(left.shape).first(rows_end)), Dims{right.shape[1]});
+  // Batches lie inside rows, as a convolution's groups do.
+  Expr result = b.allocate(DType::I32, shape, joined(range(1, rows_end), Dims{0, rows_end}));
+  const Dims a = left.dim_strides();
+  const Dims w = right.dim_strides();
+  const Dims c = result.dim_strides();
+  Gemm work{.operands = {.accesses = {left.accesses[0], right.accesses[0]}},
+            .coding = coding,
+            .block_words = block_words};
+  Nest& nest = work.operands;
   Access to = result.accesses[0];
-  to.strides = {right.shape[0], 1};
-  emit_gemm(b, std::move(work), {0, 2, 3, 1}, to);
+  for (Access* access : {&nest.accesses[0], &nest.accesses[1], &to}) access->strides.clear();
+  const auto add_axis = [&](Role role, int64_t extent, std::array<int64_t, 3> strides) {
+    nest.extents.push_back(extent);
+    nest.roles.push_back(role);
+    for (int i = 0; i < 2; ++i) nest.accesses[i].strides.push_back(strides[i]);
+    if (role != kDepth) to.strides.push_back(strides[2]);
+  };
+  if (shape[0] > 1) add_axis(kBatch, shape[0], {a[0], w[0], c[0]});
+  for (int dim = 1; dim < rows_end; ++dim) {
+    if (shape[dim] > 1) add_axis(kRow, shape[dim], {a[dim], 0, c[dim]});
+  }
+  const int column = nest.axes();
+  add_axis(kColumn, shape.back(), {0, w[1], 1});
+  for (int dim = 2; dim + 1 < right.rank(); ++dim) {
+    if (right.shape[dim] > 1) add_axis(kDepth, right.shape[dim], {a[rows_end + dim - 2], w[dim]});
+  }
+  add_axis(kDepth, right.shape.back(), {1, 1});
+  const Dims order = joined(range(0, column), range(column + 1, nest.axes()), Dims{column});
+  emit_gemm(b, std::move(work), order, to);
   return result;
 }
 

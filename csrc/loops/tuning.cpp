@@ -149,6 +149,16 @@ bool pays_to_pair(const GemmSize& size, bool copies_a, bool copies_b, bool b_is_
           (!copies_b || size.rows >= (b_is_weight ? 2 : 1) * kUsesWorthACopy));
 }
 
+// x86's wide vectors multiply pairs 1.6 times as fast as floats, or more. Rounding and judging an
+// element, of either operand, takes as long as that saves on about a hundred products.
+bool pays_to_round(const GemmSize& size, const Target& target) {
+  constexpr int64_t kFewestUses = 128;
+  // A shorter sum saves less than it costs to store and scale its result apart.
+  constexpr int64_t kShortestSum = 128;
+  return target.vector_bytes >= 32 && size.depth >= kShortestSum &&
+         size.rows * size.columns >= kFewestUses * (size.rows + size.columns);
+}
+
 // A block's scores stay in the first-level cache. A gradient sums over a block's queries, and
 // long sequences read their keys from afar once for each block: both want more queries.
 AttentionBlocks attention_blocks(int64_t heads, int64_t queries, int64_t keys, int64_t features,

@@ -58,6 +58,9 @@ bool copies_left(const GemmSize& size, const Target& target);
 bool pays_to_pair(const GemmSize& size, bool copies_a, bool copies_b, bool b_is_weight,
                   const Target& target);
 
+// Whether fp32 operands are worth rounding to 16-bit integers, where that is allowed.
+bool pays_to_round(const GemmSize& size, const Target& target);
+
 // Of flash attention. `heads` are all its batches, and `features` those of a key and its value.
 struct AttentionBlocks {
   int64_t queries, keys;

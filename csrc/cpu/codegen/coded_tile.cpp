@@ -1,237 +1,249 @@
-// The register tiles of products of small integers. Each lane sums four byte products at a step.
-#include <llvm/IR/IntrinsicsAArch64.h>
-#include <llvm/IR/IntrinsicsX86.h>
-
-#include "base/text.h"
+// The register tiles of products of small integers. With groups, what the sums of a block are added
+// to stays in the first-level cache.
+#include "cpu/codegen/byte_products.h"
 #include "cpu/codegen/tile.h"
 
 namespace lazuli::cpu {
 namespace {
 
-namespace intrinsic = llvm::Intrinsic;
 using ir::Coding;
-using llvm::Value;
-using Values = Emitter::Values;
-
-// The instructions that add four products of bytes to each lane.
-class ByteProducts {
- public:
-  ByteProducts(Emitter& e, Coding coding)
-      : e(e),
-        lanes_(e.target.lanes()),
-        words_(e.type_of(DType::I32, lanes_)),
-        halves_(e.type_of(DType::I16, 2 * lanes_)),
-        bytes_(e.type_of(DType::I8, 4 * lanes_)),
-        form_(choose(coding)),
-        is_biased_(form_ == Vnni && coding != Coding::NibbleGroups) {}
-
-  // Whether a step is one instruction, and so needs no registers of its own.
-  [[nodiscard]] bool is_direct() const { return form_ == Vnni || form_ == NeonDot; }
-  // Whether each code counts as 128 more than it is: VNNI wants one unsigned operand.
-  [[nodiscard]] bool is_biased() const { return is_biased_; }
-
-  // These do what an operand needs once, whatever it meets.
-  Values right(Value* codes) {
-    if (is_biased_) return {e.CreateXor(codes, llvm::ConstantInt::get(words_, 0x80808080))};
-    if (form_ != SignedPairs) return left(codes);
-    return {e.CreateBinaryIntrinsic(intrinsic::abs, as_bytes(codes), e.getFalse()), codes};
-  }
-  Values left(Value* codes) {
-    if (form_ != Widened && form_ != Portable) return {codes};
-    Value* pairs = e.CreateBitCast(codes, halves_);
-    return {e.CreateAShr(e.CreateShl(pairs, 8), 8), e.CreateAShr(pairs, 8)};
-  }
-
-  // Whether `add` takes both halves of a step at once: the low nibbles, then the high ones.
-  [[nodiscard]] bool takes_both_halves() const { return form_ == Pairs; }
-
-  Value* add(Value* sums, const Values& a, const Values& b) {
-    switch (form_) {
-      case Vnni:
-        return call(
-            lanes_ == 16 ? intrinsic::x86_avx512_vpdpbusd_512 : intrinsic::x86_avx512_vpdpbusd_256,
-            {sums, as_bytes(b[0]), as_bytes(a[0])});
-      case NeonDot:
-        return e.CreateIntrinsic(intrinsic::aarch64_neon_sdot, {words_, bytes_},
-                                 {sums, as_bytes(a[0]), as_bytes(b[0])});
-      case Pairs:
-        return e.CreateAdd(sums, widen(e.CreateAdd(by_pairs(b[0], a[0]), by_pairs(b[1], a[1]))));
-      case SignedPairs:
-        return e.CreateAdd(sums, widen(by_pairs(b[0], call(intrinsic::x86_avx2_psign_b,
-                                                           {as_bytes(a[0]), as_bytes(b[1])}))));
-      default: return e.CreateAdd(sums, e.CreateAdd(wide(a[0], b[0]), wide(a[1], b[1])));
-    }
-  }
-
- private:
-  enum Form : uint8_t {
-    Vnni,
-    NeonDot,
-    // Unsigned by signed bytes, into 16 bits. That saturates unless the codes are nibbles, or their
-    // signs have been moved to a left operand that is never -128.
-    Pairs,
-    SignedPairs,
-    Widened,  // Even and odd bytes as 16-bit integers.
-    Portable,
-  };
-
-  [[nodiscard]] Form choose(Coding coding) const {
-    const auto has = [&](const char* feature) {
-      return ("," + e.target.features + ",").find(str(",+", feature, ",")) != std::string::npos;
-    };
-    if (lanes_ == 4) return has("dotprod") ? NeonDot : Portable;
-    if (has(lanes_ == 16 ? "avx512vnni" : "avxvnni")) return Vnni;
-    if (coding == Coding::NibbleGroups) return Pairs;
-    return coding == Coding::ByteGroups && lanes_ == 8 ? SignedPairs : Widened;
-  }
-
-  Value* as_bytes(Value* x) { return e.CreateBitCast(x, bytes_); }
-  Value* call(intrinsic::ID id, const Values& operands) { return e.CreateIntrinsic(id, operands); }
-
-  Value* by_pairs(Value* unsigned_bytes, Value* signed_bytes) {
-    return call(
-        lanes_ == 16 ? intrinsic::x86_avx512_pmaddubs_w_512 : intrinsic::x86_avx2_pmadd_ub_sw,
-        {as_bytes(unsigned_bytes), as_bytes(signed_bytes)});
-  }
-  Value* widen(Value* pairs) { return wide(pairs, llvm::ConstantInt::get(halves_, 1)); }
-
-  // The sums of neighbouring products of 16-bit integers.
-  Value* wide(Value* a, Value* b) {
-    if (form_ != Portable) {
-      return call(lanes_ == 16 ? intrinsic::x86_avx512_pmaddw_d_512 : intrinsic::x86_avx2_pmadd_wd,
-                  {a, b});
-    }
-    // A product of two bytes fits in 16 bits.
-    Value* both = e.CreateBitCast(e.CreateMul(a, b), words_);
-    return e.CreateAdd(e.CreateAShr(e.CreateShl(both, 16), 16), e.CreateAShr(both, 16));
-  }
-
-  Emitter& e;
-  const int lanes_;
-  llvm::Type* const words_;
-  llvm::Type* const halves_;
-  llvm::Type* const bytes_;
-  const Form form_;
-  const bool is_biased_;
-};
+using ir::LeftGroup;
 
 class CodedTile : TileEmitter {
  public:
   CodedTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
-      : TileEmitter(module, target, kernel), products_(e, kernel.coding) {}
+      : TileEmitter(module, target, kernel),
+        products_(e, kernel),
+        halves_(left_words_per_word(kernel.coding)) {}
 
   void run() {
     const bool in_place = kernel_.vectors == MicroKernel::kFewRows;
-    const int most = products_.is_direct() && !in_place ? plan::kTileRows : plan::kTileRows / 2;
-    for_rows(most, [&](Value* first, int rows) {
+    // Without groups, halves keep their wide sums in registers too.
+    const bool is_tall =
+        products_.is_lean() && !in_place && (has_groups(kernel_.coding) || !products_.has_halves());
+    if (halves_ > 1) {
+      nibbles_ = e.stack_slot(vector_of(DType::I32));
+      e.CreateStore(llvm::ConstantInt::get(vector_of(DType::I32), 0x0F0F0F0F), nibbles_);
+    }
+    height_ = is_tall ? plan::kTileRows : plan::kTileRows / 2;
+    for_rows(height_, [&](Value* first, int rows) {
       a_ = row_addresses(first, rows);
-      c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, e.integer(row_bytes_)));
-      in_place ? along_depth() : has_groups(kernel_.coding) ? sum_groups() : sum_exactly();
+      c_step_ = has_groups(kernel_.coding) ? e.integer(row_bytes_) : LAZULI_TILE_NUMBER(sums_step);
+      c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, c_step_));
+      in_place ? along_depth() : has_groups(kernel_.coding) ? sum_groups() : sum_panels(first);
     });
     e.CreateRetVoid();
   }
 
  private:
+  // Where the steps have come to: in each row of a, in b, and with the prefetch.
+  struct Position {
+    Value *a, *b, *fetched;
+
+    [[nodiscard]] Values values() const { return {a, b, fetched}; }
+    static Position of(const Values& values) { return {values[0], values[1], values[2]}; }
+  };
+
   [[nodiscard]] int count() const { return length(a_) * kernel_.vectors; }
-  Values zeros() { return Values(count(), llvm::Constant::getNullValue(vector_of(DType::I32))); }
   llvm::Type* vector_of(DType dtype) { return e.type_of(dtype, lanes_); }
+  Value* zero(DType dtype = DType::I32) { return llvm::Constant::getNullValue(vector_of(dtype)); }
+  Value* plus(Value* x, int64_t bytes) { return e.CreateAdd(x, e.integer(bytes)); }
   Value* sums_at(int k) {
-    return e.at(c_, k / kernel_.vectors * row_bytes_ +
-                        int64_t{k % kernel_.vectors} * e.target.vector_bytes);
+    return e.at(e.at(c_, e.CreateMul(c_step_, e.integer(k / kernel_.vectors))),
+                int64_t{k % kernel_.vectors} * e.target.vector_bytes);
   }
-  Value* broadcast(DType dtype, Value* address) {
-    return e.splat(e.load(dtype, 1, address), lanes_);
+  Value* broadcast(Value* address) { return e.splat(e.load(DType::I32, 1, address), lanes_); }
+  void add_to(Value* address, Value* sums) {
+    e.store(DType::I32, e.CreateAdd(sums, e.load(DType::I32, lanes_, address)), address);
   }
 
-  Value* load_words(Value* b, int64_t vector) {
-    Value* address = e.at(b, vector * e.target.vector_bytes);
-    // So few rows wait for memory, and the processor's own prefetcher stops at each page.
-    if (is_streaming() && vector * e.target.vector_bytes % plan::kLine == 0)
-      e.prefetch(e.at(address, kStreamedAhead));
-    return e.load(DType::I32, lanes_, address);
-  }
   [[nodiscard]] bool is_streaming() const { return length(a_) <= 2; }
 
-  // `state` is the sums, then the addresses in b and of the prefetch. Returns it after `steps`.
-  Values multiply(const Values& state, Value* a_offset, Value* steps) {
-    const int64_t halves = left_words_per_word(kernel_.coding);
-    Value* b_step = LAZULI_TILE_NUMBER(b_step);
-    Value* prefetch_step = LAZULI_TILE_NUMBER(prefetch_step);
-    Value* end = e.CreateAdd(a_offset, e.CreateMul(steps, e.integer(halves * kWordBytes)));
-    return e.loop(a_offset, end, halves * kWordBytes, state, [&](Value* offset, Values now) {
-      Values words;
-      for (int j = 0; j < kernel_.vectors; ++j) words.push_back(load_words(now[count()], j));
-      const int64_t together = products_.takes_both_halves() ? halves : 1;
-      for (int64_t first = 0; first < halves; first += together) {
-        Small<Values> b(words.size());
-        for (int64_t half = first; half < first + together; ++half) {
-          for (int j = 0; j < kernel_.vectors; ++j) {
-            b[j].append(products_.right(
-                halves == 2 ? e.CreateAnd(e.CreateLShr(words[j], 4 * half), 0x0F0F0F0F)
-                            : words[j]));
-          }
-        }
-        for (int i = 0; i < length(a_); ++i) {
-          Values a;
-          for (int64_t half = first; half < first + together; ++half) {
-            a.append(products_.left(
-                broadcast(DType::I32, e.at(e.at(a_[i], offset), half * kWordBytes))));
-          }
-          for (int j = 0, k = i * kernel_.vectors; j < kernel_.vectors; ++j, ++k)
-            now[k] = products_.add(now[k], a, b[j]);
-        }
-      }
-      now[count()] = e.at(now[count()], b_step);
-      if (!is_streaming()) e.prefetch(now.back());
-      now.back() = e.at(now.back(), prefetch_step);
-      return now;
-    });
+  // Moves on by some rows of the panel, and asks for what will be needed.
+  void advance(Position& at, int64_t rows) {
+    // So few rows wait for memory, and the processor's own prefetcher stops at each page.
+    for (int64_t line = 0; is_streaming() && line < rows * row_bytes_; line += plan::kLine)
+      e.prefetch(e.at(at.b, kStreamedAhead + line));
+    for (int64_t row = 0; !is_streaming() && row < rows; row += plan::kTileRows / height_) {
+      e.prefetch(at.fetched);
+      at.fetched = e.at(at.fetched, LAZULI_TILE_NUMBER(prefetch_step));
+    }
+    at.b = e.at(at.b, rows * row_bytes_);
+  }
+
+  // The operands that a row of the panel gives for the word `half` of a.
+  Small<Values> load_right(Value* row, int64_t half) {
+    // There are no registers to keep the words in for their high nibbles, nor the mask.
+    const auto reload = [&](Value* address) {
+      return e.CreateAlignedLoad(vector_of(DType::I32), address, llvm::Align(kWordBytes), true);
+    };
+    Small<Values> b;
+    for (int64_t j = 0; j < kernel_.vectors; ++j) {
+      Value* address = e.at(row, j * e.target.vector_bytes);
+      b.push_back(products_.right(
+          halves_ == 1 ? e.load(DType::I32, lanes_, address)
+                       : e.CreateAnd(e.CreateLShr(reload(address), 4 * half), reload(nibbles_))));
+    }
+    return b;
+  }
+
+  void add_products(std::span<Value*> sums, Value* word, const Small<Values>& b) {
+    const Values a = products_.left(broadcast(word));
+    for (int j = 0; j < kernel_.vectors; ++j) sums[j] = products_.add(sums[j], a, b[j]);
+  }
+
+  // So many words of the panel.
+  void unrolled_steps(Values& sums, Position& at, int64_t words) {
+    for (int64_t k = 0; k < words * halves_; ++k, at.a = plus(at.a, kWordBytes)) {
+      const Small<Values> b = load_right(e.at(at.b, k / halves_ * row_bytes_), k % halves_);
+      for (size_t i = 0; i < a_.size(); ++i)
+        add_products(std::span(sums).subspan(i * kernel_.vectors), e.at(a_[i], at.a), b);
+    }
+    advance(at, words);
+  }
+
+  // Without groups, halves are widened after each block.
+  void steps(Values& sums, Position& at, Value* words) {
+    const bool widens = products_.has_halves() && !has_groups(kernel_.coding);
+    const int64_t at_once = widens ? kernel_.block_words : 1;
+    Values state = at.values();
+    for (Value* sum : sums) state.push_back(sum != nullptr ? sum : zero());
+    const auto turn = [&](Value* /*k*/, const Values& now) {
+      Position inside = Position::of(now);
+      Values own = widens ? Values(count(), nullptr) : Values(now.begin() + 3, now.end());
+      unrolled_steps(own, inside, at_once);
+      Values next = inside.values();
+      for (int k = 0; k < count(); ++k)
+        next.push_back(widens ? e.CreateAdd(now[3 + k], products_.widened(own[k])) : own[k]);
+      return next;
+    };
+    state = e.loop(e.CreateNeg(words), e.integer(0), at_once, state, turn);
+    at = Position::of(state);
+    sums.assign(state.begin() + 3, state.end());
   }
 
   void clear_unless_accumulating() {
     const auto clear = [&] {
-      for (int k = 0; k < count(); ++k) e.store(DType::I32, zeros()[k], sums_at(k));
+      for (int k = 0; k < count(); ++k) e.store(DType::I32, zero(), sums_at(k));
       return Values();
     };
     e.branch(e.CreateIsNull(LAZULI_TILE_NUMBER(accumulate)), clear, [] { return Values(); });
   }
 
-  // The integer sums fill the registers, so the scaled ones stay in the first-level cache.
+  // Of a group, from the bytes that it takes of a row of a.
+  Value* count_blocks() {
+    if (!kernel_.has_multipliers) return e.integer(1);
+    return e.CreateUDiv(plus(LAZULI_TILE_NUMBER(a_step), -LeftGroup::kHeaderWords * kWordBytes),
+                        e.integer((2 + kernel_.block_words * halves_) * kWordBytes));
+  }
+
+  // `starts` is where the block's start lies in each row of a. `finish` gets each row's sums.
+  void sum_block(Position& at, Value* starts, llvm::function_ref<void(int, const Values&)> finish) {
+    const auto first_sums = [&](int i) {
+      return Values(kernel_.vectors,
+                    products_.has_halves() ? broadcast(e.at(a_[i], starts)) : nullptr);
+    };
+    // A short block of the panel stays in registers while the rows go by.
+    if (products_.has_halves() && halves_ == 1) {
+      Small<Small<Values>> b;
+      for (int64_t k = 0; k < kernel_.block_words; ++k)
+        b.push_back(load_right(e.at(at.b, k * row_bytes_), 0));
+      for (int i = 0; i < length(a_); ++i) {
+        Values sums = first_sums(i);
+        for (int64_t k = 0; k < kernel_.block_words; ++k)
+          add_products(sums, e.at(e.at(a_[i], at.a), k * kWordBytes), b[k]);
+        finish(i, sums);
+      }
+      at.a = plus(at.a, kernel_.block_words * kWordBytes);
+      return advance(at, kernel_.block_words);
+    }
+    Values sums;
+    for (int i = 0; i < length(a_); ++i) sums.append(first_sums(i));
+    // A longer block hides its loop's counting.
+    constexpr int kMostUnrolled = 4;
+    if (kernel_.block_words * halves_ > kMostUnrolled) {
+      steps(sums, at, e.integer(kernel_.block_words));
+    } else {
+      unrolled_steps(sums, at, kernel_.block_words);
+    }
+    for (int64_t i = 0; i < length(a_); ++i) {
+      const auto* first = sums.begin() + i * kernel_.vectors;
+      finish(static_cast<int>(i), Values(first, first + kernel_.vectors));
+    }
+  }
+
   void sum_groups() {
     clear_unless_accumulating();
-    Value* a_step = LAZULI_TILE_NUMBER(a_step);
-    Value* b_step = LAZULI_TILE_NUMBER(b_step);
-    constexpr int64_t kHeaderBytes = ir::kLeftHeaderWords * kWordBytes;
-    Value* steps = e.CreateUDiv(e.CreateSub(a_step, e.integer(kHeaderBytes)),
-                                e.integer(left_words_per_word(kernel_.coding) * kWordBytes));
-    const auto segment = [&](Value* a_offset, Value* b_offset, Value* depth, const Values& fetch) {
-      Value* groups = e.CreateUDiv(depth, e.CreateAdd(steps, e.integer(1)));
-      const Values first{a_offset, e.at(LAZULI_TILE_POINTER(b), b_offset), fetch[0]};
-      const Values last = e.loop(e.integer(0), groups, 1, first, [&](Value*, const Values& at) {
-        Values state = zeros();
-        state.append({e.at(at[1], b_step), at[2]});
-        state = multiply(state, e.CreateAdd(at[0], e.integer(kHeaderBytes)), steps);
-        add_scaled(state, at[0], at[1]);
-        return Values{e.CreateAdd(at[0], a_step), state[count()], state.back()};
+    Value* blocks = count_blocks();
+    Value* apart = e.CreateMul(blocks, e.integer(kWordBytes));
+    Value* group_words = plus(e.CreateMul(blocks, e.integer(kernel_.block_words)), 1);
+    Value* totals = e.stack_slot(llvm::ArrayType::get(vector_of(DType::I32), count()));
+    const auto total_at = [&](int64_t k) { return e.at(totals, k * e.target.vector_bytes); };
+    const auto add_block = [&](Value* multipliers, const Values& now) {
+      Position at = Position::of(now);
+      sum_block(at, e.CreateAdd(multipliers, apart), [&](int i, const Values& sums) {
+        Value* multiplier = broadcast(e.at(a_[i], multipliers));
+        for (int j = 0; j < kernel_.vectors; ++j)
+          add_to(total_at(i * kernel_.vectors + j), products_.widened(sums[j], multiplier));
       });
-      return Values{last.back()};
+      return at.values();
+    };
+    const auto add_whole_group = [&](Value*, const Values& now) {
+      const Position header = Position::of(now);
+      Value* multipliers = plus(header.a, LeftGroup::kHeaderWords * kWordBytes);
+      Position at{e.CreateAdd(multipliers, e.CreateShl(apart, 1)), header.b, header.fetched};
+      advance(at, 1);
+      if (!kernel_.has_multipliers) {
+        Values sums;
+        sum_block(at, e.CreateAdd(multipliers, apart),
+                  [&](int /*row*/, const Values& own) { sums.append(own); });
+        add_scaled(header, [&](int k) { return products_.widened(sums[k]); });
+        return at.values();
+      }
+      for (int k = 0; k < count(); ++k) e.store(DType::I32, zero(), total_at(k));
+      const Values end =
+          e.loop(multipliers, e.CreateAdd(multipliers, apart), kWordBytes, at.values(), add_block);
+      add_scaled(header, [&](int k) { return e.load(DType::I32, lanes_, total_at(k)); });
+      return end;
+    };
+    const auto segment = [&](Value* a_offset, Value* b_offset, Value* depth, const Values& fetch) {
+      const Position first{a_offset, e.at(LAZULI_TILE_POINTER(b), b_offset), fetch[0]};
+      return Values{e.loop(e.integer(0), e.CreateUDiv(depth, group_words), 1, first.values(),
+                           add_whole_group)[2]};
     };
     over_segments({LAZULI_TILE_POINTER(prefetch)}, segment);
   }
 
-  GroupScale unbiased(GroupScale right) {
-    if (!products_.is_biased()) return right;
-    return {right.scale,
-            multiply_add(right.scale, llvm::ConstantFP::get(vector_of(DType::F32), -128),
-                         right.offset)};
+  // For sums in which each code has counted as `bias` more than it is.
+  GroupScale unbiased(GroupScale right, int64_t bias) {
+    if (bias == 0) return right;
+    Value* factor = llvm::ConstantFP::get(vector_of(DType::F32), static_cast<double>(-bias));
+    return {right.scale, multiply_add(right.scale, factor, right.offset)};
   }
 
-  void add_scaled(const Values& sums, Value* a_offset, Value* b) {
+  void add_scaled(Position header, llvm::function_ref<Value*(int)> sums) {
+    // Halves have started from a sum that takes off the middle code.
+    const int64_t bias =
+        products_.right_bias() - (products_.has_halves() ? middle_code(kernel_.coding) : 0);
     for (int j = 0; j < kernel_.vectors; ++j) {
-      const GroupScale right = unbiased(scale_of(load_words(b, j)));
+      Value* words = e.load(DType::I32, lanes_, e.at(header.b, int64_t{j} * e.target.vector_bytes));
+      const GroupScale right = unbiased(scale_of(words), bias);
       for (int i = 0, k = j; i < length(a_); ++i, k += kernel_.vectors)
-        add_group(sums[k], left_header(e.at(a_[i], a_offset)), right, sums_at(k));
+        add_group(sums(k), left_header(e.at(a_[i], header.a)), right, sums_at(k));
     }
+  }
+
+  // Those of the blocks that a vector of words meets, each in its lanes.
+  Value* spread_multipliers(Value* first) {
+    if (!kernel_.has_multipliers) return nullptr;
+    const int blocks = lanes_ / kernel_.block_words;
+    Value* spread = broadcast(first);
+    for (int i = 1; i < blocks; ++i) {
+      Value* is_before = e.CreateICmpSLT(e.lane_numbers(e.getInt32Ty(), lanes_),
+                                         e.splat(e.getInt32(i * kernel_.block_words), lanes_));
+      spread = e.CreateSelect(is_before, spread, broadcast(e.at(first, i * kWordBytes)));
+    }
+    return spread;
   }
 
   // For groups of bytes that have not been packed. There is one segment, which counts the groups.
@@ -239,35 +251,35 @@ class CodedTile : TileEmitter {
   void along_depth() {
     const int rows = length(a_);
     Value* a_step = LAZULI_TILE_NUMBER(a_step);
-    Value* words = e.CreateSub(e.CreateLShr(a_step, 2), e.integer(ir::kLeftHeaderWords));
-    Value* group_bytes = e.CreateShl(e.CreateAdd(words, e.integer(1)), 2);
+    Value* blocks = count_blocks();
+    Value* words = e.CreateMul(blocks, e.integer(kernel_.block_words));
+    Value* first_code = plus(e.CreateShl(blocks, 1), LeftGroup::kHeaderWords);
+    Value* group_bytes = e.CreateShl(plus(words, 1), 2);
     Value* groups = e.word(LAZULI_TILE_POINTER(segments), 2);
-    const auto none = [&](DType dtype, int count) {
-      return Values(count, llvm::Constant::getNullValue(vector_of(dtype)));
-    };
+    const auto word = [&](Value* group, Value* i) { return e.CreateGEP(e.getInt32Ty(), group, i); };
     const auto add = [&](Value* a_offset, Value* b, Values totals) {
       const auto multiply_words = [&](Value* k, Value* mask, Values sums) {
-        const auto load = [&](Value* group, int64_t header) {
-          Value* first = e.at(group, header * kWordBytes);
-          return e.load(DType::I32, lanes_, e.CreateGEP(e.getInt32Ty(), first, k), mask);
-        };
-        if (kernel_.fetches_ahead)
-          e.prefetch(e.at(e.CreateGEP(e.getInt32Ty(), b, k), kStreamedAhead));
-        const Values right = products_.right(load(b, 1));
+        if (kernel_.fetches_ahead) e.prefetch(e.at(word(b, k), kStreamedAhead));
+        const Values right = products_.right(e.load(DType::I32, lanes_, word(b, plus(k, 1)), mask));
+        Value* multiplier =
+            plus(e.CreateUDiv(k, e.integer(kernel_.block_words)), LeftGroup::kHeaderWords);
         for (int i = 0; i < rows; ++i) {
-          const Values left = products_.left(load(e.at(a_[i], a_offset), ir::kLeftHeaderWords));
-          sums[i] = products_.add(sums[i], left, right);
+          Value* group = e.at(a_[i], a_offset);
+          Value* left = e.load(DType::I32, lanes_, word(group, e.CreateAdd(first_code, k)), mask);
+          sums[i] = e.CreateAdd(
+              sums[i], products_.widened(products_.add(nullptr, products_.left(left), right),
+                                         spread_multipliers(word(group, multiplier))));
         }
         return sums;
       };
       const Values sums =
           e.target.cheap_masks
-              ? e.vector_loop(e.integer(0), words, lanes_, none(DType::I32, rows), multiply_words)
-              : e.loop(e.integer(0), words, lanes_, none(DType::I32, rows),
+              ? e.vector_loop(e.integer(0), words, lanes_, Values(rows, zero()), multiply_words)
+              : e.loop(e.integer(0), words, lanes_, Values(rows, zero()),
                        [&](Value* k, const Values& so_far) {
                          return multiply_words(k, nullptr, so_far);
                        });
-      const GroupScale right = unbiased(scale_of(broadcast(DType::I32, b)));
+      const GroupScale right = unbiased(scale_of(broadcast(b)), products_.right_bias());
       for (int i = 0; i < rows; ++i) {
         const LeftHeader left = left_header(e.at(a_[i], a_offset));
         Value* scaled = e.CreateFMul(e.CreateSIToFP(sums[i], vector_of(DType::F32)), right.scale);
@@ -278,7 +290,7 @@ class CodedTile : TileEmitter {
     };
     e.loop(e.integer(0), LAZULI_TILE_NUMBER(columns), 1, {}, [&](Value* column, const Values&) {
       Value* b = e.at(LAZULI_TILE_POINTER(b), e.CreateMul(column, LAZULI_TILE_NUMBER(b_step)));
-      const Values totals = e.loop(e.integer(0), groups, 1, none(DType::F32, 2 * rows),
+      const Values totals = e.loop(e.integer(0), groups, 1, zeros_of(DType::F32, 2 * rows),
                                    [&](Value* group, const Values& so_far) {
                                      return add(e.CreateMul(group, a_step),
                                                 e.at(b, e.CreateMul(group, group_bytes)), so_far);
@@ -293,25 +305,53 @@ class CodedTile : TileEmitter {
     });
   }
 
-  void sum_exactly() {
-    clear_unless_accumulating();
-    const auto segment = [&](Value* a_offset, Value* b_offset, Value* depth, const Values& fetch) {
-      Values state = zeros();
-      if (products_.is_biased()) start_with_bias(state, a_offset, depth);
-      state.append({e.at(LAZULI_TILE_POINTER(b), b_offset), fetch[0]});
-      state = multiply(state, a_offset, depth);
-      for (int k = 0; k < count(); ++k) {
-        e.store(DType::I32, e.CreateAdd(state[k], e.load(DType::I32, lanes_, sums_at(k))),
-                sums_at(k));
-      }
-      return Values{state.back()};
-    };
-    over_segments({LAZULI_TILE_POINTER(prefetch)}, segment);
+  Values zeros_of(DType dtype, int count) { return Values(count, zero(dtype)); }
+
+  // Without groups. Each tile prefetches a stretch of its own.
+  void sum_panels(Value* first_row) {
+    Value* first_sums = c_;
+    const int64_t width = int64_t{kernel_.vectors} * lanes_;
+    Value* columns = LAZULI_TILE_NUMBER(columns);
+    Value* rows_before =
+        e.CreateMul(first_row, e.CreateUDiv(plus(columns, width - 1), e.integer(width)));
+    Value* steps_before = e.CreateUDiv(e.CreateMul(rows_before, LAZULI_TILE_NUMBER(panel_step)),
+                                       e.integer(plan::kTileRows * row_bytes_));
+    Value* fetched = e.at(LAZULI_TILE_POINTER(prefetch),
+                          e.CreateMul(steps_before, LAZULI_TILE_NUMBER(prefetch_step)));
+    e.loop(e.integer(0), columns, width, {LAZULI_TILE_POINTER(b), fetched},
+           [&](Value* column, const Values& panel) {
+             c_ = e.CreateGEP(e.getInt32Ty(), first_sums, column);
+             Values state = zeros_of(DType::I32, count());
+             state.push_back(panel[1]);
+             state = over_segments(state, [&](Value* a, Value* b, Value* depth, Values sums) {
+               Position at{a, e.at(panel[0], b), sums.pop_back_val()};
+               if (products_.right_bias() != 0) take_off_right_bias(sums, at.a, depth);
+               if (products_.left_bias() != 0) take_off_left_bias(sums, at.b, depth);
+               steps(sums, at, depth);
+               sums.push_back(at.fetched);
+               return sums;
+             });
+             Value* next_fetched = state.pop_back_val();
+             store_sums(state);
+             return Values{e.at(panel[0], LAZULI_TILE_NUMBER(panel_step)), next_fetched};
+           });
   }
 
-  // Takes off what the rows would sum to against codes of 0.
-  void start_with_bias(Values& sums, Value* a_offset, Value* depth) {
-    const Values zero_codes = products_.right(sums[0]);
+  void store_sums(const Values& own) {
+    const auto added = [&] {
+      Values sums = own;
+      for (int k = 0; k < count(); ++k)
+        sums[k] = e.CreateAdd(sums[k], e.load(DType::I32, lanes_, sums_at(k)));
+      return sums;
+    };
+    const Values sums =
+        e.branch(e.CreateIsNull(LAZULI_TILE_NUMBER(accumulate)), [&] { return own; }, added);
+    for (int k = 0; k < count(); ++k) e.store(DType::I32, sums[k], sums_at(k));
+  }
+
+  // What the rows would sum to against codes of 0.
+  void take_off_right_bias(Values& sums, Value* a_offset, Value* depth) {
+    const Values zero_codes = products_.right(zero());
     const auto add = [&](Value* k, Value* mask, Values totals) {
       for (int i = 0; i < length(a_); ++i) {
         Value* address = e.CreateGEP(e.getInt32Ty(), e.at(a_[i], a_offset), k);
@@ -321,17 +361,38 @@ class CodedTile : TileEmitter {
       return totals;
     };
     const Values biases =
-        e.vector_loop(e.integer(0), depth, lanes_, Values(a_.size(), sums[0]), add);
+        e.vector_loop(e.integer(0), depth, lanes_, zeros_of(DType::I32, length(a_)), add);
     for (int i = 0; i < length(a_); ++i) {
-      Value* bias = e.CreateNeg(emit_across_lanes(e, Op::Add, DType::I32, biases[i]));
-      std::fill_n(&sums[static_cast<size_t>(i) * kernel_.vectors], kernel_.vectors,
-                  e.splat(bias, lanes_));
+      Value* bias = e.splat(emit_across_lanes(e, Op::Add, DType::I32, biases[i]), lanes_);
+      for (int k = i * kernel_.vectors; k < (i + 1) * kernel_.vectors; ++k)
+        sums[k] = e.CreateSub(sums[k], bias);
     }
   }
 
+  // And what the columns would against a row of zeros.
+  void take_off_left_bias(Values& sums, Value* b, Value* depth) {
+    const Values zero_codes = products_.left(zero());
+    const auto add = [&](Value* k, Values totals) {
+      Value* row = e.at(b, e.CreateMul(k, e.integer(row_bytes_)));
+      for (int64_t j = 0; j < kernel_.vectors; ++j) {
+        totals[j] =
+            products_.add(totals[j], zero_codes,
+                          {e.load(DType::I32, lanes_, e.at(row, j * e.target.vector_bytes))});
+      }
+      return totals;
+    };
+    const Values biases =
+        e.loop(e.integer(0), depth, 1, zeros_of(DType::I32, kernel_.vectors), add);
+    for (int k = 0; k < count(); ++k) sums[k] = e.CreateSub(sums[k], biases[k % kernel_.vectors]);
+  }
+
   ByteProducts products_;
-  Values a_;  // The rows that are being multiplied.
+  const int64_t halves_;  // The words of a that meet one of b.
+  Values a_;              // The rows that are being multiplied.
+  int height_ = 0;
+  Value* nibbles_ = nullptr;  // Where their mask lies.
   Value* c_ = nullptr;
+  Value* c_step_ = nullptr;
 };
 
 }  // namespace

@@ -98,5 +98,6 @@ void emit_kernel(llvm::Module& module, const Target& target, const MicroKernel& 
 void emit_kernel(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const TransposeKernel& kernel);
 void emit_kernel(llvm::Module& module, const Target& target, const AttentionKernel& kernel);
+void emit_kernel(llvm::Module& module, const Target& target, const EncodeKernel& kernel);
 
 }  // namespace lazuli::cpu

@@ -197,7 +197,8 @@ class FloatTile : TileEmitter {
     const auto added = [&] {
       Values sums = tile.sums;
       for (int i = 0; i < length(sums); ++i)
-        sums[i] = e.CreateFAdd(sums[i], e.load(kernel_.dtype, lanes_, addresses[i]));
+        sums[i] = emit_scalar(e, Op::Add, kernel_.dtype, kernel_.dtype,
+                              {sums[i], e.load(kernel_.dtype, lanes_, addresses[i])});
       return sums;
     };
     const Values sums = e.branch(e.CreateICmpSGT(LAZULI_TILE_NUMBER(accumulate), e.integer(0)),

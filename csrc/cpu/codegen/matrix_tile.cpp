@@ -113,6 +113,12 @@ class MatrixTile : TileEmitter {
     return bytes;
   }
 
+  [[nodiscard]] intrinsic::ID product() const {
+    if (kernel_.paired) return intrinsic::x86_tdpbf16ps;
+    return kernel_.coding == Coding::UnsignedBytes ? intrinsic::x86_tdpbusd
+                                                   : intrinsic::x86_tdpbssd;
+  }
+
   // Adds `steps` words of the panel at `b`. Returns how far the prefetch has come.
   Value* multiply(Value* a, Value* b, Value* steps, Value* fetched) {
     constexpr int64_t kFetches = 8;  // With two squares, a line for each word.
@@ -129,8 +135,7 @@ class MatrixTile : TileEmitter {
             call(intrinsic::x86_tileloadd64, {named(kRight + j), e.at(right, j * kRowBytes),
                                               e.integer(has_nibbles ? 2 * kRowBytes : row_bytes_)});
           }
-          call(kernel_.paired ? intrinsic::x86_tdpbf16ps : intrinsic::x86_tdpbssd,
-               {named(kSums + 2 * i + j), named(kLeft + i), named(kRight + j)});
+          call(product(), {named(kSums + 2 * i + j), named(kLeft + i), named(kRight + j)});
         }
       }
       for (int64_t i = 0; i < kFetches; ++i) {
@@ -166,7 +171,8 @@ class MatrixTile : TileEmitter {
 
   // The vector units scale one group's sums while the matrix unit makes those of the next.
   Value* sum_groups(Value* fetched) {
-    constexpr int64_t kHeaderBytes = ir::kLeftHeaderWords * kWordBytes;
+    // A group is one block here, whose multiplier is 1.
+    constexpr int64_t kHeaderBytes = (ir::LeftGroup::kHeaderWords + 2) * kWordBytes;
     Value* sums = buffer(4 * kSide);
     Value* a_step = LAZULI_TILE_NUMBER(a_step);
     Value* codes = e.CreateUDiv(e.CreateSub(a_step, e.integer(kHeaderBytes)),

@@ -3,7 +3,7 @@
 
 #include <llvm/IR/IntrinsicsX86.h>
 
-#include "cpu/codegen/emitter.h"
+#include "cpu/codegen/byte_products.h"
 #include "plan/calls.h"
 
 #define LAZULI_TILE_NUMBER(field) e.word(e.argument(0), offsetof(plan::TileArguments, field) / 8)
@@ -60,6 +60,7 @@ class TileEmitter {
 
   Value* fma(Value* a, Value* b, Value* c) {
     if (!kernel_.paired) return multiply_add(a, b, c);
+    if (!is_float(kernel_.dtype)) return add_pairs_of_integers(e, a, b, c);
     llvm::Type* pairs = llvm::FixedVectorType::get(e.getBFloatTy(), 2 * lanes_);
     return e.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
                              {c, e.CreateBitCast(a, pairs), e.CreateBitCast(b, pairs)});

@@ -23,9 +23,10 @@ const llvm::Target& generator_for(const llvm::Triple& triple) {
           LLVMInitializeAArch64TargetMC, LLVMInitializeAArch64AsmPrinter}) {
       initialize();
     }
-    // Kernels are emitted in their final form; strength reduction would only cost time.
-    const std::array options{"lazuli", "-disable-lsr"};
-    return llvm::cl::ParseCommandLineOptions(2, options.data(), "", &llvm::nulls());
+    // Kernels are emitted in their final form; strength reduction would only cost time, and
+    // reassociating a tile's integer sums makes them spill.
+    const std::array options{"lazuli", "-disable-lsr", "-x86-machine-combiner=false"};
+    return llvm::cl::ParseCommandLineOptions(options.size(), options.data(), "", &llvm::nulls());
   }();
   std::string error;
   const llvm::Target* generator = llvm::TargetRegistry::lookupTarget(triple, error);

@@ -247,8 +247,11 @@ class GemmSelector {
     constexpr int64_t kSide = Target::kMatrixSide;
     constexpr int64_t kFewestRows = kSide / 2 - 1;
     constexpr int64_t kFewestWords = kSide / 4;
-    if (!s.target.has_matrices || (!work_.paired && work_.coding == ir::Coding::None)) return;
+    const bool is_bf16 = work_.paired && is_float(a_.dtype);
+    if (!s.target.has_matrices || (!is_bf16 && work_.coding == ir::Coding::None)) return;
     const bool grouped = has_groups(work_.coding);
+    // A block with a multiplier of its own is too short a sum for them.
+    if (has_multipliers()) return;
     if (!grouped && depth_.a.back() != size_of(a_.dtype)) return;
     const int64_t run = depth_.extents.back() - (grouped ? 1 : 0);
     const int64_t halves = left_words_per_word(work_.coding);
@@ -266,9 +269,13 @@ class GemmSelector {
   }
 
   void request_kernel(int vectors) {
-    p.kernels.by_vectors.push_back(
-        s.result.kernels.request(MicroKernel{a_.dtype, b_.dtype, vectors, work_.paired, streams_b(),
-                                             work_.coding, p.kernels.matrix_words > 0}));
+    p.kernels.by_vectors.push_back(s.result.kernels.request(MicroKernel{
+        a_.dtype, b_.dtype, vectors, work_.paired, streams_b(), work_.coding,
+        p.kernels.matrix_words > 0, static_cast<int>(work_.block_words), has_multipliers()}));
+  }
+
+  [[nodiscard]] bool has_multipliers() const {
+    return has_groups(work_.coding) && depth_.extents.back() - 1 > work_.block_words;
   }
 
   [[nodiscard]] bool is_b_dense() const {
@@ -288,7 +295,7 @@ class GemmSelector {
     // Far-apart rows of b are worth gathering only if several tiles will read them.
     const bool compact = std::abs(depth_.b.back()) <= 2 * row_bytes;
     if (work_.winograd_tile == 0 && p.kernels.matrix_words == 0 &&
-        p.column_step == size_of(b_.dtype) &&
+        work_.coding == ir::Coding::None && p.column_step == size_of(b_.dtype) &&
         (compact || p.rows.count <= 4 * kTileRows || p.panel_bytes > s.target.l2_bytes)) {
       in_place_ = in_chunks(depth_, compact ? chunk : std::min(chunk, kScatteredChunk));
     }
@@ -326,9 +333,10 @@ class GemmSelector {
     }
     if (coalesces) packed.coalesce();
     const plan::Axes steps = axes_of(packed, loops::kDepth);
+    const int64_t unit = p.kernels.matrix_words > 0 ? p.kernels.matrix_words : work_.block_words;
     plan::Depth depth = has_groups(work_.coding)
                             ? in_chunks_of_groups(steps, chunk)
-                            : in_chunks(steps, chunk, std::max<int64_t>(p.kernels.matrix_words, 1));
+                            : in_chunks(steps, chunk, std::max<int64_t>(unit, 1));
     depth.b_step = p.panel_columns * size_of(b_.dtype);
     return depth;
   }
@@ -416,14 +424,13 @@ class GemmSelector {
                             span == s.program.variables[b_.variable].bytes;
   }
 
-  [[nodiscard]] bool has_tiles_of_floats() const {
-    return !p.kernels.along_depth && p.kernels.matrix_words == 0 &&
-           work_.coding == ir::Coding::None;
+  [[nodiscard]] bool takes_several_panels() const {
+    return !p.kernels.along_depth && p.kernels.matrix_words == 0 && !has_groups(work_.coding);
   }
 
   // Whether one call of a micro-kernel can finish the sums of many tiles.
   [[nodiscard]] bool makes_whole_sums() const {
-    return has_tiles_of_floats() && chunk_ == 0 && p.prefetch.row_bytes == 0 &&
+    return takes_several_panels() && chunk_ == 0 && p.prefetch.row_bytes == 0 &&
            packed_.chunks.size() == 1 && (!in_place_ || in_place_->chunks.size() == 1);
   }
 
@@ -433,7 +440,7 @@ class GemmSelector {
     if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
     // One or two rows gain nothing from a kernel of their own.
     if (makes_whole_sums() && p.rows.count > 2 && p.columns % p.kernels.lanes == 0 &&
-        fits_in_registers(nest)) {
+        work_.coding == ir::Coding::None && fits_in_registers(nest)) {
       fuse_epilogue(s, nest, {a_.dtype, b_.dtype, 0, work_.paired}, p.columns, p);
       p.kernels.panels_at_once = p.grain.widest_group;
       return;
@@ -441,7 +448,7 @@ class GemmSelector {
     // All widths at once: a later shape then finds its own among them.
     for (int vectors = 1; !p.kernels.along_depth && vectors <= s.target.panel_vectors(); ++vectors)
       request_kernel(vectors);
-    if (has_tiles_of_floats()) choose_calls(nest);
+    if (takes_several_panels()) choose_calls(nest);
     const int outer = nest.axes();
     p.epilogue = select_nest(s, std::move(nest), outer, outer - 1);
   }

@@ -13,7 +13,7 @@ void append_key(const KernelSpec& spec, Words& key) {
   const auto add = [&](auto... words) { (key.push_back(static_cast<int64_t>(words)), ...); };
   const auto add_tile = [&](const MicroKernel& tile) {
     add(tile.dtype, tile.b_dtype, tile.vectors, tile.paired, tile.fetches_ahead, tile.coding,
-        tile.in_matrices);
+        tile.in_matrices, tile.block_words, tile.has_multipliers);
   };
   const auto add_instr = [&](const Instr& instr, int64_t group) {
     const auto [a, b, c] = instr.operands;
@@ -35,6 +35,8 @@ void append_key(const KernelSpec& spec, Words& key) {
     add(transpose->element_bytes);
   } else if (const auto* few = std::get_if<AttentionKernel>(&spec)) {
     add(few->dtype, few->tile, few->has_slots, few->has_range, few->has_bias);
+  } else if (const auto* encode = std::get_if<EncodeKernel>(&spec)) {
+    add(encode->coding, encode->block, encode->bounds_sums);
   } else {
     const auto& loop = std::get<LoopKernel>(spec);
     add(loop.axes, loop.vector_axis, loop.columns_outside, loop.fetched_ahead, loop.groups.size(),

@@ -52,10 +52,12 @@ struct MicroKernel {
   DType dtype;
   DType b_dtype;
   int vectors;
-  bool paired = false;         // Each F32 element is two bf16, which are multiplied and summed.
+  bool paired = false;         // Each F32 element is two bf16, and each I32 two 16-bit integers.
   bool fetches_ahead = false;  // For few rows, and a right operand that is in no cache.
   ir::Coding coding = ir::Coding::None;
-  bool in_matrices = false;  // It uses the target's matrix registers.
+  bool in_matrices = false;      // It uses the target's matrix registers.
+  int block_words = 0;           // Of b, in a block of the coding; 0 if it has none.
+  bool has_multipliers = false;  // A group is several blocks.
 };
 
 // All tiles of some rows and panels of a GEMM of floats, with an epilogue on their registers.
@@ -82,8 +84,16 @@ struct AttentionKernel {
   bool has_slots, has_range, has_bias;
 };
 
-using KernelSpec =
-    std::variant<LoopKernel, MicroKernel, TransposeKernel, FusedMicroKernel, AttentionKernel>;
+// Makes an ir::LeftGroup of each column. It is called as a loop is, for one row, with the floats
+// and the words. Its numbers are a group's blocks and its largest multiplier.
+struct EncodeKernel {
+  ir::Coding coding;
+  int block;
+  bool bounds_sums;
+};
+
+using KernelSpec = std::variant<LoopKernel, MicroKernel, TransposeKernel, FusedMicroKernel,
+                                AttentionKernel, EncodeKernel>;
 
 // The distinct kernels of one plan.
 class KernelTable {

@@ -78,6 +78,7 @@ plan::Node select_one(Selector& s, const Statement& statement, bool is_launch) {
     case Statement::Loop: return select_loop(s, statement);
     case Statement::Gemm: return select_gemm(s, statement);
     case Statement::Attend: return select_attention(s, statement);
+    case Statement::Encode: return select_encode(s, statement);
     case Statement::Copy: return select_copy(s, statement);
     case Statement::Call: return select_call(s, statement);
     case Statement::Check: return s.launch(plan::Check{s.place(statement.nest.accesses[0])}, 0);

@@ -63,6 +63,7 @@ plan::Loop as_loop(plan::Nest nest, plan::Window window = {});
 // These fill in the note of a launch.
 plan::Node select_loop(Selector& s, const loops::Statement& statement);
 plan::Node select_gemm(Selector& s, const loops::Statement& statement);
+plan::Node select_encode(Selector& s, const loops::Statement& statement);
 plan::Node select_attention(Selector& s, const loops::Statement& statement);
 
 }  // namespace lazuli::cpu

@@ -1,5 +1,6 @@
 // Convolutions, transposed convolutions and their gradients, all from one forward primitive.
 #include "lower/helpers.h"
+#include "lower/integer_convolution.h"
 
 namespace lazuli::lower {
 namespace {
@@ -146,7 +147,12 @@ struct Convolution {
 void add_convolution(Registry& r) {
   r.add({"convolution", "_convolution"}, [](Call& c) {
     const Convolution op(c);
-    const Value y = op.apply(op.x, c.result().sizes, op.is_transposed);
+    Value y;
+    if (!op.is_transposed && !op.is_off_host) {
+      y = convolve_dequantized(c.stored("input"), c.stored("weight"), op.sliding,
+                               spatial(c.result().sizes, 2), op.groups);
+    }
+    if (!y) y = op.apply(op.x, c.result().sizes, op.is_transposed);
     return c.has("bias") ? y + along(c.stored("bias").to(y.dtype()), 1, y.rank()) : y;
   });
 

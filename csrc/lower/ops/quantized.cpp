@@ -2,6 +2,7 @@
 #include <ATen/Version.h>
 
 #include "lower/helpers.h"
+#include "lower/integer_convolution.h"
 
 namespace lazuli::lower {
 namespace {
@@ -26,18 +27,39 @@ Value nibbles_of(Call& c, Value bytes) {
 }
 
 // The input of quantized_linear, as [rows, groups, size].
-struct RoundedInput {
-  RoundedInput(Call& c, int64_t groups, int64_t size) {
-    Value x = c.stored("input").to(DType::F32);
-    const int64_t rows = x.numel() / x.size(-1);
-    x = reshape(with_width(reshape(x, {rows, x.size(-1)}), groups * size), {rows, groups, size});
-    step = reduce(abs(x), Op::Max, {2}) / 127;
-    // A denormal step is too coarse to keep the quotient in range.
-    codes = clamp(round(x / where(eq(step, 0), 1, step)), -127, 127);
-  }
+Value input_in_groups(Call& c, int64_t groups, int64_t size) {
+  const Value x = c.stored("input").to(DType::F32);
+  const int64_t rows = x.numel() / x.size(-1);
+  return reshape(with_width(reshape(x, {rows, x.size(-1)}), groups * size), {rows, groups, size});
+}
 
-  Value step, codes;
-};
+// Of [rows, groups, blocks, block].
+Value bound_of_blocks(Value x, bool of_sums) {
+  if (!of_sums) return reduce(abs(x), Op::Max, {3});
+  const int64_t words = x.size(3) / 4;
+  const Dims blocks = with_size(x.shape(), 3, 1);
+  x = reshape(abs(x) * 0.125, {x.numel() / x.size(3), words, 2, 2});
+  const Value pairs = narrow(x, 3, 0, 1) + narrow(x, 3, 1, 1);
+  Value halves = pairs;
+  for (int64_t n = words / 2; n > 0; n /= 2)
+    halves = narrow(halves, 1, 0, n) + narrow(halves, 1, n, n);
+  return reshape(reduce(maximum(pairs, halves * 0.5), Op::Max, {1, 2}), blocks);
+}
+
+// The values that `encode` leaves, in plain primitives.
+Value rounded_in_groups(Value x, ir::LeftGroup group) {
+  const Dims shape = x.shape();
+  x = reshape(x, {shape[0], shape[1], group.blocks(), group.block()});
+  const Value bounds = bound_of_blocks(x, group.bounds_sums());
+  const Value largest = reduce(bounds, Op::Max, {2});
+  const float units = ir::LeftGroup::units_in_a_bound(group.bounds_sums());
+  const auto most = static_cast<float>(group.largest_multiplier());
+  // XLA would multiply by a constant's reciprocal, which rounds another way.
+  const Value divisor = where(isnan(largest), largest, units * most);
+  const Value step = maximum(largest / divisor, ir::LeftGroup::kLeastStep);
+  const Value unit = clamp(ceil(bounds / (step * units)), 1, most) * step;
+  return reshape(round(x / unit) * unit, shape);
+}
 
 // With shifts and no bitcast, so that XLA fuses it into its reader.
 Value dequantized(Call& c, Value weight, bool has_nibbles) {
@@ -59,18 +81,55 @@ Value quantized_linear(Call& c) {
   const bool has_tiles = !c.is_off_host;
   const Value weight = c.stored("weight");
   const bool has_nibbles = c.integer("bits") == 4;
-  const int64_t size = (weight.size(2) - 1) * (has_nibbles ? 8 : 4);
-  const auto [step, codes] = RoundedInput(c, weight.size(1), size);
-  if (!has_tiles && codes.size(0) <= kFewRows)
-    return sum(unsqueeze(codes * step, 1) * dequantized(c, weight, has_nibbles), {2, 3});
-  if (const bool is_large = size > kLargestIntegerGroup; is_large || !has_tiles) {
-    const DType sums = is_large && has_tiles ? DType::F64 : DType::F32;
-    const Value right = move_dim(dequantized(c, weight, has_nibbles), 0, 2);
-    return dot((codes * step).to(sums), right.to(sums), 0, 2).to(DType::F32);
-  }
-  const Value header = bitcast(concat({step, step * sum(codes, {2})}, 2), DType::I8);
-  return coded_dot(bitcast(concat({header, codes.to(DType::I8)}, 2), DType::I32), weight,
-                   has_nibbles ? Coding::NibbleGroups : Coding::ByteGroups);
+  const auto group = ir::LeftGroup::meeting(has_nibbles ? Coding::NibbleGroups : Coding::ByteGroups,
+                                            weight.size(2));
+  const Value x = input_in_groups(c, weight.size(1), group.size);
+  if (has_tiles && group.size <= kLargestIntegerGroup)
+    return coded_dot(encode(x, group.coding), weight, group.coding);
+  const Value left = rounded_in_groups(x, group);
+  const Value right = dequantized(c, weight, has_nibbles);
+  if (!has_tiles && x.size(0) <= kFewRows) return sum(unsqueeze(left, 1) * right, {2, 3});
+  const DType sums = has_tiles ? DType::F64 : DType::F32;
+  return dot(left.to(sums), move_dim(right, 0, 2).to(sums), 0, 2).to(DType::F32);
+}
+
+// Applies `each` to every element. An array that the program has padded is padded afterwards
+// instead, so that only the result is stored.
+Value before_padding(Value x, llvm::function_ref<Value(Value)> each) {
+  const ir::Node node = x.node();
+  if (node.op != Op::Pad) return each(x);
+  const Value inner(x.graph(), node.operands[0]);
+  if (inner.size(1) != x.size(1) || inner.numel() == 0) return each(x);
+  Box box = Box::whole(inner.shape());
+  box.starts = node.attrs;
+  return update(broadcast(each(Value(x.graph(), node.operands[1])), x.shape()), each(inner), box);
+}
+
+// src/_lazuli/quantization/convolution.py defines it.
+Value quantized_convolution(Call& c) {
+  // Added to this, a small float is rounded to the integer in the sum's low bits.
+  constexpr double kRounder = 0x1.8p23;
+  const Dims& shape = c.result().sizes;
+  const int dims = length(shape) - 2;
+  const int64_t zero = c.integer("zero");
+  const ByteConvolution work{
+      {c.ints("stride", dims), c.ints("dilation", dims), c.ints("padding", dims)},
+      {shape.begin() + 2, shape.end()},
+      c.integer("groups"),
+      constant(c.graph, DType::U8, zero),
+      c.integer("block")};
+  const int64_t channels = c.sizes("input")[1];
+  const Value numbers = bitcast(c.stored("numbers"), DType::F32);
+  const auto part = [&](int64_t first, int64_t count) {
+    return along(narrow(numbers, 0, first, count), 1, dims + 2);
+  };
+  const Value codes = before_padding(c.stored("input"), [&](Value x) {
+    const Value steps = x.to(DType::F32) * part(0, channels);
+    const Value inside = minimum(where(steps > -zero, steps, -zero), 255 - zero);
+    return reinterpret(inside + (kRounder + static_cast<double>(zero)), DType::I32).to(DType::U8);
+  });
+  const Value sums = convolve_bytes(work, codes, c.stored("words"), c.is_off_host).to(DType::F32);
+  return fma(sums, part(channels, shape[1]), part(channels + shape[1], shape[1]));
 }
 
 Value integer_product(Call& c) {
@@ -79,15 +138,10 @@ Value integer_product(Call& c) {
   if (c.is_off_host || a.size(1) == 0)
     return sum(unsqueeze(a, 1).to(DType::I32) * b.to(DType::I32), {2});
   const auto words = [](Value x) {
-    return unsqueeze(bitcast(with_width(x, round_up(x.size(1), 4)), DType::I32), 1);
+    return unsqueeze(bitcast(with_width(x, round_up(x.size(1), 4)), DType::I32), 0);
   };
-  if (a.dtype() == DType::I8) return coded_dot(words(a), words(b), Coding::Bytes);
-  // Unsigned rows are centred, and one more row, of ones, finds what that took off.
-  const int64_t rows = a.size(0);
-  const Value centred = (a ^ 128).to(DType::I8);
-  const Value sums =
-      coded_dot(words(pad(centred, like(centred, 1), {0, 0}, {1, 0})), words(b), Coding::Bytes);
-  return narrow(sums, 0, 0, rows) + narrow(sums, 0, rows, 1) * 128;
+  return coded_dot(words(a), words(b),
+                   a.dtype() == DType::I8 ? Coding::Bytes : Coding::UnsignedBytes);
 }
 
 // ATen packs blocks of 32 rows, or of 64 with AVX-512, with the sum outermost. A byte pairs a row
@@ -134,6 +188,7 @@ bool has_regular_factors(const Signature& call) {
 
 void add_quantized(Registry& r) {
   r.add({"quantized_linear"}, quantized_linear);
+  r.add({"quantized_convolution"}, quantized_convolution);
   r.add({"_int_mm"}, integer_product);
   r.add({"_weight_int8pack_mm"}, [](Call& c) {
     const Value x = widen(c.stored("self"));
