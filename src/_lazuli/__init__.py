@@ -8,7 +8,7 @@ from _lazuli import versions  # noqa: F401
 # isort: split
 from _lazuli import _C
 from _lazuli.observe import listener, places
-from _lazuli.quantization import operator  # noqa: F401
+from _lazuli.quantization import convolution, operator  # noqa: F401
 from _lazuli.settings import read_environment
 from _lazuli.xla import pjrt, spmd
 

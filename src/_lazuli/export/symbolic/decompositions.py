@@ -12,7 +12,7 @@ from _lazuli.export.symbolic import ops  # noqa: F401
 from _lazuli.export.symbolic.arrays import opmath
 from _lazuli.export.symbolic.rules import rule_for
 from _lazuli.fx.operators import aten
-from _lazuli.quantization import operator
+from _lazuli.quantization import convolution, operator
 from _lazuli.tracing.assertions import Table
 
 
@@ -60,6 +60,7 @@ _OWN: Table = {
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.masked_scatter.default: _masked_scatter,
+    convolution.OPERATOR: convolution.decomposed,
     operator.OPERATOR: operator.decomposed,
 }
 
