@@ -41,6 +41,18 @@ def test_the_state_round_trips_without_float_weights(tmp_path):
         net.load_state_dict(state)
 
 
+def test_a_state_with_another_default_group_size_loads():
+    net = lazuli.quantize(Net(), group_size=32)
+    assigned, copied = blank("int8"), lazuli.quantize(Net())
+    assigned.load_state_dict(net.state_dict(), assign=True)
+    copied.load_state_dict(net.state_dict())
+    for loaded in (assigned, copied):
+        assert torch.equal(loaded(TOKENS), net(TOKENS))
+        assert_same(loaded.state_dict(), net.state_dict(), 0)
+    with pytest.raises(RuntimeError, match="group_size=32, but the model was quantized to"):
+        blank("int8", group_size=16).load_state_dict(net.state_dict(), assign=True)
+
+
 def flipped(words):
     return words ^ (torch.arange(words.numel()).view_as(words) == 7).int()
 
@@ -58,7 +70,7 @@ DAMAGE = {
     "lacks its words": lambda state: state.pop(WORDS),
     "is not quantized": lambda state: state.update({"body.0.weight": torch.ones(75, 37)}),
     "is int8 with group_size=32, but the model was quantized to int4": lambda state: state.update(
-        lazuli.quantize(Net()).body.state_dict(prefix="body.")
+        lazuli.quantize(Net(), group_size=32).body.state_dict(prefix="body.")
     ),
     r"a matrix of \[75, 38\], but the model's is \[75, 37\]": lambda state: state.update(
         lazuli.quantize(nn.Linear(38, 75), "int4").state_dict(prefix="body.0.")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from _lazuli.quantization.operator import OPERATOR, decomposed, quantized_linear
+from _lazuli.quantization.rounding import rounded
 from _lazuli.quantization.words import CODES, dequantize, pack
 
 
@@ -45,6 +46,13 @@ def test_the_input_is_rounded_by_groups(bits):
     for bad in (torch.nan, torch.inf, -torch.inf):
         x[0, 9] = bad
         assert OPERATOR(x, words, bits).isnan().tolist() == [[True] * 5, [False] * 5]
+
+
+def test_an_outlier_coarsens_only_its_block():
+    x = torch.randn(50, 256)
+    x[:, 70] = 200
+    errors = (rounded(x, 8, 256) - x).abs()
+    assert errors[:, 64:80].max() > 0.5 and errors[:, :64].max() < 0.03 > errors[:, 80:].max()
 
 
 @pytest.mark.parametrize("shape", [(1000,), (0, 1000), (2, 3, 1000)])

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from _lazuli.quantization.layers import (
+    Convolution,
     Embedding,
     Experts,
     QuantizedLayer,
@@ -36,6 +37,10 @@ class Unit:
     @property
     def layer(self) -> nn.Module:
         return self.layers[self.name]
+
+    @property
+    def convolves(self) -> bool:
+        return kind_of(type(self.layer)) is Convolution
 
     @property
     def multiplies(self) -> bool:
@@ -82,12 +87,16 @@ def _why_left(layer: nn.Module) -> str:
             return "the weight is no plain parameter"
         if weight.dtype not in FLOATS:
             return f"the weight is {weight.dtype}"
-        if weight.dim() != (3 if kind_of(type(layer)) is Experts else 2) or weight.numel() == 0:
+        kind = kind_of(type(layer))
+        has_rank = kind is Convolution or weight.dim() == (3 if kind is Experts else 2)
+        if not has_rank or weight.numel() == 0:
             return "the weight is no matrix"
     return ""
 
 
-def choose(model: nn.Module, skip: Skip) -> tuple[list[Unit], dict[str, list[str]]]:
+def choose(
+    model: nn.Module, skip: Skip, is_calibrated: bool
+) -> tuple[list[Unit], dict[str, list[str]]]:
     """What to quantize; and, by reason, the layers that stay float though `skip` is not why."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(modules, skip)
@@ -119,6 +128,7 @@ def choose(model: nn.Module, skip: Skip) -> tuple[list[Unit], dict[str, list[str
             reasons |= dict.fromkeys(unit.layers, "tied to a weight that stays float")
     left = collections.defaultdict(list)
     for name, reason in reasons.items():
-        if reason not in ("", _AS_ASKED):
+        is_wanted = is_calibrated or kind_of(type(modules[name])) is not Convolution
+        if is_wanted and reason not in ("", _AS_ASKED):
             left[reason].append(name)
     return units, left

@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from _lazuli.callbacks import hidden_from_dynamo
+from _lazuli.quantization.convolution import quantized_convolution
 from _lazuli.quantization.experts import routed_product
-from _lazuli.quantization.matrix import QuantizedMatrix
+from _lazuli.quantization.filter import QuantizedFilter
+from _lazuli.quantization.matrix import QuantizedMatrix, QuantizedWeight
 from _lazuli.quantization.operator import quantized_linear
 from _lazuli.quantization.stand_in import StandIn
 from _lazuli.quantization.traced import as_weight
@@ -54,7 +57,7 @@ class QuantizedLayer(nn.Module):
     def matrices(self) -> dict[str, Any]:
         """By the names of the weights that they stand for."""
         parts = self._modules.items()
-        return {k.removeprefix(PREFIX): m for k, m in parts if isinstance(m, QuantizedMatrix)}
+        return {k.removeprefix(PREFIX): m for k, m in parts if isinstance(m, QuantizedWeight)}
 
     def has_floats(self, key: str) -> bool:
         """Whether floats stand in the place of the matrix, as they may in a `functional_call`."""
@@ -161,6 +164,47 @@ class Embedding(QuantizedLayer):
         return matrix.dequantized(rows.unflatten(-1, matrix.words.shape[1:]))
 
 
+def convolve(layer: Any, filter: QuantizedFilter, input: Tensor) -> Tensor:
+    """What a convolution of PyTorch's computes, with this filter for its weight."""
+    dims, padding = len(layer.kernel_size), layer.padding
+    if input.dim() not in (dims + 1, dims + 2) or input.shape[-dims - 1] != layer.in_channels:
+        raise RuntimeError(
+            f"a {dims}-D convolution of {layer.in_channels} channels cannot take a tensor of "
+            f"{list(input.shape)}"
+        )
+    if input.dim() == dims + 1:
+        return convolve(layer, filter, input[None])[0]
+    if layer.padding_mode != "zeros" or isinstance(padding, str):
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        input = nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode)
+        padding = (0,) * dims
+    sliding = layer.stride, padding, layer.dilation, layer.groups
+    output = quantized_convolution(
+        input, filter.words, filter.numbers, *sliding, filter.zero, filter.block
+    )
+    if layer.bias is None:
+        return output
+    return output + layer.bias.to(output.dtype).view(-1, *(1,) * dims)
+
+
+class Convolution(QuantizedLayer):
+    quantized_weight: QuantizedFilter
+    weight = _weight_property("weight")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.has_floats("weight") or input.dtype == torch.float64:
+            return super().forward(input)
+        return convolve(self, self.quantized_weight, input)
+
+
+def follow_saved_state(layer: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+    """A hook for loading. Only calibration knew whether a convolution was to be quantized."""
+    is_quantized = f"{prefix}{PREFIX}weight.format" in state_dict
+    if is_quantized and not isinstance(layer, QuantizedLayer):
+        convert(layer, {"weight": QuantizedFilter.blank(layer)})
+        state_dict.pop(prefix + "weight", None)
+
+
 class Experts(QuantizedLayer):
     """Those of Transformers that have `use_experts_implementation`, which sets these flags."""
 
@@ -217,11 +261,18 @@ def kind_of(cls: type) -> type[QuantizedLayer] | None:
         return Conv1D
     if getattr(base.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe":
         return Experts
+    if base in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        return Convolution
     return {nn.Linear: Linear, nn.Embedding: Embedding}.get(base)
 
 
 def computes_by_itself(cls: type) -> bool:
     """Whether a subclass has a `forward` that does not pass the work on to its base's."""
+    if (
+        kind_of(cls) is Convolution
+        and cls._conv_forward is not _first_with_forward(cls)._conv_forward
+    ):  # type: ignore[attr-defined]
+        return True
     owners = [c for c in cls.__mro__ if c is not nn.Module and "forward" in vars(c)]
     codes = (getattr(inspect.unwrap(vars(c)["forward"]), "__code__", None) for c in owners[:-1])
     return not all(code and {"super", "forward"} <= set(code.co_names) for code in codes)
@@ -252,7 +303,7 @@ def as_matrices(layer: nn.Module, key: str) -> Tensor:
     return weight.mT if is_transposed else weight
 
 
-def convert(layer: nn.Module, matrices: dict[str, QuantizedMatrix]) -> None:
+def convert(layer: nn.Module, matrices: Mapping[str, QuantizedWeight]) -> None:
     """Puts matrices in the place of the weights of those names."""
     float_class: type = type(layer)
     for key, matrix in matrices.items():
@@ -265,7 +316,7 @@ def convert(layer: nn.Module, matrices: dict[str, QuantizedMatrix]) -> None:
 def prepare_modules(model: nn.Module) -> None:
     """Mends what the modules around quantized layers assume of them."""
     for module in model.modules():
-        matrix = next((m for m in module.modules() if isinstance(m, QuantizedMatrix)), None)
+        matrix = next((m for m in module.modules() if isinstance(m, QuantizedWeight)), None)
         if matrix is None:
             continue
         # PyTorch's encoder has fast paths that read its layers' weights and never call them.

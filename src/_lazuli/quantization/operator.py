@@ -1,11 +1,13 @@
 """`lazuli::quantized_linear`. Its CPU kernel is the definition that the generated ones follow."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from _lazuli.quantization.rounding import rounded
 from _lazuli.quantization.words import CODES, dequantize, group_size_of
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -22,26 +24,15 @@ OPERATOR = torch.ops.lazuli.quantized_linear.default
 
 def quantized_linear(input: Tensor, weight: Tensor, bits: int) -> Tensor:
     """Calls the operator. With no derivative to take, it skips the kernels that are Python."""
-    if torch.compiler.is_compiling() or type(input) is not Tensor or _has_derivative(input):
+    if torch.compiler.is_compiling() or type(input) is not Tensor or has_derivative(input):
         return OPERATOR(input, weight, bits)
     with torch._C._AutoDispatchBelowAutograd(), torch._C.DisableTorchFunctionSubclass():
         return OPERATOR(input, weight, bits)
 
 
-def _has_derivative(input: Tensor) -> bool:
+def has_derivative(input: Tensor) -> bool:
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(input)
     return input.requires_grad or is_wrapped or forward_ad._current_level >= 0
-
-
-def rounded(input: Tensor, group_size: int) -> Tensor:
-    """What the product sees of its input: in each group, 127 steps up to the largest magnitude."""
-    columns = input.shape[-1]
-    padded = torch.nn.functional.pad(input.float(), (0, -columns % group_size))
-    groups = padded.unflatten(-1, (padded.shape[-1] // group_size, group_size))
-    steps = groups.abs().amax(-1, keepdim=True) / 127
-    # A denormal step is too coarse to keep the quotient in range.
-    codes = torch.where(steps == 0, 0, (groups / steps).round().clamp(-127, 127))
-    return (codes * steps).flatten(-2)[..., :columns]
 
 
 def _check(input: Tensor, weight: Tensor, bits: int) -> None:
@@ -75,7 +66,7 @@ def _empty_result(input: Tensor, weight: Tensor, bits: int) -> Tensor:
 
 def _on_cpu(input: Tensor, weight: Tensor, bits: int) -> Tensor:
     result, columns = _empty_result(input, weight, bits), input.shape[-1]
-    left = rounded(input, group_size_of(weight, bits))
+    left = rounded(input, bits, group_size_of(weight, bits))
     rows = max(1, _CHUNK_WEIGHTS // max(1, columns))
     for start in range(0, len(weight), rows):
         part = slice(start, start + rows)
@@ -85,7 +76,7 @@ def _on_cpu(input: Tensor, weight: Tensor, bits: int) -> Tensor:
 
 def decomposed(input: Tensor, weight: Tensor, bits: int) -> Tensor:
     """The operator in ATen's, for tracers that do not know it."""
-    left = rounded(input, group_size_of(weight, bits))
+    left = rounded(input, bits, group_size_of(weight, bits))
     return (left @ dequantize(weight, bits, input.shape[-1]).T).to(input.dtype)
 
 
@@ -134,21 +125,21 @@ def _batched(
     return torch.stack([OPERATOR(*pair, bits) for pair in pairs]), 0
 
 
-def _serve_autocast(key: torch._C.DispatchKey) -> None:
-    """As for `linear`. `register_autocast` would fix the type, which is the context's to choose."""
+def register_autocast(operator: Any) -> None:
+    """As for `linear`. PyTorch's own would fix the type, which is the context's to choose."""
 
-    def narrowed(input: Tensor, weight: Tensor, bits: int) -> Tensor:
+    def narrowed(key: torch._C.DispatchKey, input: Tensor, *others: Any) -> Tensor:
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
             if input.dtype in FLOATS:
                 input = input.to(torch.get_autocast_dtype(input.device.type))
-            return OPERATOR(input, weight, bits)
+            return operator(input, *others)
 
-    _library.impl(OPERATOR, narrowed, key.name)
+    for key in (torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastPrivateUse1):
+        _library.impl(operator, functools.partial(narrowed, key), key.name)
 
 
 _library.impl(OPERATOR, _on_cpu, "CPU")
 torch.library.register_fake(OPERATOR, _empty_result, lib=_library)
 _library.impl(OPERATOR, _with_autograd, "Autograd")
 torch.library.register_vmap(OPERATOR, _batched, lib=_library)
-_serve_autocast(torch._C.DispatchKey.AutocastCPU)
-_serve_autocast(torch._C.DispatchKey.AutocastPrivateUse1)
+register_autocast(OPERATOR)

@@ -13,8 +13,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from _lazuli.quantization.filter import QuantizedFilter
 from _lazuli.quantization.layers import (
     PREFIX,
+    Convolution,
     QuantizedLayer,
     as_matrices,
     convert,
@@ -22,18 +24,21 @@ from _lazuli.quantization.layers import (
     prepare_modules,
     weight_keys,
 )
-from _lazuli.quantization.matrix import VERSION, QuantizedMatrix, version_fault
+from _lazuli.quantization.matrix import VERSION, QuantizedMatrix, QuantizedWeight, version_fault
 
 _METHOD = "lazuli"
+_FILTER = "int8/filter"
 
 
 def _description(model: torch.nn.Module) -> dict[str, str]:
     """For each weight, its bits and group size, or the name of the one that it is tied to."""
-    described, first = {}, dict[QuantizedMatrix, str]()
+    described, first = {}, dict[QuantizedWeight, str]()
     for path, layer in model.named_modules(remove_duplicate=False):
         for key, matrix in layer.matrices().items() if isinstance(layer, QuantizedLayer) else ():
             name = f"{path}.{key}"
-            described[name] = first.get(matrix, f"int{matrix.bits}/{matrix.group_size}")
+            is_filter = isinstance(matrix, QuantizedFilter)
+            own = _FILTER if is_filter else f"int{matrix.bits}/{matrix.group_size}"
+            described[name] = first.get(matrix, own)
             first.setdefault(matrix, name)
     return described
 
@@ -70,17 +75,22 @@ class _Quantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        layers: dict[Any, dict[str, QuantizedMatrix]] = collections.defaultdict(dict)
-        matrices: dict[str, QuantizedMatrix] = {}
+        layers: dict[Any, dict[str, QuantizedWeight]] = collections.defaultdict(dict)
+        matrices: dict[str, QuantizedWeight] = {}
         for name, (source, layout) in self._wanted(model).items():
             path, _dot, key = name.rpartition(".")
             layer = model.get_submodule(path)
-            if not kind_of(type(layer)) or key not in weight_keys(layer):
+            kind = kind_of(type(layer))
+            if not kind or key not in weight_keys(layer) or (kind is Convolution) != (not layout):
                 raise _bad_config(f"lists {name}, which this model cannot have quantized")
             if source in matrices:
                 matrices[source].is_shared = True
             else:
-                matrices[source] = QuantizedMatrix.blank(as_matrices(layer, key), *layout)
+                matrices[source] = (
+                    QuantizedMatrix.blank(as_matrices(layer, key), *layout)
+                    if layout
+                    else QuantizedFilter.blank(layer)
+                )
                 for pattern, dtype in _dtype_plan(model, matrices[source].dtype).items():
                     if re.search(pattern, name):
                         matrices[source].dtype = dtype
@@ -96,13 +106,13 @@ class _Quantizer(HfQuantizer):
             model.dtype_plan = {rf"^(?!.+\.{PREFIX}).{{0,}}{key}": to for key, to in plan.items()}
         markers = {rf"(^|\.){re.escape(name)}$" for name in self.quantization_config.weights}
         ignored = model._keys_to_ignore_on_load_unexpected
-        kind = set if isinstance(ignored, set) else list  # Releases differ in which they expect.
-        model._keys_to_ignore_on_load_unexpected = kind({*(ignored or ()), *markers})
+        holder = set if isinstance(ignored, set) else list  # Releases differ in which they expect.
+        model._keys_to_ignore_on_load_unexpected = holder({*(ignored or ()), *markers})
 
-    def _wanted(self, model: Any) -> dict[str, tuple[str, tuple[int, int]]]:
+    def _wanted(self, model: Any) -> dict[str, tuple[str, tuple[int, int] | None]]:
         """By the model's name for a weight: the saved name of its matrix, and bits and group size.
 
-        The model may have another head than the saved one, or none.
+        A filter has neither. The model may have another head than the saved one, or none.
         """
         saved, prefix = self.quantization_config.weights, f"{model.base_model_prefix}."
         names = dict(model.named_parameters(remove_duplicate=False))
@@ -110,11 +120,11 @@ class _Quantizer(HfQuantizer):
         for name, entry in saved.items():
             source = entry if entry in saved else name
             layout = re.fullmatch(r"int([48])/([1-9]\d{0,8})", saved[source])
-            if not layout or int(layout[2]) % 8 != 0:
+            if saved[source] != _FILTER and (not layout or int(layout[2]) % 8 != 0):
                 raise _bad_config(f"is damaged: it gives {name} as {entry!r}")
             spellings = (name, prefix + name, name.removeprefix(prefix))
             if own := next((spelling for spelling in spellings if spelling in names), None):
-                wanted[own] = source, (int(layout[1]), int(layout[2]))
+                wanted[own] = source, (int(layout[1]), int(layout[2])) if layout else None
         if model.config.architectures != [type(model).__name__]:
             for target, source in model.all_tied_weights_keys.items():
                 if source in wanted:
@@ -123,9 +133,10 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         for name, matrix in model.named_modules():
-            if isinstance(matrix, QuantizedMatrix):
+            if isinstance(matrix, QuantizedWeight):
                 if fault := matrix.fault_of(*_loaded(matrix)):
                     raise ValueError(f"the saved {name} {fault}")
+                matrix.adopt(matrix.format)
                 matrix.settle()
         self.remove_quantization_config(model)
         for module in model.modules():
@@ -137,7 +148,7 @@ def _dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     return model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
 
 
-def _loaded(matrix: QuantizedMatrix) -> list[torch.Tensor | None]:
+def _loaded(matrix: QuantizedWeight) -> list[torch.Tensor | None]:
     """Transformers fills a buffer that the file lacks with whatever is in memory."""
-    tensors = matrix.words, matrix.format
+    tensors = [getattr(matrix, key) for key in matrix.keys]
     return [x if getattr(x, "_is_hf_initialized", False) else None for x in tensors]

@@ -1,6 +1,8 @@
 """Looks for each group's scale and offset of least weighted squared error, with no data."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,22 +19,32 @@ _IMPORTANCE = (0.1, 100.0)
 _TINY = torch.finfo(torch.float32).tiny
 
 
-def _chunks(matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+Map = Callable[[Callable[[slice], Any], Iterable[slice]], Iterable[Any]]
+
+
+def _chunks(matrix: Tensor) -> list[slice]:
     rows = max(1, _CHUNK_WEIGHTS // matrix.shape[1])
-    for start in range(0, len(matrix), rows):
-        part = slice(start, start + rows)
-        yield part, matrix[part].float().contiguous()
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
-def importance_of_columns(matrix: Tensor) -> Tensor:
+def largest_magnitude(matrix: Tensor, map: Map = map) -> float:
+    """NaN if it holds one."""
+    return float(
+        torch.stack(list(map(lambda part: matrix[part].abs().max(), _chunks(matrix)))).max()
+    )
+
+
+def importance_of_columns(matrix: Tensor, map: Map = map) -> Tensor:
     """A guess at the mean square of each input, relative to the usual one.
 
     Trained models have a few inputs that are far larger than the rest, and meet them with small
     weights. Those are the weights that a group's steps would otherwise serve worst.
     """
-    squares = torch.zeros(matrix.shape[1], dtype=torch.float32, device="cpu")
-    for _, rows in _chunks(matrix):
-        squares += torch.nn.functional.normalize(rows, dim=1).square().sum(0)
+
+    def squares_of(part: slice) -> Tensor:
+        return torch.nn.functional.normalize(matrix[part].float(), dim=1).square().sum(0)
+
+    squares = functools.reduce(torch.add, map(squares_of, _chunks(matrix)))
     # A few rows say nothing about a column, so each gets four more of the usual size.
     squares += squares.median() * 4 / len(matrix)
     guess = (squares.median() / squares).square().clamp(*_IMPORTANCE)
@@ -100,7 +112,9 @@ def _for_8_bits(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     return best[1], _rounded(best[2])
 
 
-def search(matrix: Tensor, bits: int, group_size: int, importance: Tensor | None = None) -> Tensor:
+def search(
+    matrix: Tensor, bits: int, group_size: int, importance: Tensor | None = None, map: Map = map
+) -> Tensor:
     """The words of a finite matrix on the CPU."""
     columns = matrix.shape[1]
     padding = (0, -columns % group_size)
@@ -109,11 +123,15 @@ def search(matrix: Tensor, bits: int, group_size: int, importance: Tensor | None
     importance = torch.nn.functional.pad(importance, padding).view(-1, group_size)
     importance = importance / importance.sum(-1, keepdim=True)
     words = matrix.new_empty((len(matrix), *shape_of(columns, bits, group_size)), dtype=torch.int32)
-    for part, rows in _chunks(matrix):
+
+    def fill(part: slice) -> None:
+        rows = matrix[part].float().contiguous()
         if padding[1]:
             rows = torch.nn.functional.pad(rows, padding, mode="replicate")
         groups = rows.unflatten(1, (-1, group_size))
         scales, offsets = (_for_8_bits if bits == 8 else _for_4_bits)(groups, importance)
         codes = (groups - offsets).div_(scales.clamp(min=_TINY)).round_().clamp_(*CODES[bits])
         words[part] = pack(codes, scales[..., 0], offsets[..., 0], bits)
+
+    list(map(fill, _chunks(matrix)))
     return words

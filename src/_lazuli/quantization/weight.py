@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _lazuli.quantization.matrix import QuantizedMatrix
+from _lazuli.quantization.matrix import QuantizedWeight
 from _lazuli.quantization.stand_in import Source, StandIn
 
 # Every quantized layer, so that a write finds all that are tied to the weight.
 LAYERS: weakref.WeakSet[Any] = weakref.WeakSet()
 # The stand-in and the memory of each matrix, while anyone holds them.
-_in_use: weakref.WeakKeyDictionary[QuantizedMatrix, dict[type, weakref.ref[Any]]]
+_in_use: weakref.WeakKeyDictionary[QuantizedWeight, dict[type, weakref.ref[Any]]]
 _in_use = weakref.WeakKeyDictionary()
 
 
@@ -26,7 +26,7 @@ def _say_once(message: str) -> None:
 class Weight:
     """The float weight that a matrix stands for."""
 
-    def __init__(self, matrix: QuantizedMatrix, is_transposed: bool) -> None:
+    def __init__(self, matrix: QuantizedWeight, is_transposed: bool) -> None:
         self.matrix, self.is_transposed = matrix, is_transposed
         self.words, self.dtype = matrix.words, matrix.dtype
 
@@ -39,9 +39,9 @@ class Weight:
         if (found := self._current(StandIn)) is not None:
             return found
         with torch._C.DisableTorchFunctionSubclass():
-            (*stack, rows), device = self.words.shape[:-2], self.words.device
-        sizes = (self.matrix.columns, rows) if self.is_transposed else (rows, self.matrix.columns)
-        like = torch.empty((*stack, *sizes), dtype=self.dtype, device="meta")
+            shape, device = self.matrix.float_shape(), self.words.device
+        sizes = (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed else shape
+        like = torch.empty(sizes, dtype=self.dtype, device="meta")
         made = StandIn(like, device, self._source)
         made.weight, made._is_param = self, True
         return self._noted(made)
