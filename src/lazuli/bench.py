@@ -5,6 +5,7 @@ import functools
 import sys
 
 from _lazuli.bench import (
+    agreement,
     decoding_race,
     driver,
     operator_sweep,
@@ -15,6 +16,7 @@ from _lazuli.bench import (
 )
 
 _COMMANDS = {
+    "agreement": agreement,
     "decoding": decoding_race,
     "generation": text_race,
     "operators": operator_sweep,

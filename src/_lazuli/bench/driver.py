@@ -24,8 +24,16 @@ from _lazuli.observe.costs import measure_peak
 # The largest error allowed, as a share of eager's largest output.
 _TOLERANCE = 1e-3
 # By a word in the workload's or the contender's name: for 16-bit and 8-bit arithmetic, other
-# dropout masks, and CUDA's convolutions, which default to TF32.
-_ROUGH_TOLERANCES = {"bf16": 4e-2, "int8": 2e-1, "counter": 4e-2, "cuda": 4e-2}
+# dropout masks, and CUDA's convolutions, which default to TF32. Convolutions with random weights
+# magnify each layer's rounding, ours and our peers' alike: `agreement` judges those in int8.
+_ROUGH_TOLERANCES = {
+    "calibrated": 5e-1,
+    "high": 1e-2,
+    "bf16": 4e-2,
+    "int8": 2e-1,
+    "counter": 4e-2,
+    "cuda": 4e-2,
+}
 # Idle threads of the contender before spin for a while; they must not be in the next one's way.
 _PAUSE_SECONDS = 0.05
 _CACHE_FOLDERS = ("LAZULI_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")

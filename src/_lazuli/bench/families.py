@@ -30,6 +30,7 @@ _TRANSFORMERS = {
     "smollm2_135m": (hf.AutoModelForCausalLM, _SMOL_LM, (2, 256)),
     "gpt2": (hf.AutoModelForCausalLM, hf.GPT2Config(use_cache=False), (1, 512)),
     "distilbert": (hf.AutoModelForMaskedLM, hf.DistilBertConfig(), (4, 128)),
+    "bert_base": (hf.AutoModelForMaskedLM, hf.BertConfig(), (4, 128)),
     "t5_small": (hf.AutoModelForSeq2SeqLM, hf.T5Config(decoder_start_token_id=0), (2, 256)),
 }
 
