@@ -80,33 +80,51 @@ void expect_interpreters_result(const Graph& graph) {
   }
 }
 
+// Each coding with each kind of block. Many operands are at their extremes, and all sums are exact.
+std::vector<Graph> coded_products() {
+  const auto elements = [](Value x, const Dims& shape) {
+    const Value all =
+        concat(Values(ceil_div(product(shape), kElements), reshape(x, {kElements})), 0);
+    return reshape(narrowed(all, 0, product(shape)), shape);
+  };
+  const auto words = [&](Value x, const Dims& shape, int factor, int least, int most) {
+    const Value bytes = clamp(elements(x, shape) * factor, least, most).to(DType::I32);
+    return bitcast(bytes.to(DType::U8), DType::I32);
+  };
+  std::vector<Graph> graphs;
+  for (const int block : {-1, 0, 1, 2, 4}) {
+    graphs.push_back(graph_of([&](Value x) {
+      const int most = block > 0 ? 64 / block : 128;
+      const Value right = words(x, {2, 70, 2, 16}, -50, -most, std::min(most, 127));
+      const Value left = words(x, {2, 11, 2, 16}, 90, block < 0 ? -128 : 0, block < 0 ? 127 : 255);
+      return coded_dot(left, right, block < 0 ? Coding::Bytes : Coding::UnsignedBytes,
+                       std::max(block, 0))
+          .to(DType::F32);
+    }));
+  }
+  for (const Coding coding : {Coding::ByteGroups, Coding::NibbleGroups}) {
+    for (const int64_t size : {8, 24, 40, 64, 96}) {
+      graphs.push_back(graph_of([&](Value x) {
+        const Value left = encode(elements(x, {11, 1, size}), coding);
+        const Value codes = words(x, {70, 1, size / left_words_per_word(coding)}, -50, -128, 127);
+        // A scale of 1 and an offset of 0. The left's step is 1 too, and its sum is left true.
+        const Value header = broadcast(like(left, 0x3F80), {70, 1, 1});
+        const Value sums = reinterpret(narrow(left, 2, 1, 1), DType::F32) /
+                           reinterpret(narrow(left, 2, 0, 1), DType::F32);
+        const Value in_steps = concat({broadcast(like(sums, 1), sums.shape()), round(sums)}, 2);
+        return coded_dot(
+            concat({reinterpret(in_steps, DType::I32), narrow(left, 2, 2, left.size(2) - 2)}, 2),
+            concat({header, codes}, 2), coding);
+      }));
+    }
+  }
+  return graphs;
+}
+
 // The host's own instructions, and then those of a processor that has no VNNI.
 TEST(Cpu, MultipliesCodesAsTheInterpreterDoes) {
   settings::cache_dir.set("");
-  for (const Coding coding : {Coding::Bytes, Coding::ByteGroups, Coding::NibbleGroups}) {
-    const Graph graph = graph_of([&](Value x) {
-      const int64_t groups = has_groups(coding) ? 2 : 1;
-      const auto words = [&](int64_t rows, int64_t count, int factor, Value header) {
-        const Value codes = reshape(narrowed(reshape(x, {kElements}), 0, rows * groups * count * 4),
-                                    {rows, groups, count * 4});
-        const Value bytes = clamp(codes * factor, has_groups(coding) ? -127 : -128, 127);
-        const Value all = bitcast(bytes.to(DType::I8), DType::I32);
-        return has_groups(coding)
-                   ? concat({broadcast(header, {rows, groups, header.numel()}), all}, 2)
-                   : all;
-      };
-      // Steps and scales of 1 and offsets of 0 keep the sums exact. The left's own sums must be
-      // true.
-      Value left =
-          words(11, 2 * left_words_per_word(coding), 40, iota(x.graph(), 0).to(DType::I32));
-      if (has_groups(coding)) {
-        const Value sums = reduce(bitcast(left, DType::I8).to(DType::F32), Op::Add, {2});
-        const Value steps = broadcast(like(sums, 1), sums.shape());
-        left = concat({reinterpret(concat({steps, sums}, 2), DType::I32), left}, 2);
-      }
-      const Value right = words(70, 2, -50, reshape(like(left, 0x3F80), {1}));
-      return coded_dot(left, right, coding).to(DType::F32);
-    });
+  for (const Graph& graph : coded_products()) {
     const std::vector<float> expected = run(*make_interpreter(graph), graph);
     for (const int bits : {128, 256, 512}) {
       loops::Target target = cpu::host(bits);

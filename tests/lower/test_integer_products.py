@@ -40,7 +40,7 @@ def test_groups_of_any_size(every_width, bits):
     for _ in range(16):
         m, k, n = (rng.choice([1, 2, 3, 5, 7, 16, 33, 64, 97, 200, 700]) for _ in range(3))
         k = rng.choice([k, k, 9000])
-        words = random_words(n, k, bits, rng.choice([8, 32, 64, 136]))
+        words = random_words(n, k, bits, rng.choice([8, 24, 32, 64, 136, 256]))
         check_with_packing(
             lambda x, words, bias: (quantized_linear(x, words, bits) + bias).relu(),
             *(torch.randn(m, k), words, torch.randn(n)),
@@ -58,15 +58,29 @@ def test_a_large_groups_sum_does_not_wrap(every_width, bits, size):
     assert_same(got, (x.double() @ codes[:, 0].double().T).float(), 1e-4)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("size", [32, 40, 64, 256])
+def test_sums_of_16_bits_hold_the_extremes(every_width, bits, size):
+    """Each pattern of signs and zeros meets the same pattern of the lowest and highest codes."""
+    signs = torch.randint(-1, 2, (45, 16)) * (torch.rand(45, 16) < torch.rand(45, 1))
+    signs[0], signs[1], signs[2] = 1, -1, torch.arange(16) % 2 * 2 - 1
+    signs = signs.repeat(1, 16)[:, :size]
+    codes = torch.tensor(CODES[bits])[(torch.cat([signs, -signs]) > 0).long()]
+    words = pack(codes[:, None], torch.ones(90, 1), torch.zeros(90, 1), bits)
+    for magnitude in (1.0, 1e-30, 1e30):
+        check_with_packing(lambda x, w: quantized_linear(x, w, bits), signs * magnitude, words)
+
+
+@pytest.mark.parametrize("size", [16, 48])
 @pytest.mark.parametrize("backend", ["cpu", "interpreter", "xla"])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_zeros_infinities_and_views(configure, backend, bits):
+def test_zeros_infinities_and_views(configure, backend, bits, size):
     configure(backend=backend)
 
     def program(device):
         x = torch.randn(44, 3, 2)
         x[:, 0, 0], x[16:32, 0, 1], x[5, 1, 0], x[40, 1, 1] = 0, 0, torch.inf, torch.nan
-        words = random_words(40, 44, bits, 16).to(device)
+        words = random_words(40, 44, bits, size).to(device)
         x = x.to(device).permute(1, 2, 0)
         return [quantized_linear(x, part, bits) for part in (words, words[3:20], words[::2])]
 
@@ -149,7 +163,7 @@ def test_quantized_decomposed(rows):
     check_compiled(lambda compile: compile(decomposed_linear)(*operands), 1e-5)
 
 
-@pytest.mark.parametrize("size", [8, 32, 64, 136])
+@pytest.mark.parametrize("size", [8, 32, 64, 136, 192])
 def test_a_table_that_is_looked_up_in_is_multiplied_as_it_lies(every_width, size):
     def tied(x, words, tokens):
         return quantized_linear(x, words, 8), F.embedding(tokens, words.flatten(1))

@@ -8,6 +8,7 @@ import transformers as hf
 from torch import nn
 
 import lazuli
+from _lazuli.quantization.convolution import quantized_convolution
 from _lazuli.quantization.operator import quantized_linear
 from support import fuzzer, packages
 from support.compare import assert_same
@@ -113,15 +114,18 @@ def test_a_transformer_on_arm(dtype, path):
 
 def test_the_integer_kernels_with_and_without_their_extensions(path):
     x, codes = torch.randn(19, 200), torch.randint(-128, 128, (19, 50), dtype=torch.int8)
-    words = {bits: data.random_words(45, 200, bits, 32, bits) for bits in (8, 4)}
+    words = {(b, n): data.random_words(45, 200, b, n, b) for b in (8, 4) for n in (32, 128)}
+    filter = data.random_filter(200, 45, 1, (3,), 2)
     matrix = torch.randint(-128, 128, (50, 24), dtype=torch.int8)
 
     def function(x, codes):
         results = {
-            f"int{bits}_{rows}": quantized_linear(x[:rows], weight, bits)
-            for bits, weight in words.items()
+            f"int{bits}_{size}_{rows}": quantized_linear(x[:rows], weight, bits)
+            for (bits, size), weight in words.items()
             for rows in (1, 19)
         }
+        options = [1], [1], [1], 1, 64, 2
+        results["convolved"] = quantized_convolution(x.T[None] * 128, *filter, *options)
         return results | {"exact": torch._int_mm(codes, matrix)}
 
     lazuli.package(function, [(x, codes)], path, targets=["aarch64", "x86-64-v3", "x86-64-v4"])

@@ -2,6 +2,7 @@
 
 import torch
 
+from _lazuli.quantization.convolution import Layout
 from _lazuli.quantization.words import CODES, pack
 
 
@@ -43,3 +44,14 @@ def indices(shape, bound, seed):
 
 def distinct_indices(count, bound, seed):
     return torch.randperm(bound, generator=_generator(seed))[:count]
+
+
+def random_filter(inputs, outputs, groups, kernel, block, seed=0):
+    """The words and numbers of a quantized convolution. Many halves are at their block's bound."""
+    layout, most = Layout(inputs, outputs, groups), 64 // block
+    codes = (indices((outputs, inputs // groups, *kernel), 8 * most, seed) - 4 * most).clamp(
+        -most, most
+    )
+    scales = uniform((outputs,), seed + 1) / (most * 128 * codes[0].numel() ** 0.5)
+    factors, offsets = 2.0 ** indices((inputs,), 3, seed + 2) / 2, normal((outputs,), seed + 3)
+    return layout.pack(codes), torch.cat([factors, scales, offsets]).view(torch.int32)

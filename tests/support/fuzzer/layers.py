@@ -302,6 +302,31 @@ def integer_product(n, shape):
     return f"x + ({product} / {depth**0.5:.2f}).to(x.dtype).view({shape})"
 
 
+@layer(2)
+def integer_convolution(n, shape):
+    """As above, its input is its own."""
+    dims, outputs = len(shape) - 2, shape[1]
+    groups = n.pick(1, 1, outputs, n.divisor(outputs))
+    inputs = groups * n.pick(1, n.between(1, 40), 16 * n.between(1, 4))
+    kernel, stride, padding = ([n.between(k, k + 2) for _ in range(dims)] for k in (1, 1, 0))
+    sliding = zip(shape[2:], kernel, stride, padding, strict=True)
+    sizes = [shape[0], inputs, *((size - 1) * s + k - 2 * p for size, k, s, p in sliding)]
+    products = math.prod(shape) * inputs // groups * math.prod(kernel)
+    if (
+        n.dtype == torch.float64
+        or min(sizes) < 1
+        or max(products, 30 * math.prod(sizes)) > MAX_PRODUCTS
+    ):
+        return None
+    block = n.pick(1, 2, 4 if inputs // groups % 16 == 0 else 2)
+    source = f"random_filter({inputs}, {outputs}, {groups}, {kernel}, {block}, {n.seed()})"
+    words, numbers = (n.inputs.declare("i", f"{source}[{i}]") for i in range(2))
+    left = n.inputs.declare("i", f"indices({sizes}, 400, {n.seed()}) - 200")
+    options = f"{stride}, {padding}, {[1] * dims}, {groups}, {2 * n.between(0, 127)}, {block}"
+    operands = f"{left}.float(), {words}, {numbers}"
+    return f"x + torch.ops.lazuli.quantized_convolution({operands}, {options}).to(x.dtype)"
+
+
 @layer(3)
 def attention(n, shape):
     batch, channels, length = shape[0], shape[1], math.prod(shape[2:])
