@@ -5,6 +5,7 @@ import functools
 import sys
 
 from _lazuli.bench import (
+    agreement,
     application_race,
     decoding_race,
     driver,
@@ -16,6 +17,7 @@ from _lazuli.bench import (
 )
 
 _COMMANDS = {
+    "agreement": agreement,
     "applications": application_race,
     "decoding": decoding_race,
     "generation": text_race,
