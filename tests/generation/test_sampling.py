@@ -1,5 +1,6 @@
 """The loop on the host gives the tokens of Transformers' own, and a steady token does little."""
 
+import gc
 import re
 
 import pytest
@@ -64,6 +65,20 @@ def test_a_chat_with_the_device_as_the_default():
         with torch.device("lazuli"):
             assert_same(generate(models[1], tokens, "captured", do_sample=True, top_p=0.8), wanted)
         tokens = wanted
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
+@pytest.mark.parametrize("loop", ["plain", "captured"])
+def test_a_cache_is_freed_without_the_collector(options, loop):
+    model, sizes = pair()[1], []
+    gc.disable()
+    try:
+        for _ in range(6):
+            generate(model, prompt(1, 40), loop, **options)
+            sizes.append(torch.accelerator.memory_allocated())
+    finally:
+        gc.enable()
+    assert sizes[-1] <= sizes[2]
 
 
 def test_chances_that_are_undefined_raise():

@@ -198,6 +198,7 @@ class Decoding:
             finally:
                 self.between_tokens.stop()
                 self._leave("")
+                self._inputs_for = dict  # A cycle would keep the cache until the collector runs.
             result = host.to_device(result) if self._is_on_host else result
             _C.sync()
         if isinstance(result, dict):
