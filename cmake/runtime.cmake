@@ -15,6 +15,10 @@ target_include_directories(lazuli_rt PUBLIC ${root}/csrc ${root}/csrc/package/in
 target_include_directories(lazuli_rt SYSTEM PRIVATE ${root}/third_party/pocketfft)
 target_compile_options(lazuli_rt PUBLIC -Wall -Wextra -Wno-missing-field-initializers
                                         -Wno-sign-compare -ffp-contract=off)
+# The library is to stay under 1 MB. These files only describe things, or read an old format.
+set(cold_sources format_1 grid inspect processor quota)
+list(TRANSFORM cold_sources REPLACE ".+" "${root}/csrc/package/\\0.cpp")
+set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Os)
 target_link_libraries(lazuli_rt PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(lazuli SHARED ${root}/csrc/package/api.cpp)
