@@ -25,6 +25,7 @@ package::Port port_for(const Label& label, Tensor tensor, bool written) {
 
 std::vector<Words> output_shapes(const Family& family, const Example& example) {
   std::vector<Words> shapes;
+  shapes.reserve(example.outputs.size());
   for (int i = 0; i < length(example.outputs); ++i)
     shapes.push_back(port_for(family.outputs[i], example.outputs[i], true).shape);
   return shapes;
