@@ -14,8 +14,11 @@ constexpr double kLargestNorm = 46000, kLargestCode = 32767;
 constexpr double kTf32Variance = 2 * 2.1e-4 * 2.1e-4;
 // These are expected errors, which leaves room below twice TF32's for what chance adds.
 constexpr double kMostTimesTf32 = 1.5;
+// Where fewer terms make up the sums, chance decides which rounding is the truer.
+constexpr double kFewestTerms = 4;
 // Between this and its reciprocal, no square of a row's largest element, nor of its step, is lost.
 constexpr double kLargestPeak = 0x1p45;
+constexpr double kLeastTotal = 0x1p-200;
 // Added to this, a small float is rounded to the integer in the sum's low 16 bits.
 constexpr double kRounder = 0x1.8p23;
 
@@ -61,62 +64,79 @@ struct Array {
 // A chunk of an operand, as [rows, depth]. The right one's columns are rows here.
 class Rounded {
  public:
-  explicit Rounded(const Array& x)
-      : first_(x.part(0, x.e.shape[1] / 2)), second_(x.part(x.e.shape[1] / 2, x.e.shape[1] / 2)) {
-    squares_ = (first_ * first_ + second_ * second_).over(1);
-    peaks_ = first_.apply(Op::Abs).with(Op::Max, second_.apply(Op::Abs)).over(1, Op::Max);
-    sums_ = (first_ + second_).over(1);
+  Rounded(const Array& x, Array by_depth)
+      : first_(x.part(0, x.e.shape[1] / 2)),
+        second_(x.part(x.e.shape[1] / 2, x.e.shape[1] / 2)),
+        by_depth_(std::move(by_depth)) {
+    squares_ = (x * x).over(1);
+    peaks_ = x.apply(Op::Abs).over(1, Op::Max);
+    means = (x.over(1) / static_cast<double>(x.e.shape[1])).stored();
     steps = (squares_.apply(Op::Sqrt) / kLargestNorm).with(Op::Max, peaks_ / kLargestCode).stored();
     factors_ = (steps.number(1) / steps.with(Op::Max, 1 / (kLargestPeak * kLargestNorm))).stored();
-    by_depth_ = (x * x).over(0);
     all_squares_ = squares_.wide().over(0);
     all_steps_ = (steps.wide() * steps.wide()).over(0);
-    const Array means = sums_.wide() / static_cast<double>(x.e.shape[1]);
-    all_means_ = (means * means).over(0);
   }
 
   // Makes the words, each of an element from either half of the depth. Returns for each row whether
   // its errors against `other` would be too large.
   Array round_for(const Rounded& other) {
     const int64_t half = first_.e.shape[1];
-    const Array total = other.all_squares_.with(Op::Max, 0x1p-200);
-    const Array shares = (other.by_depth_.wide() / total).single().stored();
+    const Array total = other.all_squares_.with(Op::Max, kLeastTotal);
+    const Array shares = (other.by_depth_ / total).single().stored();
     const Array terms =
         (first_ * first_ * shares.part(0, half) + second_ * second_ * shares.part(half, half))
             .over(1);
     const Array low = first_ * factors_;
     const Array high = second_ * factors_;
     const auto residue = [](const Array& x) { return x - (x + kRounder - kRounder); };
-    const Array drift = (residue(low) + residue(high)).over(1).wide();
+    drifts = ((residue(low) + residue(high)).over(1) * steps).stored();
     const auto bits = [](const Array& x) { return (x + kRounder).as(Op::Reinterpret, DType::I32); };
     words = bits(low).with(Op::And, 0xFFFF).with(Op::Or, bits(high) * 0x10000).stored();
 
-    // Residues that lean one way add up against the other's means, and do not cancel.
-    const Array step = steps.wide();
-    const Array errors = step * step * (total / 12 + drift * drift * other.all_means_) +
-                         squares_.wide() * other.all_steps_ / 12;
+    const Array errors =
+        (steps.wide() * steps.wide() * total + squares_.wide() * other.all_steps_) / 12;
     const Array allowed = terms.wide() * total * (kTf32Variance * kMostTimesTf32 * kMostTimesTf32);
     const Array is_usual = peaks_.number(1 / kLargestPeak)
                                .with(Op::Le, peaks_)
                                .with(Op::And, peaks_.with(Op::Le, kLargestPeak));
+    const Array is_spread = (shares * shares).over(1).with(Op::Le, 1 / kFewestTerms);
     return is_usual.with(Op::And, errors.with(Op::Le, allowed))
+        .with(Op::And, is_spread)
         .with(Op::Or, peaks_.with(Op::Eq, 0))
         .apply(Op::Not);
   }
 
-  Array steps, words;
+  Array words;
+  Array steps, means, drifts;  // For each row. A drift is the sum of what rounding has taken off.
 
  private:
   Array first_, second_;
-  Array squares_, peaks_, sums_, factors_;     // For each row.
-  Array by_depth_;                             // The squares, summed over the rows.
-  Array all_squares_, all_steps_, all_means_;  // Over the rows; the last two of their squares.
+  Array squares_, peaks_, factors_;  // For each row.
+  Array by_depth_;                   // The squares, summed over the rows, in F64.
+  Array all_squares_, all_steps_;    // Of the rows' squares, and of the squares of their steps.
 };
+
+// Scales each step of the sum up in one operand and down in the other, until both have the same
+// share of their squares there. An outlier channel then sets neither's steps.
+std::pair<Rounded, Rounded> balanced(const Array& x, const Array& y) {
+  // With this added to each share, no scale is beyond 2^10.
+  constexpr double kLeastShare = 0x1p-40;
+  const Array of_x = (x * x).over(0).wide();
+  const Array of_y = (y * y).over(0).wide();
+  const auto share = [&](const Array& squares) {
+    return squares / squares.over(1).with(Op::Max, kLeastTotal) + kLeastShare;
+  };
+  const Array ratio = (share(of_y) / share(of_x)).apply(Op::Sqrt).stored();
+  const Array scale = ratio.apply(Op::Sqrt).single().stored();
+  return {{x * scale, of_x * ratio}, {y * (scale.number(1) / scale).stored(), of_y / ratio}};
+}
 
 Expr transposed(Expr e) {
   e.permute(Dims{1, 0});
   return e;
 }
+
+Array across(const Array& x) { return {x.b, transposed(x.e)}; }
 
 }  // namespace
 
@@ -131,18 +151,21 @@ Expr multiply_loosely(Builder& b, Expr left, Expr right) {
   const int64_t even = depth / 2 * 2;
   const int64_t chunk = round_up(ceil_div(even, ceil_div(even, kLongestChunk)), 16);
   std::optional<Array> total;
-  if (even < depth) total = rows.part(even, 1) * Array{&b, transposed(columns.part(even, 1).e)};
+  if (even < depth) total = rows.part(even, 1) * across(columns.part(even, 1));
   for (int64_t start = 0; start < even; start += chunk) {
     const Array x = rows.part(start, std::min(chunk, even - start));
     const Array y = columns.part(start, x.e.shape[1]);
-    Rounded a(x);
-    Rounded w(y);
+    std::pair<Rounded, Rounded> both = balanced(x, y);
+    Rounded& a = both.first;
+    Rounded& w = both.second;
     std::array parts{a.round_for(w).e, w.round_for(a).e};
     const Expr flags = concat(b, parts, 0, {left.shape[0] + right.shape[1], 1}, {0, 1});
     const auto add = [&](const Array& sums) { return (total ? sums + *total : sums).e; };
     const auto in_integers = [&] {
       const Array sums{&b, multiply(b, a.words.e, transposed(w.words.e), 0, 1, {.in_pairs = true})};
-      Expr result = add(sums.single() * a.steps * Array{&b, transposed(w.steps.e)});
+      // Against a mean, as after a ReLU, residues would not cancel.
+      Expr result = add(sums.single() * a.steps * across(w.steps) + a.drifts * across(w.means) +
+                        a.means * across(w.drifts));
       b.copy(result, Dims{0, 1});
       return result;
     };

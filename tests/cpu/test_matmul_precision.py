@@ -48,15 +48,16 @@ KINDS = {
     "normal": lambda a, b: (a, b),
     "rows and columns": lambda a, b: (a * spread(len(a), 1), b * spread(b.shape[1])),
     "zero rows": lambda a, b: (a * (torch.arange(len(a)) % 3)[:, None], b),
+    "after a ReLU": lambda a, b: (a.relu(), b),
+    "positive": lambda a, b: (a.abs(), b.abs() + 3),
+    "opposed depths": lambda a, b: (a * (s := spread(len(b), octaves=4)), b / s[:, None]),
     "outliers": lambda a, b: (with_outliers(a, 30), with_outliers(b, 1000)),
     "depths": lambda a, b: (a * spread(len(b)), b),
-    "opposed depths": lambda a, b: (a * (s := spread(len(b), octaves=4)), b / s[:, None]),
-    "positive": lambda a, b: (a.abs(), b.abs() + 3),
     "lost in a step": lambda a, b: (with_one_large_column(a.abs() / 2), b.abs() + 3),
     "tiny": lambda a, b: (a * 1e-25, b * 1e-5),
     "huge": lambda a, b: (a * 1e25, b * 1e5),
 }
-IN_INTEGERS = list(KINDS)[:3]
+IN_INTEGERS = list(KINDS)[:6]
 
 
 @pytest.mark.parametrize(
