@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 #include <regex>
+#include <set>
 #include <thread>
 
 #include "base/settings.h"
@@ -13,6 +14,7 @@
 #include "cpu/compile.h"
 #include "cpu/jit/host.h"
 #include "cpu/jit/kernel_cache.h"
+#include "cpu/jit/machine.h"
 #include "cpu/select/select.h"
 #include "ir/arithmetic.h"
 #include "ir/attention.h"
@@ -119,6 +121,39 @@ std::vector<Graph> coded_products() {
     }
   }
   return graphs;
+}
+
+// Few hosts can run these.
+TEST(Cpu, CompilesIntegerProductsForVnniAndAmx) {
+  std::vector<Graph> graphs = coded_products();
+  graphs.push_back(graph_of([](Value x) {
+    const Value matrix = reshape(concat(Values(64, x), 0), {288, 320});
+    return loose_dot(matrix, transposed(matrix));
+  }));
+  const std::vector<std::string> avx512{"avx2",     "fma",      "avx512f",
+                                        "avx512bw", "avx512vl", "avx512dq"};
+  std::vector<std::string> amx = avx512;
+  amx.insert(amx.end(), {"avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"});
+  for (const auto& [features, has_matrices, instruction] :
+       {std::tuple(std::vector<std::string>{"avx2", "fma", "avxvnni"}, false, "vpdpwssd"),
+        {avx512, false, "vpmaddubsw"},
+        {amx, false, "vpdpbusd"},
+        {amx, true, "tdpbusd"}}) {
+    loops::Target target = cpu::with_features(features);
+    target.architecture = "x86_64";
+    target.cpu = "generic";
+    target.has_matrices = has_matrices;
+    std::string code;
+    std::set<Words> seen;
+    for (const Graph& graph : graphs) {
+      const cpu::Selection selection = cpu::select(graph, make_program(graph, target), target);
+      for (const auto& [spec, key] : selection.kernels.entries()) {
+        if (!std::holds_alternative<cpu::LoopKernel>(spec) && seen.insert(key).second)
+          code += compile_kernel(spec, target, cpu::Form::Assembly);
+      }
+    }
+    EXPECT_NE(code.find(instruction), std::string::npos) << instruction;
+  }
 }
 
 // The host's own instructions, and then those of a processor that has no VNNI.

@@ -87,6 +87,14 @@ def test_zeros_infinities_and_views(configure, backend, bits, size):
     check_on_device(program, 1e-5)
 
 
+@pytest.mark.parametrize(("bits", "size"), [(8, 32), (8, 96), (4, 64)])
+def test_xla_rounds_ties_as_eager_does(configure, bits, size):
+    configure(backend="xla")
+    x, words = torch.randint(-127, 128, (300, 192)).float(), random_words(9, 192, bits, size)
+    got = quantized_linear(x.to("lazuli"), words.to("lazuli"), bits)
+    assert_same(got, quantized_linear(x, words, bits), 2e-5)
+
+
 def test_a_wrong_weight_is_refused_as_in_eager():
     x, words = torch.randn(2, 99).to("lazuli"), random_words(4, 64, 8, 32).to("lazuli")
     with pytest.raises(RuntimeError, match="groups must just cover"):

@@ -41,7 +41,8 @@ def _is_faster(layer: Any) -> bool:
 
 def calibrate(model: nn.Module, units: list[Unit], batches: list[Any], workers: Workers) -> Outcome:
     """It changes no layer. Each one's loss is measured on its float input."""
-    outcome, names = Outcome(), {}
+    outcome = Outcome()
+    names: dict[Any, str] = {}
     for unit in units:
         if len(set(unit.layers.values())) > 1:
             outcome.left["it shares its weight with a layer of other inputs"].append(unit.name)

@@ -268,10 +268,8 @@ def kind_of(cls: type) -> type[QuantizedLayer] | None:
 
 def computes_by_itself(cls: type) -> bool:
     """Whether a subclass has a `forward` that does not pass the work on to its base's."""
-    if (
-        kind_of(cls) is Convolution
-        and cls._conv_forward is not _first_with_forward(cls)._conv_forward
-    ):  # type: ignore[attr-defined]
+    own, base = (getattr(c, "_conv_forward", None) for c in (cls, _first_with_forward(cls)))
+    if own is not base:
         return True
     owners = [c for c in cls.__mro__ if c is not nn.Module and "forward" in vars(c)]
     codes = (getattr(inspect.unwrap(vars(c)["forward"]), "__code__", None) for c in owners[:-1])
