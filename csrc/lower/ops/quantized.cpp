@@ -54,11 +54,11 @@ Value rounded_in_groups(Value x, ir::LeftGroup group) {
   const Value largest = reduce(bounds, Op::Max, {2});
   const float units = ir::LeftGroup::units_in_a_bound(group.bounds_sums());
   const auto most = static_cast<float>(group.largest_multiplier());
-  // XLA would multiply by a constant's reciprocal, which rounds another way.
+  // XLA would multiply by the reciprocal of a constant or a broadcast, which rounds another way.
   const Value divisor = where(isnan(largest), largest, units * most);
   const Value step = maximum(largest / divisor, ir::LeftGroup::kLeastStep);
   const Value unit = clamp(ceil(bounds / (step * units)), 1, most) * step;
-  return reshape(round(x / unit) * unit, shape);
+  return reshape(round(x / where(isnan(x), x, unit)) * unit, shape);
 }
 
 // With shifts and no bitcast, so that XLA fuses it into its reader.
