@@ -282,7 +282,7 @@ Expr multiply_split_k(Builder& b, const Gemm& whole, int64_t parts, Expr result,
   return result;
 }
 
-Expr multiply_groups(Builder& b, Expr left, Expr right, ir::Coding coding) {
+Expr multiply_scaled(Builder& b, Expr left, Expr right, ir::Coding coding) {
   b.realize_row_major(left);
   b.realize_row_major(right);
   const int64_t groups = right.shape[1];
@@ -398,7 +398,7 @@ Expr encode(Builder& b, Expr x, ir::Coding coding) {
 }
 
 Expr multiply_coded(Builder& b, Expr left, Expr right, ir::Coding coding, int64_t block_words) {
-  if (has_groups(coding)) return multiply_groups(b, std::move(left), std::move(right), coding);
+  if (has_groups(coding)) return multiply_scaled(b, std::move(left), std::move(right), coding);
   for (Expr* e : {&left, &right}) {
     b.realize_whole(*e);
     if (e->shape.back() > 1 && e->dim_strides().back() != 1) b.copy(*e, range(0, e->rank()));

@@ -96,13 +96,13 @@ Value quantized_linear(Call& c) {
 // Applies `each` to every element. An array that the program has padded is padded afterwards
 // instead, so that only the result is stored.
 Value before_padding(Value x, llvm::function_ref<Value(Value)> each) {
-  const ir::Node node = x.node();
-  if (node.op != Op::Pad) return each(x);
-  const Value inner(x.graph(), node.operands[0]);
+  if (x.node().op != Op::Pad) return each(x);
+  const Value inner(x.graph(), x.node().operands[0]);
+  const Value fill(x.graph(), x.node().operands[1]);
   if (inner.size(1) != x.size(1) || inner.numel() == 0) return each(x);
   Box box = Box::whole(inner.shape());
-  box.starts = node.attrs;
-  return update(broadcast(each(Value(x.graph(), node.operands[1])), x.shape()), each(inner), box);
+  box.starts = x.node().attrs;
+  return update(broadcast(each(fill), x.shape()), each(inner), box);
 }
 
 // src/_lazuli/quantization/convolution.py defines it.
