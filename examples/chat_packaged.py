@@ -1,6 +1,6 @@
 """A chat with what package_chat.py wrote. Type a message on each line, and end with Ctrl-D.
 
-It needs no PyTorch: only lazuli-runtime, Hugging Face's tokenizers, and Jinja for the template.
+It needs no PyTorch: only lazuli-runtime, 'tokenizers<1', and Jinja for the template.
 """
 
 import argparse

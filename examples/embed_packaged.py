@@ -1,6 +1,6 @@
 """Compares sentences with what package_minilm.py wrote: `embed_packaged.py FOLDER [SENTENCE ...]`.
 
-It needs only NumPy and Hugging Face's tokenizers.
+It needs only NumPy and Hugging Face's 'tokenizers<1'.
 """
 
 import sys

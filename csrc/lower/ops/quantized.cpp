@@ -75,6 +75,28 @@ Value dequantized(Call& c, Value weight, bool has_nibbles) {
   return scale * codes.to(DType::F32) + reinterpret(header & ~int64_t{0xFFFF}, DType::F32);
 }
 
+// `left` is [rows, groups, size]. Scales, offsets and products are all sums over a group's words,
+// so that XLA reads the weight in one launch.
+Value word_by_word(Call& c, Value left, Value weight, bool has_nibbles) {
+  const int64_t per_word = has_nibbles ? 8 : 4;
+  const Value words = unsqueeze(weight, 0);
+  const Value padded = unsqueeze(pad(left, like(left, 0), {0, 0, per_word}, {0, 0, 0}), 1);
+  Value products;
+  for (int64_t i = 0; i < per_word; ++i) {
+    const Value codes =
+        has_nibbles ? words >> (i % 4 * 8 + i / 4 * 4) & 15 : words << (24 - i * 8) >> 24;
+    const Value term = codes.to(DType::F32) * narrow(padded, 3, i, weight.size(2), per_word);
+    products = products ? products + term : term;
+  }
+  const auto of_header = [&](Value bits) {
+    const Value is_header = eq(c.positions(weight.size(2), 3, 4), 0);
+    return sum(where(is_header, reinterpret(bits, DType::F32), 0), {3});
+  };
+  return sum(of_header(words << 16) * sum(products, {3}) +
+                 of_header(words & ~int64_t{0xFFFF}) * sum(padded, {3}),
+             {2, 3});
+}
+
 Value quantized_linear(Call& c) {
   // Up to here, decoding the weights for each row costs less than storing them for a matmul.
   constexpr int64_t kFewRows = 4;
@@ -87,8 +109,8 @@ Value quantized_linear(Call& c) {
   if (has_tiles && group.size <= kLargestIntegerGroup)
     return coded_dot(encode(x, group.coding), weight, group.coding);
   const Value left = rounded_in_groups(x, group);
+  if (!has_tiles && x.size(0) <= kFewRows) return word_by_word(c, left, weight, has_nibbles);
   const Value right = dequantized(c, weight, has_nibbles);
-  if (!has_tiles && x.size(0) <= kFewRows) return sum(unsqueeze(left, 1) * right, {2, 3});
   const DType sums = has_tiles ? DType::F64 : DType::F32;
   return dot(left.to(sums), move_dim(right, 0, 2).to(sums), 0, 2).to(DType::F32);
 }
