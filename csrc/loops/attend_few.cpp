@@ -25,18 +25,12 @@ Access along_axes(const Expr& e, DimsRef dims, int axes) {
   return access;
 }
 
-template <class... Operands>
-Expr applied(Builder& b, Op op, DType dtype, Operands... operands) {
-  std::array all{std::move(operands)...};
-  return b.apply(op, dtype, all);
-}
-
 Expr replaced(Builder& b, const Expr& x, double special, double by) {
   const auto number = [](double value) {
     return Expr::scalar_number(DType::F32, ir::to_word(value));
   };
-  return applied(b, Op::Select, DType::F32, applied(b, Op::Eq, DType::Bool, x, number(special)),
-                 number(by), x);
+  return b.compute(Op::Select, DType::F32, b.compute(Op::Eq, DType::Bool, x, number(special)),
+                   number(by), x);
 }
 
 // Gives the sums, the peak and the total of all parts, which are their first dimension.
@@ -47,11 +41,11 @@ void join_parts(Builder& b, std::array<Expr, 3>& results) {
     return reduce(b, std::move(x), combine, shape);
   };
   const Expr own = std::exchange(peak, over_parts(peak, Op::Max));
-  Expr fade = applied(b, Op::Exp, DType::F32,
-                      applied(b, Op::Sub, DType::F32, own, replaced(b, peak, -INFINITY, 0)));
+  Expr fade = b.compute(Op::Exp, DType::F32,
+                        b.compute(Op::Sub, DType::F32, own, replaced(b, peak, -INFINITY, 0)));
   b.realize(fade);
   for (Expr* e : {&sums, &total})
-    *e = over_parts(applied(b, Op::Mul, DType::F32, *e, fade), Op::Add);
+    *e = over_parts(b.compute(Op::Mul, DType::F32, *e, fade), Op::Add);
 }
 
 }  // namespace
@@ -123,7 +117,7 @@ std::array<Expr, 3> attend_few(Builder& b, const ir::Node& node, std::span<Expr>
   auto& [output, peak, total] = results;
   peak = replaced(b, peak, -INFINITY, 0);
   if (a.safe_softmax) total = replaced(b, total, 0, 1);
-  output = applied(b, Op::Div, DType::F32, output, total);
+  output = b.compute(Op::Div, DType::F32, output, total);
   output.convert(node.dtype);
   return results;
 }

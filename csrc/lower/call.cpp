@@ -186,15 +186,10 @@ void add_families(Registry& r) {
 #undef X
 }
 
-void add_off_host(Registry& r) {
-  add_library_calls(r);
-  add_grouped_off_host(r);
-}
-
 }  // namespace
 
 Registry& Registry::instance() { return filled_by<add_families>(); }
-Registry& Registry::off_host() { return filled_by<add_off_host>(); }
+Registry& Registry::off_host() { return filled_by<add_library_calls>(); }
 Registry& Registry::cudnn() { return filled_by<add_cudnn>(); }
 
 }  // namespace lazuli::lower

@@ -165,7 +165,6 @@ class Registry {
 LAZULI_FAMILIES(X)
 #undef X
 void add_library_calls(Registry& r);
-void add_grouped_off_host(Registry& r);
 void add_cudnn(Registry& r);
 
 // Hands the call to ATen, at its place in the graph.

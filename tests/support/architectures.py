@@ -196,22 +196,31 @@ def check(kind):
     assert lazuli.metrics.fallbacks() == {}, f"fell back: {lazuli.metrics.fallbacks()}"
 
 
-def main(kinds):
+def verdict_on(kind):
+    try:
+        check(kind)
+    except NoToy as error:
+        return "no toy", str(error)
+    except Exception as error:
+        return "FAILED", f"{type(error).__name__}: {error}"
+    return "same", ""
+
+
+def sweep(names, judge):
+    """Prints the verdict and the reason that `judge` gives for each. Returns the exit status."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     tally = collections.Counter()
-    for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        verdict, reason = "same", ""
-        try:
-            check(kind)
-        except NoToy as error:
-            verdict, reason = "no toy", str(error)
-        except Exception as error:
-            verdict, reason = "FAILED", f"{type(error).__name__}: {error}"
+    for name in names:
+        verdict, reason = judge(name)
         tally[verdict] += 1
-        print(f"{kind:<32}{verdict:<8}{' '.join(reason.split())[:200]}", flush=True)
+        print(f"{name:<40}{verdict:<8}{' '.join(reason.split())[:300]}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
     return int(tally["FAILED"] > 0 or tally["same"] == 0)
+
+
+def main(kinds):
+    return sweep(kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, verdict_on)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,11 @@
 PYTHONPATH=tests python -m support.packaged_families [decoder:TYPE | encoder:TYPE | timm:MODULE ...]
 """
 
-import collections
 import contextlib
 import functools
 import pathlib
 import sys
 import tempfile
-import warnings
 
 import torch
 import transformers
@@ -102,15 +100,7 @@ def verdict_on(family):
 
 
 def main(chosen):
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    warnings.simplefilter("ignore")
-    tally = collections.Counter()
-    for family in chosen or families():
-        verdict, reason = verdict_on(family)
-        tally[verdict] += 1
-        print(f"{family:<40}{verdict:<8}{' '.join(reason.split())[:300]}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
-    return int(tally["FAILED"] > 0 or tally["same"] == 0)
+    return architectures.sweep(chosen or families(), verdict_on)
 
 
 if __name__ == "__main__":

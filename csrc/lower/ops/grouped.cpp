@@ -39,10 +39,6 @@ Value row_by_row(Value a, Value b, const Groups& groups) {
   return zero_past_the_groups(reshape(products, {a.size(0), b.size(2)}), group, groups);
 }
 
-Value as_a_primitive(Value a, Value b, const Groups& groups) {
-  return grouped_dot(a, b, groups.bounds().to(DType::I32));
-}
-
 // Each group fills blocks of the mean size, the last perhaps in part. So there are fewer than two
 // blocks for each group, whatever their sizes.
 Value in_blocks(Value a, Value b, const Groups& groups) {
@@ -73,7 +69,6 @@ Value in_blocks(Value a, Value b, const Groups& groups) {
                               group, groups);
 }
 
-template <Value (*multiply)(Value, Value, const Groups&)>
 Value grouped_matmul(Call& c) {
   Value a = c.stored("self");
   Value b = c.stored("mat2");
@@ -85,7 +80,9 @@ Value grouped_matmul(Call& c) {
   const bool groups_rows = b.rank() == 3;
   const Groups groups(c.stored("offs"), a.size(groups_rows ? 0 : 1));
   const bool has_few_rows = groups_rows && a.size(0) <= kMostRowsPerMatrix * groups.count();
-  const Value result = (has_few_rows ? row_by_row : multiply)(a, b, groups);
+  const Value result = has_few_rows    ? row_by_row(a, b, groups)
+                       : c.is_off_host ? in_blocks(a, b, groups)
+                                       : grouped_dot(a, b, groups.bounds().to(DType::I32));
   return groups_columns ? transposed(result) : result;
 }
 
@@ -98,11 +95,7 @@ bool is_plain_grouped_matmul(const Signature& call) {
 }  // namespace
 
 void add_grouped(Registry& r) {
-  r.add({"_grouped_mm"}, grouped_matmul<as_a_primitive>).when(is_plain_grouped_matmul);
-}
-
-void add_grouped_off_host(Registry& r) {
-  r.add({"_grouped_mm"}, grouped_matmul<in_blocks>).when(is_plain_grouped_matmul);
+  r.add({"_grouped_mm"}, grouped_matmul).when(is_plain_grouped_matmul);
 }
 
 }  // namespace lazuli::lower

@@ -30,7 +30,7 @@ from _lazuli.generation.choice import Choice
 from _lazuli.generation.drafts import Drafts
 from _lazuli.generation.inputs import FixedInputs, Refill, have_fixed_shapes
 from _lazuli.generation.lookout import Lookout, Tripwire
-from _lazuli.quantization.layers import QuantizedLayer
+from _lazuli.quantization.layers import is_quantized
 from _lazuli.settings import Config
 
 # The outputs; and if the step has a replay, what makes `Replays.repeater` for inputs like its own.
@@ -62,10 +62,6 @@ def why_no_fixed_step(model: Any, config: GenerationConfig, inputs: dict[str, An
     return "" if is_safe else "Transformers does not declare that it works with a static cache"
 
 
-def is_quantized(model: Any) -> bool:
-    return any(isinstance(layer, QuantizedLayer) for layer in model.modules())
-
-
 def _has_dropout(config: Any) -> bool:
     """Models have many names for the rate of their attention's."""
     return any(rate for name, rate in vars(config).items() if "drop" in name)
@@ -82,15 +78,6 @@ def _switched(switch: Callable[[bool], bool], on: bool) -> Iterator[None]:
 
 _short_steps_in_aten = functools.partial(_switched, _C.leave_short_steps_to_aten)
 _replays_pending = functools.partial(_switched, _C.leave_replays_pending)
-
-
-def _compiled(replay: Callable[[], Any]) -> Any:
-    """A context manager would cost a fifth of a token's Python."""
-    before = _C.leave_short_steps_to_aten(False)
-    try:
-        return replay()
-    finally:
-        _C.leave_short_steps_to_aten(before)
 
 
 def _spare_bytes() -> int:
@@ -341,7 +328,9 @@ class Decoding:
         if repeat and not self._draft and not growing.lacks_room():
             refill, replay = repeat
             refill(tokens, kwargs)
-            if (outputs := _compiled(replay)) is not None:
+            with _short_steps_in_aten(False):
+                outputs = replay()
+            if outputs is not None:
                 self._repeat, self._steps = repeat, self._steps + 1
                 growing.count_tokens()
                 self.fed.append(tokens[:, -1:].clone())

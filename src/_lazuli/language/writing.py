@@ -14,7 +14,7 @@ from _lazuli import _C
 from _lazuli.generation.cache import cache_name, can_rewind, most_positions
 from _lazuli.language.step import RECURRENT_STATES, Step, states_of
 from _lazuli.packages import writing
-from _lazuli.quantization.layers import QuantizedLayer
+from _lazuli.quantization.layers import is_quantized
 
 _DEFAULT_CONTEXT = 4096
 # A prompt goes by in parts of at most so many tokens. Products gain little from more rows.
@@ -40,9 +40,9 @@ def _stops_of(model: Any) -> list[int]:
 def _check_step(model: Any, tokens: torch.Tensor, outputs: Any, at_once: int) -> None:
     """A model may count positions, or mask, in a way that a cache of one size misleads."""
     step, wanted = Step(model, outputs, 2 * len(tokens)), outputs.logits[0].float()
-    is_quantized = any(isinstance(layer, QuantizedLayer) for layer in model.modules())
     # Rounding to 8 bits, of floats or of activations, moves logits by a few hundredths.
-    tolerance = (0.15 if is_quantized or model.dtype.itemsize < 4 else 1e-3) * wanted.abs().max()
+    is_rough = is_quantized(model) or model.dtype.itemsize < 4
+    tolerance = (0.15 if is_rough else 1e-3) * wanted.abs().max()
     refusal = f"cannot package {type(model).__name__} as a language model: with a cache of one size"
     ends = {*range(0, len(tokens), at_once), len(tokens) - 1, len(tokens)}
     for start, end in itertools.pairwise(sorted(ends)):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _lazuli.quantization.operator import FLOATS, has_derivative, register_autocast
+from _lazuli.quantization.operator import FLOATS, call_operator, register_autocast
 
 # The words of a filter that one sum of 16 bits may cover, if csrc/ir/coding.h's bound holds.
 BLOCKS = (4, 2, 1)
@@ -78,11 +78,7 @@ class Layout:
 
 
 def quantized_convolution(input: Tensor, *arguments: Any) -> Tensor:
-    """Calls the operator. With no derivative to take, it skips the kernels that are Python."""
-    if torch.compiler.is_compiling() or type(input) is not Tensor or has_derivative(input):
-        return OPERATOR(input, *arguments)
-    with torch._C._AutoDispatchBelowAutograd(), torch._C.DisableTorchFunctionSubclass():
-        return OPERATOR(input, *arguments)
+    return call_operator(OPERATOR, input, *arguments)
 
 
 def _layout_of(input: Tensor, numbers: Tensor, groups: int) -> Layout:

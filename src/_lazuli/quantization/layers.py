@@ -324,3 +324,7 @@ def prepare_modules(model: nn.Module) -> None:
         is_model = module is model or any(hasattr(type(module), x) for x in ("device", "dtype"))
         if is_model and not any(p.is_floating_point() for p in module.parameters()):
             matrix.add_anchor()
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(layer, QuantizedLayer) for layer in model.modules())

@@ -22,12 +22,16 @@ _library.define(
 OPERATOR = torch.ops.lazuli.quantized_linear.default
 
 
-def quantized_linear(input: Tensor, weight: Tensor, bits: int) -> Tensor:
-    """Calls the operator. With no derivative to take, it skips the kernels that are Python."""
+def call_operator(operator: Any, input: Tensor, *arguments: Any) -> Tensor:
+    """With no derivative to take, it skips the kernels that are Python."""
     if torch.compiler.is_compiling() or type(input) is not Tensor or has_derivative(input):
-        return OPERATOR(input, weight, bits)
+        return operator(input, *arguments)
     with torch._C._AutoDispatchBelowAutograd(), torch._C.DisableTorchFunctionSubclass():
-        return OPERATOR(input, weight, bits)
+        return operator(input, *arguments)
+
+
+def quantized_linear(input: Tensor, weight: Tensor, bits: int) -> Tensor:
+    return call_operator(OPERATOR, input, weight, bits)
 
 
 def has_derivative(input: Tensor) -> bool:

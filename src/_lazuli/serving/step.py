@@ -16,8 +16,9 @@ from _lazuli import _C
 from _lazuli.capture.arguments import Arguments
 from _lazuli.capture.function import Replays
 from _lazuli.generation.attention import Pages
-from _lazuli.generation.decoding import is_quantized, leaving_little_spare
+from _lazuli.generation.decoding import leaving_little_spare
 from _lazuli.observe.loops import generating
+from _lazuli.quantization.layers import is_quantized
 from _lazuli.serving.pool import GrowingPagedCache, Rows
 
 # A product of floats reads its weight as it lies for up to 4 rows, and packed for more. Once a
