@@ -60,6 +60,7 @@ void encode_group(LeftGroup group, const char* floats, char* words) {
     }
   }
   store(words + 4, DType::F32, to_word(step * static_cast<float>(total)));
+  store(words + 4 * LeftGroup::kStepsWord, DType::I32, total);
 }
 
 double dot_of_group(LeftGroup group, const char* left, const char* right) {

@@ -33,7 +33,7 @@ constexpr int64_t middle_code(Coding coding) { return coding == Coding::NibbleGr
 
 // A group of the left operand, which `encode` makes of `size` floats. A value is step * multiplier
 // * byte. Its words are:
-// - the step, and the sum of the values, as fp32;
+// - the step, and the sum of the values, as fp32; and that sum in steps, as an integer;
 // - for each block its multiplier, twice, as 16-bit integers;
 // - for each block and half the sum of its bytes times minus the middle code, modulo 2^16;
 // - the signed bytes.
@@ -41,7 +41,7 @@ constexpr int64_t middle_code(Coding coding) { return coding == Coding::NibbleGr
 // most 32 bytes that meet nibbles, or if the group bounds_sums().
 // src/_lazuli/quantization/rounding.py defines the rounding.
 struct LeftGroup {
-  static constexpr int64_t kHeaderWords = 2;
+  static constexpr int64_t kStepsWord = 2, kHeaderWords = 3;
   // So whether denormals are flushed changes no byte.
   static constexpr float kLeastStep = 0x1p-120F;
   Coding coding;

@@ -21,6 +21,18 @@ Value padded_bytes(const ByteConvolution& work, Value x, int64_t groups, const D
   return pad(x, work.zero, joined({0}, work.sliding.before, Dims{0, 0}), after);
 }
 
+// As [n, spatial..., group, word]. An image's few channels lie apart, so vectors of them are joined
+// by shifts.
+Value padded_words(const ByteConvolution& work, Value x, const Dims& kernel, int64_t words) {
+  if (words > 1 || work.groups > 1)
+    return bitcast(padded_bytes(work, x, work.groups, kernel, 4 * words), DType::I32);
+  Value word = narrow(x, 1, 0, 1).to(DType::I32);
+  for (int64_t i = 1; i < x.size(1); ++i) word = word | narrow(x, 1, i, 1).to(DType::I32) << 8 * i;
+  ByteConvolution of_words = work;
+  of_words.zero = work.zero.to(DType::I32) * 0x01010101;
+  return padded_bytes(of_words, word, 1, kernel, 1);
+}
+
 // Its spatial dimensions become positions, and the kernel's follow at the end.
 Value windows_of(const ByteConvolution& work, Value x, const Dims& kernel) {
   for (int i = 0; i < length(kernel); ++i) {
@@ -108,13 +120,16 @@ Value convolve_bytes(const ByteConvolution& work, Value x, Value words, bool is_
   if (is_off_host) return sums_in_floats(work, x, bitcast(words, DType::I8), kernel);
   if (work.is_depthwise(x.size(1)))
     return move_dim(depthwise_sums(work, x, bitcast(words, DType::I8), kernel), dims + 1, 1);
-  x = bitcast(padded_bytes(work, x, work.groups, kernel, 4 * words.size(-1)), DType::I32);
+  // The format pads channels to two words. What bounds a block bounds each of its words.
+  const bool is_one_word = x.size(1) / work.groups <= 4;
+  if (is_one_word) words = narrow(words, dims + 1, 0, 1);
+  x = padded_words(work, x, kernel, words.size(-1));
   x = permute(windows_of(work, x, kernel), joined(joined({dims + 1}, range(0, dims + 1)),
                                                   range(dims + 3, 2 * dims + 3), Dims{dims + 2}));
   const int64_t outputs = words.size(0);
-  words = reshape(words, joined({work.groups}, with_size(filter_shape, 0, outputs / work.groups)));
-  const Value sums =
-      move_dim(coded_dot(x, words, ir::Coding::UnsignedBytes, work.block), 0, dims + 1);
+  words = reshape(words, joined({work.groups}, with_size(words.shape(), 0, outputs / work.groups)));
+  const int64_t block = std::min(work.block, words.size(-1));
+  const Value sums = move_dim(coded_dot(x, words, ir::Coding::UnsignedBytes, block), 0, dims + 1);
   return move_dim(reshape(sums, joined({x.size(1)}, work.positions, Dims{outputs})), dims + 1, 1);
 }
 

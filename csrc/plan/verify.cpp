@@ -95,8 +95,6 @@ struct Verifier {
       require(epilogue.rows() == all_rows && epilogue.columns() == gemm.columns,
               "the epilogue covers the sums");
     } else {
-      require(in_task || gemm.columns % kernels.lanes == 0,
-              "only scratch memory has room for whole vectors");
       require(fused->places.size() <= kMaxRowTables + 1 && fused->rows.size() <= kMaxRowTables &&
                   fused->column_steps.size() == fused->places.size(),
               "an epilogue in registers has few places");

@@ -162,6 +162,7 @@ class Encoder {
     e.store(DType::F32,
             e.CreateFMul(e.load(DType::F32, 1, header_), e.CreateSIToFP(steps, e.getFloatTy())),
             e.at(header_, sizeof(float)));
+    e.store(DType::I32, steps, word(header_, e.integer(LeftGroup::kStepsWord)));
   }
 
   Emitter e;

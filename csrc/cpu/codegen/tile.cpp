@@ -75,10 +75,15 @@ class FewRowsTile : TileEmitter {
 
 void emit_kernel(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
   if (kernel.in_matrices) return emit_matrix_tile(module, target, kernel);
-  if (kernel.coding != ir::Coding::None) return emit_coded_tile(module, target, kernel);
+  if (has_groups(kernel.coding)) return emit_group_tile(module, target, kernel);
   if (kernel.vectors != MicroKernel::kFewRows)
     return emit_kernel(module, target, FusedMicroKernel{kernel});
   FewRowsTile(module, target, kernel).run();
+}
+
+void emit_kernel(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel) {
+  (kernel.tile.coding == ir::Coding::None ? emit_float_tile : emit_byte_tile)(module, target,
+                                                                              kernel);
 }
 
 }  // namespace lazuli::cpu

@@ -15,6 +15,8 @@ namespace lazuli::cpu {
 // How far ahead a product of few rows asks for its weights: several times what main memory delivers
 // to a core while one request is under way.
 constexpr int64_t kStreamedAhead = 8192;
+// So few rows wait for memory, and not for their products.
+constexpr int kStreamingRows = 2;
 // Narrow operands go by in words of this size.
 constexpr int64_t kWordBytes = 4;
 
@@ -71,6 +73,12 @@ class TileEmitter {
                         kernel_.dtype);
   }
 
+  // For so many rows of a packed panel. The processor's own prefetcher stops at each page.
+  void stream_ahead(Value* panel, int64_t rows) {
+    for (int64_t line = 0; line < rows * row_bytes_; line += plan::kLine)
+      e.prefetch(e.at(panel, kStreamedAhead + line));
+  }
+
   Values zeros(int count) {
     return Values(count, llvm::Constant::getNullValue(e.type_of(kernel_.dtype, lanes_)));
   }
@@ -111,7 +119,9 @@ class TileEmitter {
   const int64_t row_bytes_;
 };
 
-void emit_coded_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel);
+void emit_float_tile(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel);
+void emit_byte_tile(llvm::Module& module, const Target& target, const FusedMicroKernel& kernel);
+void emit_group_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel);
 void emit_matrix_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel);
 
 }  // namespace lazuli::cpu

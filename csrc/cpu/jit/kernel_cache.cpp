@@ -55,15 +55,16 @@ plan::Image image_for(const Words& key, const KernelSpec& spec, const Target& ta
 
 LoadedKernels load_kernels(const KernelTable& table, const Target& target) {
   static auto& count = metrics::counter("kernels_resident");
+  const auto features = static_cast<int64_t>(std::hash<std::string>()(target.features));
   std::vector<Words> keys;
   std::vector<std::shared_ptr<Loaded>> kernels;
   {
     Resident& r = resident();
     const std::scoped_lock lock(r.mutex);
     for (const KernelTable::Entry& entry : table.entries()) {
-      keys.emplace_back(entry.key).push_back(target.vector_bytes);
-      keys.back().push_back(static_cast<int64_t>(target.vector_math));
-      std::weak_ptr<Loaded>& known = r.kernels[keys.back()];
+      Words& key = keys.emplace_back(entry.key);
+      key.insert(key.end(), {features, target.vector_bytes, target.vector_math ? 1 : 0});
+      std::weak_ptr<Loaded>& known = r.kernels[key];
       std::shared_ptr<Loaded>& kernel = kernels.emplace_back(known.lock());
       if (!kernel) known = kernel = std::make_shared<Loaded>();
       r.recent.put(std::array{reinterpret_cast<int64_t>(kernel.get())}, kernel);

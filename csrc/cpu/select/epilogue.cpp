@@ -7,12 +7,14 @@ using loops::Access;
 
 bool fits_in_registers(const loops::Nest& epilogue) {
   // The code stands once for each register of a tile, so a long one is slow to compile, and spills.
-  constexpr int kMostOperations = 6;
+  constexpr int kMostOperations = 10;
   int operations = 0;
   for (const Instr& instr : epilogue.code) {
     if (instr.kind == Instr::Scalar && (is_math(instr.op) || instr.op == Op::Rem)) return false;
     if (instr.kind == Instr::Store && instr.op != ir::kReplace) return false;
-    operations += instr.kind == Instr::Scalar || instr.kind == Instr::Store ? 1 : 0;
+    // A comparison and its choice are one instruction.
+    const bool is_free = instr.op == Op::Reinterpret || instr.op == Op::Lt;
+    operations += (instr.kind == Instr::Scalar && !is_free) || instr.kind == Instr::Store ? 1 : 0;
   }
   const auto is_plain = [](const Access& access) {
     return access.variable != loops::kCounter && !access.indirect &&
@@ -52,6 +54,8 @@ void fuse_epilogue(Selector& s, const loops::Nest& epilogue, MicroKernel tile, i
   for (const int64_t width :
        {std::min(columns, gemm.panel_columns), columns % gemm.panel_columns}) {
     kernel.tile.vectors = static_cast<int>(ceil_div(width, gemm.kernels.lanes));
+    // In a task, the columns have room for whole vectors.
+    kernel.masks_last = gemm.window.empty() && width % gemm.kernels.lanes != 0;
     if (width > 0)
       gemm.kernels.by_vectors[kernel.tile.vectors - 1] = s.result.kernels.request(kernel);
   }

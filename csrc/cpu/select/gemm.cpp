@@ -268,10 +268,20 @@ class GemmSelector {
            (s.target.streams_inputs || s.target.outgrows_caches(s.input_bytes));
   }
 
+  [[nodiscard]] MicroKernel micro_kernel(int vectors) const {
+    return {a_.dtype,
+            b_.dtype,
+            vectors,
+            work_.paired,
+            streams_b(),
+            work_.coding,
+            p.kernels.matrix_words > 0,
+            static_cast<int>(work_.block_words),
+            has_multipliers()};
+  }
+
   void request_kernel(int vectors) {
-    p.kernels.by_vectors.push_back(s.result.kernels.request(MicroKernel{
-        a_.dtype, b_.dtype, vectors, work_.paired, streams_b(), work_.coding,
-        p.kernels.matrix_words > 0, static_cast<int>(work_.block_words), has_multipliers()}));
+    p.kernels.by_vectors.push_back(s.result.kernels.request(micro_kernel(vectors)));
   }
 
   [[nodiscard]] bool has_multipliers() const {
@@ -439,9 +449,9 @@ class GemmSelector {
     nest.coalesce();
     if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
     // One or two rows gain nothing from a kernel of their own.
-    if (makes_whole_sums() && p.rows.count > 2 && p.columns % p.kernels.lanes == 0 &&
-        work_.coding == ir::Coding::None && fits_in_registers(nest)) {
-      fuse_epilogue(s, nest, {a_.dtype, b_.dtype, 0, work_.paired}, p.columns, p);
+    if (makes_whole_sums() && p.rows.count > 2 && fits_in_registers(nest) &&
+        (p.columns % p.kernels.lanes == 0 || s.target.cheap_masks)) {
+      fuse_epilogue(s, nest, micro_kernel(0), p.columns, p);
       p.kernels.panels_at_once = p.grain.widest_group;
       return;
     }

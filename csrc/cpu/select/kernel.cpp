@@ -27,7 +27,7 @@ void append_key(const KernelSpec& spec, Words& key) {
     add_tile(*tile);
   } else if (const auto* block = std::get_if<FusedMicroKernel>(&spec)) {
     add_tile(block->tile);
-    add(block->operands.size());
+    add(block->operands.size(), block->masks_last);
     for (const FusedMicroKernel::Operand& operand : block->operands)
       add(operand.is_sums, operand.row_table, operand.along_columns);
     for (const Instr& instr : block->code) add_instr(instr, 0);

@@ -60,7 +60,7 @@ struct MicroKernel {
   bool has_multipliers = false;  // A group is several blocks.
 };
 
-// All tiles of some rows and panels of a GEMM of floats, with an epilogue on their registers.
+// All tiles of some rows and panels of a GEMM without groups, with an epilogue on their registers.
 struct FusedMicroKernel {
   struct Operand {
     bool is_sums;
@@ -70,6 +70,7 @@ struct FusedMicroKernel {
   MicroKernel tile;
   std::vector<Instr> code;  // With none, it is the MicroKernel, which stores the sums.
   Small<Operand> operands;
+  bool masks_last = false;  // The columns end inside the last vector.
 };
 
 struct TransposeKernel {

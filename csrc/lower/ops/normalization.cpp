@@ -1,4 +1,5 @@
 // Softmax and the normalization layers, with their gradients.
+#include "lower/affine.h"
 #include "lower/helpers.h"
 #include "lower/layouts.h"
 #include "lower/moments.h"
@@ -150,7 +151,8 @@ Values batch_norm(Call& c) {
   const trace::Layout& input = c.signature["input"].layout;
   const bool folds =
       !training && (is_row_major(input) || (x.rank() > 3 && is_channels_last(input)));
-  const Value y = folds ? fma(x, scale, bias - m.center * scale) : fma(x - m.center, scale, bias);
+  const Value y = folds ? Affine::of(x).then(scale, bias - m.center * scale).value()
+                        : fma(x - m.center, scale, bias);
   Values results{y, m.center, m.inverse_deviation};
   if (family.starts_with("_batch_norm_")) results.emplace_back();  // An empty workspace.
   results.append(running);

@@ -1,6 +1,7 @@
 // Products with weights of 8 and 4 bits: Lazuli's own, and PyTorch's.
 #include <ATen/Version.h>
 
+#include "lower/affine.h"
 #include "lower/helpers.h"
 #include "lower/integer_convolution.h"
 
@@ -127,10 +128,32 @@ Value before_padding(Value x, llvm::function_ref<Value(Value)> each) {
   return update(broadcast(each(fill), x.shape()), each(inner), box);
 }
 
-// src/_lazuli/quantization/convolution.py defines it.
-Value quantized_convolution(Call& c) {
+// The factors are positive, so the bounds of an activation before this join those of the codes.
+Value codes_of(Value x, Value factors, int64_t zero) {
   // Added to this, a small float is rounded to the integer in the sum's low bits.
   constexpr double kRounder = 0x1.8p23;
+  x = x.to(DType::F32);
+  const auto bound_by = [&](Op op) {
+    const ir::Node& node = x.node();
+    const bool is_bounded = node.op == op && x.graph()[node.operands[1]].op == Op::Constant;
+    return is_bounded ? ir::to_double(x.graph()[node.operands[1]].attrs[0]) : kNaN;
+  };
+  const auto unbounded = [&] { return Value(x.graph(), x.node().operands[0]); };
+  Value highest = like(x, 255 - zero);
+  if (const double most = bound_by(Op::Min); most > 0) {
+    const Value own = factors * most;
+    highest = where(own < highest, own, highest);
+    x = unbounded();
+  }
+  if (zero == 0 && bound_by(Op::Max) == 0) x = unbounded();
+  Value steps = Affine::of(x).then(factors, {}).value();
+  steps = where(steps > -zero, steps, -zero);
+  steps = where(steps < highest, steps, highest);
+  return reinterpret(steps + (kRounder + static_cast<double>(zero)), DType::I32).to(DType::U8);
+}
+
+// src/_lazuli/quantization/convolution.py defines it.
+Value quantized_convolution(Call& c) {
   const Dims& shape = c.result().sizes;
   const int dims = length(shape) - 2;
   const int64_t zero = c.integer("zero");
@@ -145,11 +168,8 @@ Value quantized_convolution(Call& c) {
   const auto part = [&](int64_t first, int64_t count) {
     return along(narrow(numbers, 0, first, count), 1, dims + 2);
   };
-  const Value codes = before_padding(c.stored("input"), [&](Value x) {
-    const Value steps = x.to(DType::F32) * part(0, channels);
-    const Value inside = minimum(where(steps > -zero, steps, -zero), 255 - zero);
-    return reinterpret(inside + (kRounder + static_cast<double>(zero)), DType::I32).to(DType::U8);
-  });
+  const Value codes = before_padding(c.stored("input"),
+                                     [&](Value x) { return codes_of(x, part(0, channels), zero); });
   const Value sums = convolve_bytes(work, codes, c.stored("words"), c.is_off_host).to(DType::F32);
   return fma(sums, part(channels, shape[1]), part(channels + shape[1], shape[1]));
 }

@@ -36,7 +36,9 @@ def _is_faster(layer: Any) -> bool:
     inputs, outputs = layer.in_channels // layer.groups, layer.out_channels // layer.groups
     if inputs == outputs == 1:
         return layer.groups >= _FEWEST_CHANNELS
-    return min(inputs, outputs) >= _FEWEST_CHANNELS
+    # An image's three or four channels fill one word.
+    is_image = layer.groups == 1 and inputs in (3, 4)
+    return outputs >= _FEWEST_CHANNELS and (inputs >= _FEWEST_CHANNELS or is_image)
 
 
 def calibrate(model: nn.Module, units: list[Unit], batches: list[Any], workers: Workers) -> Outcome:

@@ -1,5 +1,5 @@
-// The register tiles of products of small integers. With groups, what the sums of a block are added
-// to stays in the first-level cache.
+// The register tiles of products of small integers in groups. What the sums of a block are added to
+// stays in the first-level cache.
 #include "cpu/codegen/byte_products.h"
 #include "cpu/codegen/tile.h"
 
@@ -9,28 +9,24 @@ namespace {
 using ir::Coding;
 using ir::LeftGroup;
 
-class CodedTile : TileEmitter {
+class GroupTile : TileEmitter {
  public:
-  CodedTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
+  GroupTile(llvm::Module& module, const Target& target, const MicroKernel& kernel)
       : TileEmitter(module, target, kernel),
         products_(e, kernel),
         halves_(left_words_per_word(kernel.coding)) {}
 
   void run() {
     const bool in_place = kernel_.vectors == MicroKernel::kFewRows;
-    // Without groups, halves keep their wide sums in registers too.
-    const bool is_tall =
-        products_.is_lean() && !in_place && (has_groups(kernel_.coding) || !products_.has_halves());
     if (halves_ > 1) {
       nibbles_ = e.stack_slot(vector_of(DType::I32));
       e.CreateStore(llvm::ConstantInt::get(vector_of(DType::I32), 0x0F0F0F0F), nibbles_);
     }
-    height_ = is_tall ? plan::kTileRows : plan::kTileRows / 2;
+    height_ = products_.is_lean() && !in_place ? plan::kTileRows : plan::kTileRows / 2;
     for_rows(height_, [&](Value* first, int rows) {
       a_ = row_addresses(first, rows);
-      c_step_ = has_groups(kernel_.coding) ? e.integer(row_bytes_) : LAZULI_TILE_NUMBER(sums_step);
-      c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, c_step_));
-      in_place ? along_depth() : has_groups(kernel_.coding) ? sum_groups() : sum_panels(first);
+      c_ = e.at(LAZULI_TILE_POINTER(c), e.CreateMul(first, e.integer(row_bytes_)));
+      in_place ? along_depth() : sum_groups();
     });
     e.CreateRetVoid();
   }
@@ -49,21 +45,19 @@ class CodedTile : TileEmitter {
   Value* zero(DType dtype = DType::I32) { return llvm::Constant::getNullValue(vector_of(dtype)); }
   Value* plus(Value* x, int64_t bytes) { return e.CreateAdd(x, e.integer(bytes)); }
   Value* sums_at(int k) {
-    return e.at(e.at(c_, e.CreateMul(c_step_, e.integer(k / kernel_.vectors))),
-                int64_t{k % kernel_.vectors} * e.target.vector_bytes);
+    return e.at(c_, k / kernel_.vectors * row_bytes_ +
+                        int64_t{k % kernel_.vectors} * e.target.vector_bytes);
   }
   Value* broadcast(Value* address) { return e.splat(e.load(DType::I32, 1, address), lanes_); }
   void add_to(Value* address, Value* sums) {
     e.store(DType::I32, e.CreateAdd(sums, e.load(DType::I32, lanes_, address)), address);
   }
 
-  [[nodiscard]] bool is_streaming() const { return length(a_) <= 2; }
+  [[nodiscard]] bool is_streaming() const { return length(a_) <= kStreamingRows; }
 
   // Moves on by some rows of the panel, and asks for what will be needed.
   void advance(Position& at, int64_t rows) {
-    // So few rows wait for memory, and the processor's own prefetcher stops at each page.
-    for (int64_t line = 0; is_streaming() && line < rows * row_bytes_; line += plan::kLine)
-      e.prefetch(e.at(at.b, kStreamedAhead + line));
+    if (is_streaming()) stream_ahead(at.b, rows);
     for (int64_t row = 0; !is_streaming() && row < rows; row += plan::kTileRows / height_) {
       e.prefetch(at.fetched);
       at.fetched = e.at(at.fetched, LAZULI_TILE_NUMBER(prefetch_step));
@@ -102,22 +96,18 @@ class CodedTile : TileEmitter {
     advance(at, words);
   }
 
-  // Without groups, halves are widened after each block.
   void steps(Values& sums, Position& at, Value* words) {
-    const bool widens = products_.has_halves() && !has_groups(kernel_.coding);
-    const int64_t at_once = widens ? kernel_.block_words : 1;
     Values state = at.values();
     for (Value* sum : sums) state.push_back(sum != nullptr ? sum : zero());
     const auto turn = [&](Value* /*k*/, const Values& now) {
       Position inside = Position::of(now);
-      Values own = widens ? Values(count(), nullptr) : Values(now.begin() + 3, now.end());
-      unrolled_steps(own, inside, at_once);
+      Values own(now.begin() + 3, now.end());
+      unrolled_steps(own, inside, 1);
       Values next = inside.values();
-      for (int k = 0; k < count(); ++k)
-        next.push_back(widens ? e.CreateAdd(now[3 + k], products_.widened(own[k])) : own[k]);
+      next.append(own);
       return next;
     };
-    state = e.loop(e.CreateNeg(words), e.integer(0), at_once, state, turn);
+    state = e.loop(e.CreateNeg(words), e.integer(0), 1, state, turn);
     at = Position::of(state);
     sums.assign(state.begin() + 3, state.end());
   }
@@ -197,13 +187,19 @@ class CodedTile : TileEmitter {
         Values sums;
         sum_block(at, e.CreateAdd(multipliers, apart),
                   [&](int /*row*/, const Values& own) { sums.append(own); });
-        add_scaled(header, [&](int k) { return products_.widened(sums[k]); });
+        add_scaled(header, bias(), [&](int k) { return products_.widened(sums[k]); });
         return at.values();
       }
-      for (int k = 0; k < count(); ++k) e.store(DType::I32, zero(), total_at(k));
+      // Such totals are too long for fp32, so their bias comes off while they are integers.
+      for (int i = 0, k = 0; i < length(a_); ++i) {
+        Value* steps = broadcast(e.at(e.at(a_[i], header.a), LeftGroup::kStepsWord * kWordBytes));
+        Value* start = e.CreateMul(steps, llvm::ConstantInt::getSigned(steps->getType(), -bias()));
+        for (int j = 0; j < kernel_.vectors; ++j)
+          e.store(DType::I32, bias() != 0 ? start : zero(), total_at(k++));
+      }
       const Values end =
           e.loop(multipliers, e.CreateAdd(multipliers, apart), kWordBytes, at.values(), add_block);
-      add_scaled(header, [&](int k) { return e.load(DType::I32, lanes_, total_at(k)); });
+      add_scaled(header, 0, [&](int k) { return e.load(DType::I32, lanes_, total_at(k)); });
       return end;
     };
     const auto segment = [&](Value* a_offset, Value* b_offset, Value* depth, const Values& fetch) {
@@ -221,10 +217,12 @@ class CodedTile : TileEmitter {
     return {right.scale, multiply_add(right.scale, factor, right.offset)};
   }
 
-  void add_scaled(Position header, llvm::function_ref<Value*(int)> sums) {
-    // Halves have started from a sum that takes off the middle code.
-    const int64_t bias =
-        products_.right_bias() - (products_.has_halves() ? middle_code(kernel_.coding) : 0);
+  // Halves have started from a sum that takes off the middle code.
+  [[nodiscard]] int64_t bias() const {
+    return products_.right_bias() - (products_.has_halves() ? middle_code(kernel_.coding) : 0);
+  }
+
+  void add_scaled(Position header, int64_t bias, llvm::function_ref<Value*(int)> sums) {
     for (int j = 0; j < kernel_.vectors; ++j) {
       Value* words = e.load(DType::I32, lanes_, e.at(header.b, int64_t{j} * e.target.vector_bytes));
       const GroupScale right = unbiased(scale_of(words), bias);
@@ -307,98 +305,18 @@ class CodedTile : TileEmitter {
 
   Values zeros_of(DType dtype, int count) { return Values(count, zero(dtype)); }
 
-  // Without groups. Each tile prefetches a stretch of its own.
-  void sum_panels(Value* first_row) {
-    Value* first_sums = c_;
-    const int64_t width = int64_t{kernel_.vectors} * lanes_;
-    Value* columns = LAZULI_TILE_NUMBER(columns);
-    Value* rows_before =
-        e.CreateMul(first_row, e.CreateUDiv(plus(columns, width - 1), e.integer(width)));
-    Value* steps_before = e.CreateUDiv(e.CreateMul(rows_before, LAZULI_TILE_NUMBER(panel_step)),
-                                       e.integer(plan::kTileRows * row_bytes_));
-    Value* fetched = e.at(LAZULI_TILE_POINTER(prefetch),
-                          e.CreateMul(steps_before, LAZULI_TILE_NUMBER(prefetch_step)));
-    e.loop(e.integer(0), columns, width, {LAZULI_TILE_POINTER(b), fetched},
-           [&](Value* column, const Values& panel) {
-             c_ = e.CreateGEP(e.getInt32Ty(), first_sums, column);
-             Values state = zeros_of(DType::I32, count());
-             state.push_back(panel[1]);
-             state = over_segments(state, [&](Value* a, Value* b, Value* depth, Values sums) {
-               Position at{a, e.at(panel[0], b), sums.pop_back_val()};
-               if (products_.right_bias() != 0) take_off_right_bias(sums, at.a, depth);
-               if (products_.left_bias() != 0) take_off_left_bias(sums, at.b, depth);
-               steps(sums, at, depth);
-               sums.push_back(at.fetched);
-               return sums;
-             });
-             Value* next_fetched = state.pop_back_val();
-             store_sums(state);
-             return Values{e.at(panel[0], LAZULI_TILE_NUMBER(panel_step)), next_fetched};
-           });
-  }
-
-  void store_sums(const Values& own) {
-    const auto added = [&] {
-      Values sums = own;
-      for (int k = 0; k < count(); ++k)
-        sums[k] = e.CreateAdd(sums[k], e.load(DType::I32, lanes_, sums_at(k)));
-      return sums;
-    };
-    const Values sums =
-        e.branch(e.CreateIsNull(LAZULI_TILE_NUMBER(accumulate)), [&] { return own; }, added);
-    for (int k = 0; k < count(); ++k) e.store(DType::I32, sums[k], sums_at(k));
-  }
-
-  // What the rows would sum to against codes of 0.
-  void take_off_right_bias(Values& sums, Value* a_offset, Value* depth) {
-    const Values zero_codes = products_.right(zero());
-    const auto add = [&](Value* k, Value* mask, Values totals) {
-      for (int i = 0; i < length(a_); ++i) {
-        Value* address = e.CreateGEP(e.getInt32Ty(), e.at(a_[i], a_offset), k);
-        totals[i] =
-            products_.add(totals[i], {e.load(DType::I32, lanes_, address, mask)}, zero_codes);
-      }
-      return totals;
-    };
-    const Values biases =
-        e.vector_loop(e.integer(0), depth, lanes_, zeros_of(DType::I32, length(a_)), add);
-    for (int i = 0; i < length(a_); ++i) {
-      Value* bias = e.splat(emit_across_lanes(e, Op::Add, DType::I32, biases[i]), lanes_);
-      for (int k = i * kernel_.vectors; k < (i + 1) * kernel_.vectors; ++k)
-        sums[k] = e.CreateSub(sums[k], bias);
-    }
-  }
-
-  // And what the columns would against a row of zeros.
-  void take_off_left_bias(Values& sums, Value* b, Value* depth) {
-    const Values zero_codes = products_.left(zero());
-    const auto add = [&](Value* k, Values totals) {
-      Value* row = e.at(b, e.CreateMul(k, e.integer(row_bytes_)));
-      for (int64_t j = 0; j < kernel_.vectors; ++j) {
-        totals[j] =
-            products_.add(totals[j], zero_codes,
-                          {e.load(DType::I32, lanes_, e.at(row, j * e.target.vector_bytes))});
-      }
-      return totals;
-    };
-    const Values biases =
-        e.loop(e.integer(0), depth, 1, zeros_of(DType::I32, kernel_.vectors), add);
-    for (int k = 0; k < count(); ++k) sums[k] = e.CreateSub(sums[k], biases[k % kernel_.vectors]);
-  }
-
   ByteProducts products_;
   const int64_t halves_;  // The words of a that meet one of b.
   Values a_;              // The rows that are being multiplied.
   int height_ = 0;
   Value* nibbles_ = nullptr;  // Where their mask lies.
   Value* c_ = nullptr;
-  Value* c_step_ = nullptr;
 };
 
 }  // namespace
 
-void emit_coded_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
-  CodedTile(module, target, kernel).run();
+void emit_group_tile(llvm::Module& module, const Target& target, const MicroKernel& kernel) {
+  GroupTile(module, target, kernel).run();
 }
 
 }  // namespace lazuli::cpu
