@@ -17,7 +17,7 @@ inline int64_t as_number(const void* pointer) { return std::bit_cast<int64_t>(po
 // Processors fetch lines in pairs, so threads' frames stay two apart.
 struct alignas(2 * plan::kLine) Frame {
   std::span<const Code> kernels;
-  std::span<char* const> inputs, outputs;
+  std::span<char*const> inputs, outputs;
   std::span<const int64_t> params;
   std::span<char* const> weights;  // Null where one has not been packed.
   char* arena = nullptr;
@@ -36,7 +36,7 @@ struct alignas(2 * plan::kLine) Frame {
     int64_t sum = place.offset;
     for (const auto [counter, bytes] : place.moves)
       sum += (counter < 0 ? counters[~counter] : params[counter]) * bytes;
-    return sum;
+    return place.period > 0 ? sum % place.period : sum;
   }
 
   [[nodiscard]] int64_t resolve(const plan::Place& place) const {

@@ -485,10 +485,6 @@ class Attender {
     b.emit(std::move(tree));
   }
 
-  static Statement scoped(Statement::Kind kind, Scope scope) {
-    return {.kind = kind, .ordered = true, .scope = std::make_unique<Scope>(std::move(scope))};
-  }
-
   Builder& b;
   ir::Attention<Expr> a;
   DType dtype_;

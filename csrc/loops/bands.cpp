@@ -175,8 +175,7 @@ class Bander {
     const auto take_out = [&](int position) {
       return std::exchange(program_.body[position], {.kind = Statement::Par});
     };
-    Statement loop{.kind = Statement::For,
-                   .scope = std::make_unique<Scope>(Scope{{plan::Span::whole(count)}, "bands"})};
+    Statement loop = scoped(Statement::For, {{plan::Span::whole(count)}, "bands"});
     for (const int position : chain.members) {
       Statement& statement = loop.body.emplace_back(take_out(position));
       narrow(statement.nest, axis_of(statement), chain, count);

@@ -8,6 +8,7 @@ struct Use {
   Variable::Home home;
   int64_t begin, end;
   bool written;
+  int piece_of;  // The variable, if it writes a piece that no other statement does; or else -1.
 };
 using Uses = Small<Use, 32>;
 
@@ -17,7 +18,7 @@ void add_uses(const Program& program, const Statement& statement, Uses& uses) {
     const Variable* v = &program.variables[number];
     while (v->home == Variable::Part) v = &program.variables[program.parts[v->position].variable];
     const Use use{v->home, v->position, v->position + (v->home == Variable::Arena ? v->bytes : 1),
-                  written};
+                  written, written && statement.has_code() && !statement.ordered ? number : -1};
     const Use* last = uses.size() > first ? &uses.back() : nullptr;
     // The taps of a window are many uses of one variable.
     if (last == nullptr || last->home != use.home || last->begin != use.begin || written)
@@ -28,6 +29,7 @@ void add_uses(const Program& program, const Statement& statement, Uses& uses) {
 bool conflict(const Uses& some, const Uses& others) {
   return std::ranges::any_of(some, [&](const Use& a) {
     return std::ranges::any_of(others, [&](const Use& b) {
+      if (a.piece_of >= 0 && a.piece_of == b.piece_of) return false;
       return (a.written || b.written) && a.home == b.home && a.begin < b.end && b.begin < a.end;
     });
   });

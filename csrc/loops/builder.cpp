@@ -62,11 +62,9 @@ void Builder::repeat(int64_t count, const char* name, llvm::function_ref<void()>
   ++depth;
   Seq body = gather_statements(build);
   --depth;
-  emit({.kind = Statement::For,
-        .ordered = true,
-        .nest = std::move(uses),
-        .scope = std::make_unique<Scope>(Scope{{plan::Span::whole(count)}, name}),
-        .body = std::move(body)});
+  Statement loop = scoped(Statement::For, {{plan::Span::whole(count)}, name}, std::move(body));
+  loop.nest = std::move(uses);
+  emit(std::move(loop));
 }
 
 Expr Builder::either(int flags, llvm::function_ref<Expr()> usual,
@@ -134,6 +132,11 @@ bool Builder::spread_over_short_axis(Nest& nest, int axis) {
   const auto is_uneven = [&](const Access& access) {
     return access.strides[axis - 1] != access.strides[axis] * nest.extents[axis];
   };
+  // Many, as a filter's taps are, do better in registers, unless that wastes lanes.
+  constexpr int kMostSpread = 8;
+  if (nest.extents[axis] % target.lanes() == 0 &&
+      std::ranges::count_if(nest.accesses, is_uneven) > kMostSpread)
+    return false;
   for (const Access& access : nest.accesses) {
     if (access.indirect || access.variable == kCounter) return false;
     if (is_uneven(access) && (access.written || access.variable < 0 ||

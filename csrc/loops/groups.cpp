@@ -51,9 +51,12 @@ class GroupedProduct {
         scoped(Statement::Alloc,
                {.bytes = bytes, .zeroed_bytes = shape.back() > sizes_[kColumns] ? bytes : 0},
                std::move(task));
-    tree = around(std::move(tree), {plan::Span::whole(sizes_[kColumns]), blocks_[kColumns],
-                                    blocks_[kColumns], 1, true});
-    tree = around(std::move(tree), {.span = plan::Span::whole(sizes_[kGroups]), .parallel = true});
+    tree = scoped(
+        Statement::For,
+        {{plan::Span::whole(sizes_[kColumns]), blocks_[kColumns], blocks_[kColumns], 1, true}},
+        std::move(tree));
+    tree = scoped(Statement::For, {{.span = plan::Span::whole(sizes_[kGroups]), .parallel = true}},
+                  std::move(tree));
     tree.scope->name = str("grouped gemm g=", sizes_[kGroups], " m=", sizes_[kRows],
                            " k=", sizes_[kTerms], " n=", sizes_[kColumns]);
     const auto terms = static_cast<double>(product(DimsRef(sizes_).subspan(kRows)));
@@ -148,29 +151,17 @@ class GroupedProduct {
         .variable = kScratch, .dtype = dtype_, .strides = {0, 0, 1, blocks_[kColumns]}};
     Seq body;
     body.push_back(packed(block));
-    body.push_back(
-        around(multiplied(block, sums), {span_of(kRows), blocks_[kRows], plan::kTileRows}));
+    body.push_back(scoped(Statement::For, {{span_of(kRows), blocks_[kRows], plan::kTileRows}},
+                          multiplied(block, sums)));
     Statement range =
-        around(scoped(Statement::For, {{span_of(kTerms), blocks_[kTerms]}}, std::move(body)),
-               {plan::Span::whole(sizes_[ragged_]), sizes_[ragged_]});
+        scoped(Statement::For, {{plan::Span::whole(sizes_[ragged_]), sizes_[ragged_]}},
+               scoped(Statement::For, {{span_of(kTerms), blocks_[kTerms]}}, std::move(body)));
     range.scope->hull_of = depth_of(kGroups);
     Access bound = bounds_.accesses[0];
     bound.moves.emplace_back(plan::position_at(depth_of(kGroups)), bound.strides[0]);
     range.nest.accesses = {bound, bound};
     range.nest.accesses[1].offset += bound.strides[0];
     return range;
-  }
-
-  static Statement scoped(Statement::Kind kind, Scope scope, Seq body) {
-    return {.kind = kind,
-            .ordered = true,
-            .scope = std::make_unique<Scope>(std::move(scope)),
-            .body = std::move(body)};
-  }
-  static Statement around(Statement inner, plan::Turns turns) {
-    Seq body;
-    body.push_back(std::move(inner));
-    return scoped(Statement::For, {std::move(turns)}, std::move(body));
   }
 
   Builder& b;

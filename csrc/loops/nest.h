@@ -51,6 +51,7 @@ struct Access {
   int64_t offset = 0;
   Dims strides;
   Small<std::pair<int64_t, int64_t>, 1> moves;  // A param or counter, and its stride.
+  int64_t period = 0;  // If not 0, the offset and the moves wrap around, as in a ring buffer.
 
   bool operator==(const Access&) const = default;
   [[nodiscard]] bool is_memory() const { return variable != kCounter && variable != kParams; }

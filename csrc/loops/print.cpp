@@ -30,7 +30,7 @@ std::string access_text(const Access& access) {
   if (access.offset != 0) text += str(access.offset, " + ");
   for (const auto& [counter, stride] : access.moves)
     text += plan::moves_text({.moves = {{counter, stride}}}) + " + ";
-  return text + join(access.strides) + "]";
+  return text + join(access.strides) + (access.period > 0 ? str(" mod ", access.period, "]") : "]");
 }
 
 std::string instr_text(const Nest& nest, int i) {

@@ -34,6 +34,15 @@ struct Gemm {
   ir::Coding coding = ir::Coding::None;
   int64_t block_words = 0;    // Of b, in a block of the coding; 0 if it has none.
   bool is_invariant = false;  // b is ready before the outermost For around, and is packed there.
+
+  [[nodiscard]] double flops() const {
+    const auto steps = 2 * static_cast<double>(operands.points());
+    if (coding == ir::Coding::None) return paired ? 2 * steps : steps;
+    // A group's first word is its header.
+    const auto words = static_cast<double>(operands.extents[operands.axes() - 2]);
+    return steps * static_cast<double>(4 * left_words_per_word(coding)) *
+           (has_groups(coding) ? (words - 1) / words : 1);
+  }
 };
 
 // What a For or an Alloc has besides its body.
@@ -108,6 +117,19 @@ struct Statement {
     visit(otherwise);
   }
 };
+
+// A For or an Alloc.
+inline Statement scoped(Statement::Kind kind, Scope scope, Seq body = {}) {
+  return {.kind = kind,
+          .ordered = true,
+          .scope = std::make_unique<Scope>(std::move(scope)),
+          .body = std::move(body)};
+}
+inline Statement scoped(Statement::Kind kind, Scope scope, Statement inner) {
+  Statement outer = scoped(kind, std::move(scope));
+  outer.body.push_back(std::move(inner));
+  return outer;
+}
 
 struct Program {
   struct Output {

@@ -16,6 +16,9 @@ void fuse(Program& program, const Target& target);
 // Orders the statements, so that as many values as possible can be written over their predecessors.
 void schedule(Program& program);
 
+// Fuses a window with what writes its operand and what reads its result, a line at a time.
+void buffer_lines(Program& program, const Target& target);
+
 // Loop tiling across statements: puts chains that pass on large arrays into a For over bands.
 void cut_into_bands(Program& program, const Target& target);
 
@@ -30,6 +33,7 @@ inline Program make_program(const ir::Graph& graph, const Target& target, bool i
   program.is_atomic = is_atomic;
   fuse(program, target);
   schedule(program);
+  buffer_lines(program, target);
   cut_into_bands(program, target);
   plan_memory(program);
   share_barriers(program);

@@ -91,7 +91,8 @@ class Verifier {
     for (const Access& access : nest.accesses) {
       require(length(access.strides) == nest.axes(), "a stride for each axis");
       if ((access.variable < 0 && access.variable != kScratch) || !access.moves.empty()) continue;
-      const auto [low, high] = nest.bounds(access);
+      auto [low, high] = nest.bounds(access);
+      if (access.period > 0) high -= low - low % access.period;
       const int64_t bytes =
           access.variable < 0 ? scratch_bytes : program_.variables[access.variable].bytes;
       require(low >= 0 && (high + 1) * size_of(access.dtype) <= bytes, "accesses stay inside");

@@ -19,7 +19,7 @@ static_assert(position_at(1) == -4 && extent_at(1) == -5 && parity_at(1) == -6);
 #define KIND(tag, Type, name) v.template kind<Type>(tag, x.name)
 
 LAZULI_STORED(Place::Move, F(1, counter), F(2, bytes))
-LAZULI_STORED(Place, F(1, base), F(2, index), F(3, offset), F(4, moves))
+LAZULI_STORED(Place, F(1, base), F(2, index), F(3, offset), F(4, moves), F(5, period))
 LAZULI_STORED(Span, F(1, begin), F(2, end), F(3, size))
 LAZULI_STORED(Cut, F(1, size), F(2, parts), F(3, unit))
 LAZULI_STORED(Nest::Staged, F(1, place), F(2, kernel), F(3, element_bytes), F(4, written))

@@ -52,6 +52,7 @@ struct Place {
   int32_t index = 0;  // Of the input, the output or the weight.
   int64_t offset = 0;
   std::vector<Move> moves;  // Each adds a param, or a counter of a For, times some bytes.
+  int64_t period = 0;       // If not 0, the offset and the moves wrap around, as in a ring buffer.
 
   bool operator==(const Place&) const = default;
 };

@@ -18,6 +18,8 @@ constexpr uint64_t kOuterAxes = 3;
 constexpr int64_t kCascadeSteps = 16;
 // So many short rows take about as long to add as one takes to come from memory.
 constexpr int64_t kRowsAhead = 16;
+// More addresses, as of a window's taps, do not stay in registers. They share one offset instead.
+constexpr int kMostAddressesMoved = 6;
 
 class LoopEmitter {
  public:
@@ -44,6 +46,7 @@ class LoopEmitter {
   struct Scope {
     std::vector<Value*> values;
     std::vector<Value*> addresses;
+    std::vector<Value*> offsets;  // For each group: what its addresses have yet to move by.
     Value* mask = nullptr;
     Value* steps_ahead = nullptr;  // To the row that is fetched; never past the last.
   };
@@ -163,6 +166,10 @@ class LoopEmitter {
   // Covers [begin, end) of an axis. `start` makes what is carried, and `narrow` halves its width.
   Values along(int axis, Value* begin, Value* end, llvm::function_ref<Values()> start,
                llvm::function_ref<Values(Values)> narrow, Emitter::MaskedBody body) {
+    if (axis == kernel_.vector_axis && kernel_.whole_vectors && vectors_at_once_ == 1) {
+      return e.loop(begin, end, lanes_, start(),
+                    [&](Value* i, const Values& so_far) { return body(i, nullptr, so_far); });
+    }
     if (axis != kernel_.vector_axis || vectors_at_once_ == 1) {
       return e.vector_loop(begin, end, lanes_on(axis), start(), body);
     }
@@ -203,7 +210,8 @@ class LoopEmitter {
       }
     }
     Scope scope{std::vector<Value*>(code_.size()),
-                std::vector<Value*>(kernel_.group_of_access.size())};
+                std::vector<Value*>(kernel_.group_of_access.size()),
+                std::vector<Value*>(kernel_.groups.size())};
     for (int i = 0; i < length(code_); ++i) {
       const Instr& instr = code_[i];
       if (instr.kind == Instr::Literal) {
@@ -216,20 +224,32 @@ class LoopEmitter {
     return scope;
   }
 
+  Value* moved(Value* address, Value* bytes) {
+    if (bytes == nullptr) return address;
+    return address->getType()->isPointerTy() ? e.at(address, bytes) : e.CreateAdd(address, bytes);
+  }
+
+  Value* address_of(const Instr& instr, const Scope& scope) {
+    return moved(scope.addresses[instr.access], scope.offsets[group_of(instr)]);
+  }
+
   Scope enter(Scope scope, int axis, Value* i, Value* mask) {
     if (axis == kernel_.vector_axis) scope.mask = mask;
     if (kernel_.fetched_ahead >= 0 && axis == kernel_.axes - 2) {
       Value* last = e.CreateSub(axis < 2 ? e.argument(2 + axis) : extents_[axis], e.integer(1));
       scope.steps_ahead = e.smaller(e.CreateSub(last, i), e.integer(kRowsAhead));
     }
-    std::vector<Value*> moves(kernel_.groups.size());
-    for (int access = 0; access < length(scope.addresses); ++access) {
-      const int group = kernel_.group_of_access[access];
+    for (int group = 0; group < length(kernel_.groups); ++group) {
       if (kernel_.groups[group].strides[axis] == LoopKernel::Zero) continue;
-      if (moves[group] == nullptr) moves[group] = e.CreateMul(i, strides_[group][axis]);
-      Value*& address = scope.addresses[access];
-      address = address->getType()->isPointerTy() ? e.at(address, moves[group])
-                                                  : e.CreateAdd(address, moves[group]);
+      Value* move = e.CreateMul(i, strides_[group][axis]);
+      if (std::ranges::count(kernel_.group_of_access, group) > kMostAddressesMoved) {
+        scope.offsets[group] = moved(move, scope.offsets[group]);
+        continue;
+      }
+      for (int access = 0; access < length(scope.addresses); ++access) {
+        if (kernel_.group_of_access[access] == group)
+          scope.addresses[access] = moved(scope.addresses[access], move);
+      }
     }
     return scope;
   }
@@ -414,7 +434,7 @@ class LoopEmitter {
   };
 
   Location locate(const Instr& instr, const Scope& scope, int moved_by) {
-    Value* address = scope.addresses[instr.access];
+    Value* address = address_of(instr, scope);
     if (moved_by >= 0) {
       address = e.CreateGEP(e.getIntNTy(8 * size_of(instr.dtype)), address, scope.values[moved_by]);
     }
@@ -468,7 +488,7 @@ class LoopEmitter {
       Values parts;
       for (const int i : stores)
         parts.push_back(e.splat(scope.values[code_[i].operands[0]], lanes_));
-      emit_interleaved_store(e, instr.dtype, parts, scope.addresses[code_[stores[0]].access],
+      emit_interleaved_store(e, instr.dtype, parts, address_of(code_[stores[0]], scope),
                              scope.mask);
       return true;
     }
@@ -481,7 +501,7 @@ class LoopEmitter {
     switch (instr.kind) {
       case Instr::Constant: return e.constant(instr.dtype, instr.word);
       case Instr::Index: {
-        Value* first = scope.addresses[instr.access];
+        Value* first = address_of(instr, scope);
         if (lane_stride(instr) == LoopKernel::Zero) return first;
         return e.CreateAdd(e.splat(first, lanes_), lane_offsets(instr));
       }

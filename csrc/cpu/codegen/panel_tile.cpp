@@ -91,6 +91,7 @@ Value* PanelTile::tiles(Value* begin, Value* end, int height, int sure_rows, Val
     const auto one_tile = [&](Value* column, const Values& state) {
       Value* panel = state[1];
       Tile tile{rows, column};
+      if (kernel_.coding != ir::Coding::None) fetch_operands(tile);
       Values sums = first_sums(tile);
       sums.push_back(state[0]);
       tile.sums = over_segments(sums, [&](Value* a_offset, Value* b, Value* depth, Values now) {
@@ -165,6 +166,19 @@ Value* PanelTile::address_of(const Instr& instr, Tile& tile, int row, int vector
                     operand.row_table * plan::kMaxBlockRows);
   }
   return e.at(e.at(start, offset), step * vector * lanes_);
+}
+
+// Sums of bytes take too little time to hide a miss, as of a residual, behind the next tile's.
+void PanelTile::fetch_operands(Tile tile) {
+  for (const Instr& instr : block_.code) {
+    if (instr.access < 0 || size_of(instr.dtype) < kWordBytes) continue;
+    const FusedMicroKernel::Operand& operand = block_.operands[instr.access];
+    if (operand.row_table < 0 || !operand.along_columns) continue;
+    for (int row = 0; row < length(tile.rows); ++row) {
+      for (int64_t at = 0; at < int64_t{kernel_.vectors} * e.target.vector_bytes; at += plan::kLine)
+        e.prefetch(e.at(address_of(instr, tile, row, 0), at));
+    }
+  }
 }
 
 Value* PanelTile::mask_of(const Tile& tile, int vector) const {

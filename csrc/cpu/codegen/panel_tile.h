@@ -63,6 +63,7 @@ class PanelTile : protected TileEmitter {
   Values first_sums(const Tile& tile);
   void store_sums(const Tile& tile);
   Value* address_of(const Instr& instr, Tile& tile, int row, int vector);
+  void fetch_operands(Tile tile);
   [[nodiscard]] Value* mask_of(const Tile& tile, int vector) const;
   Value* value_of(int i, Tile& tile, int row, int vector, Known& known);
   void finish(Tile& tile);

@@ -110,7 +110,7 @@ class GemmSelector {
     choose_grain();
     add_epilogue();
     const int64_t points = p.batches.count * depth_.count * p.columns;
-    s.note().flops = 2 * terms_per_step() * static_cast<double>(work_.operands.points());
+    s.note().flops = work_.flops();
     s.note().bytes = static_cast<double>(work_.operands.reach(a_) * size_of(a_.dtype) +
                                          points * size_of(b_.dtype));
     cycles_ = loops::gemm_cycles({p.batches.count, p.rows.count, depth_.count, p.columns, a_.dtype},
@@ -205,7 +205,7 @@ class GemmSelector {
     needed = std::max(needed, s.spare_bytes);
     // About a cycle for each element.
     const auto cycles = static_cast<double>(packing_->bytes()) / size_of(b_.dtype);
-    plan::Node pack = s.launch(plan::Pack{std::move(*packing_), panels}, cycles);
+    plan::Node pack = s.launch_before(plan::Pack{std::move(*packing_), panels}, cycles);
     if (weight_ >= 0) pack = {plan::If{panels, 0, {}, plan::seq_of(std::move(pack))}};
     if (!hoists_) return {plan::seq_of(std::move(pack), packed(std::move(p), panels))};
     s.hoisted.push_back(std::move(pack));
@@ -216,13 +216,6 @@ class GemmSelector {
     const auto follows_a_for = [](const plan::Place::Move& move) { return move.counter < 0; };
     return s.program.variables[b_.variable].constant &&
            std::ranges::none_of(p.b.moves, follows_a_for);
-  }
-
-  [[nodiscard]] double terms_per_step() const {
-    if (work_.coding == ir::Coding::None) return work_.paired ? 2 : 1;
-    const auto words = static_cast<double>(depth_.extents.back());
-    return static_cast<double>(4 * left_words_per_word(work_.coding)) *
-           (has_groups(work_.coding) ? (words - 1) / words : 1);
   }
 
   // Without packing, each sum ends with adding up a vector's lanes, which takes as long as some 50

@@ -39,8 +39,8 @@ void append_key(const KernelSpec& spec, Words& key) {
     add(encode->coding, encode->block, encode->bounds_sums);
   } else {
     const auto& loop = std::get<LoopKernel>(spec);
-    add(loop.axes, loop.vector_axis, loop.columns_outside, loop.fetched_ahead, loop.groups.size(),
-        loop.code.size());
+    add(loop.axes, loop.vector_axis, loop.columns_outside, loop.whole_vectors, loop.fetched_ahead,
+        loop.groups.size(), loop.code.size());
     for (const LoopKernel::Group& group : loop.groups) {
       int64_t word = group.element_bytes | (group.step + 1) << 4;
       for (int axis = 0; axis < loop.axes; ++axis) {

@@ -37,6 +37,7 @@ struct LoopKernel {
   int axes = 2;
   int vector_axis = kColumns;    // That, the last reduced axis, or -1.
   bool columns_outside = false;  // What all rows share then stays in registers.
+  bool whole_vectors = false;    // The columns are a multiple of the lanes, and need no mask.
   // An access that picks short rows of a large table by an index, which no prefetcher can foresee.
   // The kernel asks for the row that it will need some steps on, along the axis before the last.
   int fetched_ahead = -1;

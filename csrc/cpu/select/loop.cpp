@@ -19,6 +19,8 @@ constexpr int64_t kFewestRowsTransposed = 4;
 constexpr int64_t kFewestPointsStepped = 4096;
 // The processor's own prefetcher takes over within a longer row.
 constexpr int64_t kLongestRowFetched = 2048;
+// With so many accesses, as a window has, their masks are worth a kernel that needs none.
+constexpr size_t kFewestUnmasked = 30;
 
 bool lies_across(const Access& access, int row, int column) {
   return access.is_memory() && !access.indirect && access.strides[row] == 1 &&
@@ -137,7 +139,7 @@ void add_literals(const Nest& nest, Words& numbers) {
   }
 }
 
-plan::Nest select_nest(Selector& s, Nest nest, int outer, int vector_axis) {
+plan::Nest select_nest(Selector& s, Nest nest, int outer, int vector_axis, bool whole_vectors) {
   LAZULI_ASSERT(nest.accesses.size() <= plan::kMaxPlaces);
   const int row = outer - 2;
   plan::Nest loop{.extents = {nest.extents.begin(), nest.extents.begin() + outer},
@@ -154,7 +156,8 @@ plan::Nest select_nest(Selector& s, Nest nest, int outer, int vector_axis) {
   LoopKernel kernel{.code = {nest.code.begin(), nest.code.end()},
                     .axes = nest.axes() - row,
                     .vector_axis = vector_axis < 0 ? -1 : vector_axis - row,
-                    .columns_outside = may_stage && rows_share_most(nest, row)};
+                    .columns_outside = may_stage && rows_share_most(nest, row),
+                    .whole_vectors = whole_vectors};
   // Each vector of columns walks down the rows, which have to stay in cache for the next one.
   if (kernel.columns_outside) loop.rows_per_call = plan::kSquare;
   for (int i = 0; i < length(nest.accesses); ++i) {
@@ -219,7 +222,9 @@ plan::Node select_loop(Selector& s, const loops::Statement& statement) {
     for (Access& access : nest.accesses) access.strides.back() = access.variable == kParams ? 0 : 1;
   }
   const int vector_axis = along_reduced ? nest.axes() - 1 : axis >= 0 || single ? outer - 1 : -1;
-  plan::Loop loop = as_loop(select_nest(s, std::move(nest), outer, vector_axis));
+  const bool whole_vectors = vector_axis == outer - 1 && nest.accesses.size() >= kFewestUnmasked &&
+                             nest.extents[vector_axis] % s.target.lanes() == 0;
+  plan::Loop loop = as_loop(select_nest(s, std::move(nest), outer, vector_axis, whole_vectors));
   // Tasks end between vectors, and between the widest squares that are transposed in registers.
   loop.rows.unit = loop.nest.staged.empty() ? 1 : 16;
   loop.columns.unit = vector_axis == outer - 1 ? s.target.lanes() : 1;

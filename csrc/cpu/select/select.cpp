@@ -54,12 +54,11 @@ plan::Node select_for(Selector& s, const Statement& statement, bool is_launch) {
                  step(0),
                  step(1)};
   }
-  if (is_launch) {
-    s.note().flops = scope.flops;
-    return s.launch(std::move(loop), scope.cycles);
-  }
-  if (!s.fors.empty() || s.hoisted.empty()) return {std::move(loop)};
-  s.hoisted.push_back({std::move(loop)});
+  if (is_launch) s.note().flops = scope.flops;
+  plan::Node node =
+      is_launch ? s.launch(std::move(loop), scope.cycles) : plan::Node{std::move(loop)};
+  if (!s.fors.empty() || s.hoisted.empty()) return node;
+  s.hoisted.push_back(std::move(node));
   return {std::exchange(s.hoisted, {})};
 }
 
@@ -92,8 +91,6 @@ plan::Node select_one(Selector& s, const Statement& statement, bool is_launch) {
 }
 
 plan::Seq select_all(Selector& s, const loops::Seq& statements) {
-  const bool in_task =
-      std::ranges::any_of(s.fors, [](const loops::Scope* f) { return f->turns.parallel; });
   plan::Seq nodes;
   memory::reserve(nodes, statements.size());
   for (const Statement& statement : statements) {
@@ -101,7 +98,7 @@ plan::Seq select_all(Selector& s, const loops::Seq& statements) {
     // The memory plan has made such a copy unnecessary.
     if (statement.kind == Statement::Copy && s.place(accesses[0]) == s.place(accesses[1])) continue;
     if (s.fors.empty()) s.spare_bytes = 0;
-    const bool is_launch = !in_task && statement.is_launch();
+    const bool is_launch = !s.in_task() && statement.is_launch();
     if (is_launch) {
       s.result.plan.names.push_back(describe(statement));
       s.result.notes.push_back({statement.nest.origins});
@@ -154,6 +151,7 @@ plan::Place Selector::place(const loops::Access& access) const {
   const int64_t bytes = access.element_bytes();
   at.offset += access.offset * bytes;
   for (const auto& [counter, stride] : access.moves) at.moves.push_back({counter, stride * bytes});
+  at.period = access.period * bytes;
   return at;
 }
 

@@ -26,9 +26,18 @@ struct Selector {
   int64_t spare_bytes = 0;                // That has taken.
 
   [[nodiscard]] plan::Place place(const loops::Access& access) const;
-  // Makes it the launch of the statement at hand, or one of them.
+  [[nodiscard]] bool in_task() const {
+    return std::ranges::any_of(fors, [](const loops::Scope* f) { return f->turns.parallel; });
+  }
+  // Makes it the launch of the statement at hand, or one of them. In a task it has one thread.
   template <class Work>
   [[nodiscard]] plan::Node launch(Work&& work, double cycles) const {
+    if (in_task()) return {std::forward<Work>(work), -1, 1};
+    return launch_before(std::forward<Work>(work), cycles);
+  }
+  // For what runs before the Fors around it.
+  template <class Work>
+  [[nodiscard]] plan::Node launch_before(Work&& work, double cycles) const {
     return {std::forward<Work>(work), length(result.notes) - 1,
             static_cast<int64_t>(std::max(std::ceil(cycles), 1.0))};
   }
@@ -53,7 +62,8 @@ void fuse_epilogue(Selector& s, const loops::Nest& epilogue, MicroKernel tile, i
 // are outer.
 int arrange_axes(loops::Nest& nest, int column);
 // For a nest whose axes are arranged so.
-plan::Nest select_nest(Selector& s, loops::Nest nest, int outer, int vector_axis);
+plan::Nest select_nest(Selector& s, loops::Nest nest, int outer, int vector_axis,
+                       bool whole_vectors = false);
 // For one that copies, with its last axis for the columns.
 plan::Nest select_copying(Selector& s, loops::Nest nest);
 void add_literals(const loops::Nest& nest, Words& numbers);
