@@ -178,7 +178,7 @@ class Block {
   }
 
   void multiply_and_finish(plan::TileFunction kernel, int64_t steps) {
-    std::array<int64_t, plan::kMaxRowTables + 1> places;
+    std::array<int64_t, plan::kMaxFusedPlaces> places;
     for (int i = 0; i < places_.size(); ++i)
       places[i] = places_[i] + columns_.begin * fused_->column_steps[i];
     tile_.places = places.data();

@@ -14,8 +14,8 @@ namespace lazuli::plan {
 
 // The executor keeps a nest's addresses on the stack. An unrolled window comes to about 400.
 constexpr int kMaxPlaces = 1024;
-// An epilogue on a tile's registers has at most this many operands and results, besides the sums.
-constexpr int kMaxRowTables = 6;
+// An epilogue on a tile's registers has at most so many places, and so many that follow the rows.
+constexpr int kMaxFusedPlaces = 12, kMaxRowTables = 6;
 // The children of a Par are on the stack too. With so many, one more barrier costs little.
 constexpr int kMaxPar = 16;
 // The rows whose sums an epilogue finds in the first-level cache.

@@ -95,7 +95,7 @@ struct Verifier {
       require(epilogue.rows() == all_rows && epilogue.columns() == gemm.columns,
               "the epilogue covers the sums");
     } else {
-      require(fused->places.size() <= kMaxRowTables + 1 && fused->rows.size() <= kMaxRowTables &&
+      require(fused->places.size() <= kMaxFusedPlaces && fused->rows.size() <= kMaxRowTables &&
                   fused->column_steps.size() == fused->places.size(),
               "an epilogue in registers has few places");
       for (const Place& place : fused->places) check(place);

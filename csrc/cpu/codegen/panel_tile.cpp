@@ -168,8 +168,13 @@ Value* PanelTile::address_of(const Instr& instr, Tile& tile, int row, int vector
   return e.at(e.at(start, offset), step * vector * lanes_);
 }
 
-// Sums of bytes take too little time to hide a miss, as of a residual, behind the next tile's.
+// Sums of bytes take too little time to hide a miss, as of a residual. So this asks for what the
+// tile below will need.
 void PanelTile::fetch_operands(Tile tile) {
+  for (Value*& row : tile.rows) {
+    row = e.smaller(e.CreateAdd(row, e.integer(length(tile.rows))),
+                    e.CreateSub(LAZULI_TILE_NUMBER(rows), e.integer(1)));
+  }
   for (const Instr& instr : block_.code) {
     if (instr.access < 0 || size_of(instr.dtype) < kWordBytes) continue;
     const FusedMicroKernel::Operand& operand = block_.operands[instr.access];

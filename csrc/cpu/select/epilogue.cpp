@@ -5,24 +5,36 @@ namespace lazuli::cpu {
 
 using loops::Access;
 
-bool fits_in_registers(const loops::Nest& epilogue) {
+namespace {
+
+// A single row may as well use the kernel that several do.
+bool has_row_table(const Access& access) {
+  const DimsRef rows = DimsRef(access.strides).first(access.strides.size() - 1);
+  return access.variable != loops::kAccumulator &&
+         (access.written || std::ranges::count(rows, 0) < length(rows));
+}
+
+}  // namespace
+
+bool fits_in_registers(const loops::Nest& epilogue, ir::Coding coding) {
   // The code stands once for each register of a tile, so a long one is slow to compile, and spills.
-  constexpr int kMostOperations = 10;
+  // Bytes are multiplied so fast that a longer one is worth it: a residual's, rounded for two
+  // readers.
+  const int most_operations = coding == ir::Coding::None ? 6 : 22;
   int operations = 0;
   for (const Instr& instr : epilogue.code) {
     if (instr.kind == Instr::Scalar && (is_math(instr.op) || instr.op == Op::Rem)) return false;
     if (instr.kind == Instr::Store && instr.op != ir::kReplace) return false;
-    // A comparison and its choice are one instruction.
-    const bool is_free = instr.op == Op::Reinterpret || instr.op == Op::Lt;
-    operations += (instr.kind == Instr::Scalar && !is_free) || instr.kind == Instr::Store ? 1 : 0;
+    operations += instr.kind == Instr::Scalar || instr.kind == Instr::Store ? 1 : 0;
   }
   const auto is_plain = [](const Access& access) {
     return access.variable != loops::kCounter && !access.indirect &&
            (access.strides.back() == 1 || (access.strides.back() == 0 && !access.written));
   };
   const auto sums = std::ranges::count(epilogue.accesses, loops::kAccumulator, &Access::variable);
-  return operations <= kMostOperations && sums == 1 &&
-         epilogue.accesses.size() <= plan::kMaxRowTables + 1 &&
+  return operations <= most_operations && sums == 1 &&
+         epilogue.accesses.size() <= plan::kMaxFusedPlaces &&
+         std::ranges::count_if(epilogue.accesses, has_row_table) <= plan::kMaxRowTables &&
          std::ranges::all_of(epilogue.accesses, is_plain);
 }
 
@@ -40,8 +52,7 @@ void fuse_epilogue(Selector& s, const loops::Nest& epilogue, MicroKernel tile, i
     for (int axis = 0; axis < length(extents); ++axis)
       strides.push_back(access.strides[axis] * access.element_bytes());
     int table = -1;
-    // A single row may as well use the kernel that several do.
-    if (!is_sums && (access.written || std::ranges::count(strides, 0) < length(strides))) {
+    if (has_row_table(access)) {
       table = static_cast<int>(std::ranges::find(fused.rows, strides, &plan::Axes::a) -
                                fused.rows.begin());
       if (table == length(fused.rows))

@@ -442,7 +442,7 @@ class GemmSelector {
     nest.coalesce();
     if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
     // One or two rows gain nothing from a kernel of their own.
-    if (makes_whole_sums() && p.rows.count > 2 && fits_in_registers(nest) &&
+    if (makes_whole_sums() && p.rows.count > 2 && fits_in_registers(nest, work_.coding) &&
         (p.columns % p.kernels.lanes == 0 || s.target.cheap_masks)) {
       fuse_epilogue(s, nest, micro_kernel(0), p.columns, p);
       p.kernels.panels_at_once = p.grain.widest_group;

@@ -52,7 +52,7 @@ plan::For in_chunks_of_channels(Selector& s, const loops::Gemm& work, plan::Gemm
                                 int64_t channels);
 
 // epilogue.cpp. An epilogue's axes are rows, and then the columns.
-bool fits_in_registers(const loops::Nest& epilogue);
+bool fits_in_registers(const loops::Nest& epilogue, ir::Coding coding);
 // Gives `gemm` the epilogue, and micro-kernels that run it on the panels of so many columns.
 void fuse_epilogue(Selector& s, const loops::Nest& epilogue, MicroKernel tile, int64_t columns,
                    plan::Gemm& gemm);

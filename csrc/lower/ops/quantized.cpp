@@ -128,28 +128,28 @@ Value before_padding(Value x, llvm::function_ref<Value(Value)> each) {
   return update(broadcast(each(fill), x.shape()), each(inner), box);
 }
 
-// The factors are positive, so the bounds of an activation before this join those of the codes.
+// The factors are positive, so the bounds of a convolution's activation can join those of the
+// codes.
 Value codes_of(Value x, Value factors, int64_t zero) {
   // Added to this, a small float is rounded to the integer in the sum's low bits.
   constexpr double kRounder = 0x1.8p23;
   x = x.to(DType::F32);
+  Value inner = x;
   const auto bound_by = [&](Op op) {
-    const ir::Node& node = x.node();
+    const ir::Node& node = inner.node();
     const bool is_bounded = node.op == op && x.graph()[node.operands[1]].op == Op::Constant;
     return is_bounded ? ir::to_double(x.graph()[node.operands[1]].attrs[0]) : kNaN;
   };
-  const auto unbounded = [&] { return Value(x.graph(), x.node().operands[0]); };
+  const double most = bound_by(Op::Min);
+  if (most > 0) inner = Value(x.graph(), inner.node().operands[0]);
+  if (zero == 0 && bound_by(Op::Max) == 0) inner = Value(x.graph(), inner.node().operands[0]);
+  const Affine of_sums = Affine::of(inner);
+  const auto lesser = [](Value a, Value b) { return where(a < b, a, b); };
   Value highest = like(x, 255 - zero);
-  if (const double most = bound_by(Op::Min); most > 0) {
-    const Value own = factors * most;
-    highest = where(own < highest, own, highest);
-    x = unbounded();
-  }
-  if (zero == 0 && bound_by(Op::Max) == 0) x = unbounded();
-  Value steps = Affine::of(x).then(factors, {}).value();
-  steps = where(steps > -zero, steps, -zero);
-  steps = where(steps < highest, steps, highest);
-  return reinterpret(steps + (kRounder + static_cast<double>(zero)), DType::I32).to(DType::U8);
+  if (of_sums.scale && most > 0) highest = lesser(factors * most, highest);
+  const Value steps = of_sums.scale ? of_sums.then(factors, {}).value() : x * factors;
+  const Value inside = lesser(where(steps > -zero, steps, -zero), highest);
+  return reinterpret(inside + (kRounder + static_cast<double>(zero)), DType::I32).to(DType::U8);
 }
 
 // src/_lazuli/quantization/convolution.py defines it.
