@@ -9,6 +9,7 @@
 #include <set>
 #include <thread>
 
+#include "amx_emulator.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "cpu/compile.h"
@@ -82,13 +83,13 @@ void expect_interpreters_result(const Graph& graph) {
   }
 }
 
+Value elements(Value x, const Dims& shape) {
+  const Value all = concat(Values(ceil_div(product(shape), kElements), reshape(x, {kElements})), 0);
+  return reshape(narrowed(all, 0, product(shape)), shape);
+}
+
 // Each coding with each kind of block. Many operands are at their extremes, and all sums are exact.
 std::vector<Graph> coded_products() {
-  const auto elements = [](Value x, const Dims& shape) {
-    const Value all =
-        concat(Values(ceil_div(product(shape), kElements), reshape(x, {kElements})), 0);
-    return reshape(narrowed(all, 0, product(shape)), shape);
-  };
   const auto words = [&](Value x, const Dims& shape, int factor, int least, int most) {
     const Value bytes = clamp(elements(x, shape) * factor, least, most).to(DType::I32);
     return bitcast(bytes.to(DType::U8), DType::I32);
@@ -168,6 +169,32 @@ TEST(Cpu, MultipliesCodesAsTheInterpreterDoes) {
       EXPECT_EQ(run_for(target, graph), expected) << bits;
     }
   }
+}
+
+// A host without AMX runs its instructions in software.
+TEST(Cpu, MultipliesInMatrixRegisters) {
+  loops::Target target = cpu::host(512);
+  if (!target.multiplies_pairs) GTEST_SKIP() << "the kernels around them need AVX-512 BF16";
+  settings::cache_dir.set("");
+  if (!target.has_matrices) emulate_amx();
+  target.has_matrices = true;
+  target.features = std::regex_replace(target.features, std::regex("-(amx-(tile|int8|bf16))"), "+$1");
+  std::vector<Graph> graphs = coded_products();
+  for (const int64_t channels : {32, 40, 70}) {
+    graphs.push_back(graph_of([&](Value x) {
+      const Value image = elements(x, {1, 1, channels, 13, 37}).to(DType::BF16);
+      const Value filter = elements(x, {1, 70, channels, 3, 3}).to(DType::BF16);
+      return conv(image, filter, {13, 19}, {{1, 2}, {1, 1}, {1, 1}});
+    }));
+    const Graph& graph = graphs.back();
+    std::string code;
+    const cpu::Selection selection = cpu::select(graph, make_program(graph, target), target);
+    for (const auto& [spec, key] : selection.kernels.entries())
+      code += compile_kernel(spec, target, cpu::Form::Assembly);
+    EXPECT_NE(code.find("tdpbf16ps"), std::string::npos) << channels;
+  }
+  for (const Graph& graph : graphs)
+    EXPECT_EQ(run_for(target, graph), run(*make_interpreter(graph), graph)) << to_text(graph);
 }
 
 TEST(Interpreter, SortsAndTransforms) {

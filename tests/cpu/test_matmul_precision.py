@@ -1,6 +1,5 @@
 """`torch.set_float32_matmul_precision("high")`: 16-bit integers, where they are as true as TF32."""
 
-import contextlib
 import copy
 
 import pytest
@@ -8,18 +7,9 @@ import torch
 from torch import nn
 
 import lazuli
-from support.compare import WIDTHS, assert_same, compile_with_lazuli, count
+from support.compare import WIDTHS, assert_same, compile_with_lazuli, count, precision
 
 pytestmark = pytest.mark.skipif(max(WIDTHS) < 256, reason="only x86's wide vectors gain")
-
-
-@contextlib.contextmanager
-def precision(name):
-    torch.set_float32_matmul_precision(name)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 def product(a, b, name="high"):
@@ -60,9 +50,8 @@ KINDS = {
 IN_INTEGERS = list(KINDS)[:6]
 
 
-@pytest.mark.parametrize(
-    ("kind", "depth"), [*((kind, n) for kind in KINDS for n in (300, 2001)), ("normal", 65536)]
-)
+@pytest.mark.parametrize("depth", [300, 2001, 65536])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_row_and_column_is_within_twice_tf32s_error(kind, depth):
     a, b = KINDS[kind](torch.randn(270, depth), torch.randn(depth, 260))
     exact, got = a.double() @ b.double(), product(a, b).cpu()

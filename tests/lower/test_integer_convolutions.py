@@ -18,7 +18,7 @@ decomposed = torch.ops.quantized_decomposed
 def random_case(rng):
     """An input, and the operator's other arguments."""
     dims, groups = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 1, 3, 8])
-    inputs, outputs = (rng.choice([1, 1, 2, 5, 8, 16, 24, 48, 70]) * groups for _ in range(2))
+    inputs, outputs = (rng.choice([1, 1, 2, 3, 4, 5, 8, 16, 24, 48, 70]) * groups for _ in range(2))
     kernel, stride, dilation = (
         [rng.choice(x) for _ in range(dims)] for x in ([1, 2, 3], *[[1, 1, 2]] * 2)
     )
@@ -57,6 +57,44 @@ def test_the_largest_sums_are_exact(configure, bits, block):
     got = OPERATOR(*operands, [1], [0], [1], 1, 0, block)
     wanted = codes.sum(1) * torch.tensor([255, 0, 255, 255, 0, 0, 254])
     assert_same(got[0], wanted.float(), 0)
+
+
+def exact_filter(inputs, outputs, groups, side):
+    """Its numbers are small multiples of powers of two, so no order of operations rounds."""
+    codes = torch.randint(-2, 3, (outputs, inputs // groups, side, side))
+    factors, scales = (2.0 ** torch.randint(-2, 1, (n,)) for n in (inputs, outputs))
+    numbers = torch.cat([factors, scales / 16, torch.randint(-99, 99, (outputs,))])
+    return Layout(inputs, outputs, groups).pack(codes), numbers.view(torch.int32)
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_what_lies_between_two_is_folded_exactly(configure, bits):
+    configure(vector_bits=bits)
+    rng = random.Random(bits)
+    activations = [F.relu, F.relu6, torch.neg, lambda x: x.clamp(-9, 30), lambda x: x.clamp(max=-2)]
+    for _ in range(10):
+        inputs, width = rng.choice([3, 4, 16]), rng.choice([16, 24, 70])
+        layers = [
+            (width if i else inputs, rng.choice([1, width]) if i else 1, rng.choice([1, 3]))
+            for i in range(3)
+        ]
+        choices = [
+            (rng.choice([0, 0, 64]), rng.choice(activations), rng.randrange(8)) for _ in layers
+        ]
+
+        def program(device, layers=layers, choices=choices, width=width):
+            x = torch.randint(-50, 300, (2, layers[0][0], 7, 9)).float().to(device)
+            for (channels, groups, side), (zero, act, parts) in zip(layers, choices, strict=True):
+                filter = (t.to(device) for t in exact_filter(channels, width, groups, side))
+                y = OPERATOR(x, *filter, [1, 1], [side // 2] * 2, [1, 1], groups, zero, 1)
+                mean, weight, bias = torch.randint(-2, 3, (3, width)).float().to(device)
+                y = y + bias[:, None, None] if parts & 1 else y
+                if parts & 2:
+                    y = F.batch_norm(y, mean, torch.full_like(mean, 3), weight, bias, eps=1)
+                x = act(y + x if parts & 4 and x.shape == y.shape else y)
+            return x
+
+        check_on_device(program, 0)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "interpreter", "xla"])

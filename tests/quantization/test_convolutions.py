@@ -19,7 +19,7 @@ from support.fuzzer.data import normal, random_filter
 from support.quantized import error_of
 
 HERE = pathlib.Path(__file__).parent
-QUANTIZED = ["3", "5", "7"]
+QUANTIZED = ["0", "3", "5", "7"]
 
 
 def build():
@@ -50,13 +50,21 @@ def test_it_stays_near_the_floats_and_says_what_it_did(caplog):
     model = calibrated(copy.deepcopy(floats))
     assert model.training and model[1].training and model[1].num_batches_tracked == 0
     assert quantized_names(model) == QUANTIZED and isinstance(model[10], QuantizedLayer)
-    assert "leaves 0 in floats: so few channels" in caplog.text
-    assert "of 3 convolutions in int8, these lose most" in caplog.text
+    assert "of 4 convolutions in int8, these lose most" in caplog.text
     assert 0 < error_of(model.eval()(images(9)), floats.eval()(images(9))) < 0.02
     for name in QUANTIZED:
         assert error_of(*(m.get_submodule(name).weight for m in (model, floats))) < 0.03
     assert quantized_names(lazuli.quantize(build())) == []
-    assert quantized_names(calibrated(skip="5")) == ["3", "7"]
+    assert quantized_names(calibrated(skip="5")) == ["0", "3", "7"]
+
+
+@torch.no_grad()
+def test_the_taps_of_a_channel_keep_their_sum():
+    floats = nn.Conv2d(3, 16, 7)
+    layer = lazuli.quantize(copy.deepcopy(floats), calibration=[images(0)])
+    errors = layer.weight - floats.weight
+    # Rounded one by one, 49 errors would add up to seven times one.
+    assert errors.sum((2, 3)).std() < 2 * errors.std()
 
 
 @torch.no_grad()
@@ -96,16 +104,17 @@ def test_layers_that_would_be_wrong_stay(caplog):
 
     class Model(nn.ModuleDict):
         def forward(self, x):
-            return self["own"](x), self["deaf"](x), self["good"](x)
+            return self["own"](x), self["deaf"](x), self["good"](x), self["thin"](x)
 
     model = Model({name: nn.Conv1d(8, 8, 1) for name in ("deaf", "good", "unused")})
-    model["own"] = Standardized(8, 8, 1)
+    model["own"], model["thin"] = Standardized(8, 8, 1), nn.Conv1d(8, 8, 1, groups=2)
     # It reads only the difference of two channels, which is smaller than a step.
     model["deaf"].weight.data = torch.tensor([1.0, -1, 0, 0, 0, 0, 0, 0]).repeat(8, 1)[..., None]
     x = torch.randn(2, 1, 99) + torch.randn(2, 8, 99) / 500
     assert quantized_names(lazuli.quantize(model, calibration=[x])) == ["good"]
     for line in ("own in floats: a forward", "deaf in floats: it would lose", "does not call it"):
         assert line in caplog.text
+    assert "thin in floats: so few channels" in caplog.text
 
 
 def test_bad_calibration_changes_nothing():
@@ -115,7 +124,7 @@ def test_bad_calibration_changes_nothing():
         (ValueError, "no batch", []),
         (TypeError, "not a str", ["cat.png"]),
         (RuntimeError, "calling the model with batch 1", [images(0), images(0)[:, :2]]),
-        (ValueError, "cannot calibrate 3, whose input holds NaN", [images(0) * torch.nan]),
+        (ValueError, "cannot calibrate 0, whose input holds NaN", [images(0) * torch.nan]),
     ):
         with pytest.raises(error, match=message):
             lazuli.quantize(model, calibration=batches)
@@ -195,6 +204,10 @@ def test_a_bad_state_names_the_cause():
         ("has version 2", {"format": with_field(0, 2)}),
         ("a zero of 3", {"format": with_field(2, 3)}),
         ("too large", {"words": large, "format": with_field(4, checksum(large, numbers))}),
+        (
+            "not positive",
+            {"numbers": numbers * 0, "format": with_field(4, checksum(words, numbers * 0))},
+        ),
     ):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict(state | {prefix + key: x for key, x in changes.items()})

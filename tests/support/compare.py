@@ -92,6 +92,15 @@ def assuming_cache(size):
 
 
 @contextlib.contextmanager
+def precision(name):
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@contextlib.contextmanager
 def cutting_every(calls):
     """Cuts each step into pieces of this many calls, or where it would be cut anyway if 0."""
     _C.clear_trace_cache()

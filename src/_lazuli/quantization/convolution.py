@@ -1,8 +1,9 @@
 """`lazuli::quantized_convolution`. Its CPU kernel is the definition that generated ones follow.
 
-Each channel of the input is multiplied by its factor, rounded, and kept within 256 codes, of which
-`zero` stands for 0. NaN gets the lowest. Each channel of the result is its scale times the sum of
-codes times bytes, plus its offset. `numbers` are the factors, scales and offsets, as fp32's bits.
+Each channel of the input is multiplied by its positive factor, rounded, and kept within 256 codes,
+of which `zero` stands for 0. NaN gets the lowest. Each channel of the result is its scale times the
+sum of codes times bytes, plus its offset. `numbers` are the factors, scales and offsets, as fp32's
+bits.
 """
 
 import dataclasses

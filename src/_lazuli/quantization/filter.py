@@ -11,10 +11,9 @@ from _lazuli.quantization.matrix import QuantizedWeight, checksum
 VERSION = 1
 
 
-def _largest_half(codes: Tensor, block: int) -> Tensor:
-    """For each row of [rows, ..., channels]: what the like-signed of a block's half add up to."""
-    halves = codes.reshape(len(codes), -1, block, 2, 2)
-    return (halves.abs().sum((2, 4)) + halves.sum((2, 4)).abs()).amax((1, 2)) / 2
+def like_signed_sums(halves: Tensor) -> Tensor:
+    """Of codes as [rows, blocks, words, 2 halves, 2 bytes]: the larger sum of either sign."""
+    return (halves.abs().sum((2, 4), True) + halves.sum((2, 4), True).abs()) / 2
 
 
 class QuantizedFilter(QuantizedWeight):
@@ -73,9 +72,11 @@ class QuantizedFilter(QuantizedWeight):
         if zero not in range(0, 256, 2) or block not in BLOCKS or words.shape[-1] % block != 0:
             return f"is damaged: its format gives a zero of {zero} and blocks of {block}"
         # The kernels would wrap around.
-        codes = words.detach().cpu().flatten().view(torch.int8).view(len(words), -1).short()
-        if not self.layout.is_depthwise and _largest_half(codes, block).max() > 128:
+        codes = words.detach().cpu().flatten().view(torch.int8).view(len(words), -1, block, 2, 2)
+        if not self.layout.is_depthwise and like_signed_sums(codes.short()).max() > 128:
             return f"is damaged: its bytes are too large for blocks of {block}"
+        if not (self.layout.parts(tensors[1].detach().cpu())[0] > 0).all():
+            return "is damaged: a factor of its input is not positive"
         return ""
 
     def version_fault(self, version: object) -> str:

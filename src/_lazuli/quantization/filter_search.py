@@ -5,7 +5,7 @@ from torch import Tensor
 
 from _lazuli.quantization.calibration import Channels
 from _lazuli.quantization.convolution import BLOCKS, Layout
-from _lazuli.quantization.filter import QuantizedFilter
+from _lazuli.quantization.filter import QuantizedFilter, like_signed_sums
 
 # A channel that was nearly silent may not stay so. Its range is at least this share of the widest.
 _LEAST_RANGE = 1 / 4
@@ -54,6 +54,23 @@ def _in_steps(rows: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return largest.flatten() * best.flatten() / limit, steps
 
 
+def _rounded(steps: Tensor) -> Tensor:
+    """Of [outputs, taps, channels]. Neighbouring positions hold much the same values, so the taps
+    of a channel keep their sum: those nearest to a tie are rounded the other way, as in SQuant."""
+    codes = steps.round()
+    if steps.shape[1] == 1:
+        return codes
+    missing = (steps - codes).sum(1, keepdim=True).round()
+    ranks = ((codes - steps) * missing.sign()).argsort(1).argsort(1)
+    return codes + (ranks < missing.abs()) * missing.sign()
+
+
+def _within_bound(codes: Tensor, steps: Tensor, block: int) -> Tensor:
+    """A half that exceeds it gets the nearest codes, which never do."""
+    halves, nearest = (x.view(len(x), -1, block, 2, 2) for x in (codes, steps.round()))
+    return halves.where(like_signed_sums(halves) <= 128, nearest).view_as(codes)
+
+
 def search_filter(weight: Tensor, groups: int, seen: Channels) -> QuantizedFilter:
     """Of a finite filter on the CPU. Its offsets make up for the zero, and for no other bias."""
     layout = Layout(weight.shape[1] * groups, len(weight), groups)
@@ -68,10 +85,10 @@ def search_filter(weight: Tensor, groups: int, seen: Channels) -> QuantizedFilte
     for block in [n for n in BLOCKS if rows.shape[-1] % (4 * n) == 0] or [1]:
         if layout.is_depthwise:
             scales = rows.abs().amax((1, 2)).clamp(min=_TINY) / 127
-            codes = (rows / scales[:, None, None]).round()
+            codes = _rounded(rows / scales[:, None, None])
         else:
             scales, steps = _in_steps(rows, block)
-            codes = steps.round()
+            codes = _within_bound(_rounded(steps), steps, block)
         exact = rows / scales[:, None, None]
         noise, signal = ((x.square() * variance).sum((1, 2)) for x in (codes - exact, exact))
         if (noise / signal.clamp(min=_TINY)).median() <= _MOST_ERROR**2:

@@ -10,8 +10,8 @@ from support.fuzzer.judge import EagerRefuses, difference
 KINDS = {"aliasing": aliasing.generate, "network": networks.generate, "even": even.generate}
 # One, an even split, and more threads than most loops have blocks.
 THREADS = (1, 2, 7)
-# The host's, and one so small that a network's arrays are as a large model's.
-CACHES = (0, 8 << 10)
+# The host's, and ones so small that a network's arrays are as a large model's.
+CACHES = (0, 8 << 10, 64 << 10)
 # Where a step is cut by itself, and before every few calls.
 CUTS = (0, 0, 1, 0, 4)
 
@@ -45,12 +45,13 @@ def check(kind, seed, front_end="device"):
         whole = KINDS[kind](seed)
         if front_end == "sharded":
             whole = sharding.with_shardings(whole, seed)
-        if difference(whole, front_end, threads) is None:
+        if (first := difference(whole, front_end, threads)) is None:
             return None
         lines = shrink(whole.lines, fault_in)
         title = f"# {kind} {seed}, {front_end}, {threads} threads, cache {cache or 'of the host'}"
         title += f", cut every {cuts} calls" if cuts else ""
-        return f"{title}\n{dataclasses.replace(whole, lines=lines)}\n# {fault_in(lines)}"
+        fault = fault_in(lines) or f"only once: {first}"
+        return f"{title}\n{dataclasses.replace(whole, lines=lines)}\n# {fault}"
 
 
 def reports(kind, seeds, front_end="device"):

@@ -10,7 +10,7 @@ import torch
 
 import lazuli
 from support import packages
-from support.compare import using_threads
+from support.compare import precision, using_threads
 from support.fuzzer.rounding import Reference
 
 # A weight is packed once it has been seen unchanged, so the third call takes another path.
@@ -73,9 +73,11 @@ def _replayed(program):
             raise EagerRefuses from error
         raise
     before = lazuli.metrics.counter("captured_calls")
-    results = step(**program.placed_operands("lazuli"))
-    assert lazuli.metrics.counter("captured_calls") > before, "its Python ran again"
-    return results
+    for _ in range(2):  # A process's first use of an operator may set something up.
+        results = step(**program.placed_operands("lazuli"))
+        if lazuli.metrics.counter("captured_calls") > before:
+            return results
+    raise AssertionError("its Python ran again")
 
 
 def _packaged(program, front_end):
@@ -154,7 +156,7 @@ def difference(program, front_end, threads):
     """How Lazuli departs from eager on this program, or None."""
     if front_end in PACKAGED:
         program = dataclasses.replace(program, trains=False)
-    with using_threads(1):
+    with using_threads(1), precision(program.precision):
         try:
             expected = next(program.runs(program.function()))
             reference = Reference(program, expected) if program.dtype else None

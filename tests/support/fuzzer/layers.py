@@ -80,6 +80,40 @@ def inverted_residual(n, shape):
     )
 
 
+@layer(2)
+def window_between_neighbours(n, shape):
+    """Its lines are long and its weights small, so it may run a line at a time."""
+    sizes = [n.between(1, 2), n.between(2, 8), n.between(20, 50), n.between(26, 60)]
+    wide, side, step = n.between(4, 30), n.pick(2, 3, 3, 5), n.pick(1, 1, 2, 3)
+    copies, padding = math.prod(sizes) // math.prod(shape) + 1, n.between(0, side // 2)
+    window = n.pick(
+        f"F.conv2d(y, {n.weights(wide, 1, side, side)}, None, {step}, {padding}, 1, {wide})",
+        f"F.max_pool2d(y, {side}, {step}, {padding})",
+    )
+    return (
+        f"y = x.flatten().repeat({copies})[:{math.prod(sizes)}].view({sizes}); "
+        f"y = F.conv2d(y, {n.weights(wide, sizes[1], 1, 1)}, {n.maybe(wide)}).relu(); "
+        f"y = F.conv2d({window}, {n.weights(n.between(2, 20), wide, 1, 1)})"
+    )
+
+
+@layer(1)
+def loose_product(n, shape):
+    """Large enough for 16-bit integers, which it allows the whole network."""
+    if n.dtype != torch.float32:
+        return None
+    rows, columns, depth = (
+        n.between(256, 400),
+        n.between(256, 400),
+        n.between(128, n.pick(200, 1700)),
+    )
+    copies, n.precision = rows * depth // math.prod(shape) + 1, "high"
+    left = f"x.flatten().repeat({copies})[:{rows * depth}].view(1, {rows}, {depth})"
+    # Equal rows would all cross a later kink together, which the judge's noise never does.
+    left += f" * {n.weights(rows, depth, scale=1)}"
+    return f"F.linear({left}, {n.weights(columns, depth)}, {n.maybe(columns)})"
+
+
 @layer(1)
 def experts(n, shape):
     """Its rows go to groups of any size, and every second group is empty."""
@@ -342,7 +376,10 @@ def integer_convolution(n, shape):
     left = n.inputs.declare("i", f"indices({sizes}, 400, {n.seed()}) - 200")
     options = f"{stride}, {padding}, {[1] * dims}, {groups}, {2 * n.between(0, 127)}, {block}"
     operands = f"{left}.float(), {words}, {numbers}"
-    return f"x + torch.ops.lazuli.quantized_convolution({operands}, {options}).to(x.dtype)"
+    result = f"torch.ops.lazuli.quantized_convolution({operands}, {options})"
+    if n.chance(0.5):
+        result = f"F.batch_norm({result}, *[{n.statistic(outputs)}.float()] * 4).relu()"
+    return f"x + {result}.to(x.dtype)"
 
 
 @layer(3)

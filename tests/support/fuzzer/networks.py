@@ -22,7 +22,7 @@ class Network:
         self.random = random.Random(seed)
         self.between = self.random.randint
         self.dtype = self.pick(*[torch.float32] * 5, torch.float64, torch.float64, torch.bfloat16)
-        self.inputs, self.lines = Inputs(), {}
+        self.inputs, self.lines, self.precision = Inputs(), {}, "highest"
         longest = self.pick((300,), (40, 40), (40, 40), (40, 40), (20, 70), (8, 12, 12))
         shape = [self.between(1, 5), self.channels(), *(self.between(1, n) for n in longest)]
         if self.chance(0.08):  # A long batch of short rows.
@@ -139,4 +139,5 @@ def generate(seed):
     for _ in range(10 * length):
         if len(network.lines) < length:
             network.add(network.pick(*LAYERS))
-    return Program(list(network.lines.values()), network.inputs, network.dtype, network.chance(0.6))
+    lines, trains = list(network.lines.values()), network.chance(0.6)
+    return Program(lines, network.inputs, network.dtype, trains, network.precision)

@@ -66,6 +66,7 @@ class Program:
     inputs: Inputs
     dtype: torch.dtype | None = None
     trains: bool = False
+    precision: str = "highest"  # Of its fp32 matmuls.
 
     @functools.cached_property
     def _variables(self):
@@ -123,7 +124,7 @@ class Program:
             yield step(**operands)
 
     def __str__(self):
-        lines = [f"# in {self.dtype}, trains={self.trains}"] if self.dtype else []
+        lines = [f"# in {self.dtype}, trains={self.trains}, {self.precision}"] if self.dtype else []
         for name, value in self.operands.items():
             source = self.inputs.sources.get(name)
             layout = f"{list(value.shape)}, strides {value.stride()}"

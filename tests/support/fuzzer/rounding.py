@@ -24,6 +24,8 @@ MARGIN = 2
 INNER_ROUNDINGS = 8
 # Winograd's error in fp32, which follows the usual size of the results and not each one's own.
 WINOGRAD_ERROR = 2e-5
+# The same for a matmul at precision "high": twice TF32's.
+LOOSE_ERROR = 6e-4
 # These only move, choose or compare values, so equal values must stay equal.
 _EXACT = re.compile(
     r"(clone|copy|cat|stack|flip|roll|repeat|\w*_pad\w*d|index|index_select|gather|embedding|where"
@@ -40,9 +42,10 @@ def _is_exact(func, args):
 
 
 class _Jitter(TorchDispatchMode):
-    def __init__(self, dtype, seed):
+    def __init__(self, program, seed):
         super().__init__()
-        self.dtype, self.generator = dtype, torch.Generator().manual_seed(seed)
+        self.dtype, self.precision = program.dtype, program.precision
+        self.generator = torch.Generator().manual_seed(seed)
 
     def noise(self, tensor, size):
         return torch.randn(tensor.shape, generator=self.generator).double() * size
@@ -53,11 +56,11 @@ class _Jitter(TorchDispatchMode):
         inner = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
         return tensor.clone().mul_(1 + self.noise(tensor, INNER_ROUNDINGS * inner))
 
-    def result(self, tensor, may_be_winograd):
+    def result(self, tensor, shared_error):
         if tensor.dtype != torch.float64:
             return tensor
-        if may_be_winograd:
-            tensor += self.noise(tensor, WINOGRAD_ERROR) * error_scales(tensor)
+        if shared_error:
+            tensor += self.noise(tensor, shared_error) * error_scales(tensor)
         return tensor.mul_(1 + self.noise(tensor, torch.finfo(self.dtype).eps / 2))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -67,8 +70,10 @@ class _Jitter(TorchDispatchMode):
             args = tree_map_only(torch.Tensor, self.operand, args)
         filters = [x for x in args[1:3] if getattr(x, "shape", ())[2:] == (3, 3)]
         may_be_winograd = "convolution" in func.name() and filters and self.dtype != torch.float64
+        is_loose = func.name() in ("aten::mm", "aten::addmm") and self.precision == "high"
+        error = WINOGRAD_ERROR if may_be_winograd else LOOSE_ERROR if is_loose else 0
         results = func(*args, **kwargs or {})
-        return tree_map_only(torch.Tensor, lambda x: self.result(x, may_be_winograd), results)
+        return tree_map_only(torch.Tensor, lambda x: self.result(x, error), results)
 
 
 class Reference:
@@ -93,7 +98,7 @@ class Reference:
         }
 
     def add_run(self):
-        with _Jitter(self.program.dtype, self.runs):
+        with _Jitter(self.program, self.runs):
             run = self.step(**self.operands)
         self.runs += 1
         for name, errors in self.errors(run).items():
