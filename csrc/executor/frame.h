@@ -31,6 +31,7 @@ struct alignas(2 * plan::kLine) Frame {
   int64_t barriers = 0;  // Before the tasks that it last took.
   // Which group of which GEMM the free memory holds, so that the next task can use it again.
   std::pair<const plan::Gemm*, int64_t> held{};
+  std::pair<const plan::Node*, int64_t> last_task{};  // Since the last barrier.
 
   [[nodiscard]] int64_t number(const plan::Place& place) const {
     int64_t sum = place.offset;

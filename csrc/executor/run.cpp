@@ -102,6 +102,8 @@ bool run_alone(const Seq& nodes, Frame& frame) {
 }
 
 void run_launch(const Node& launch, Frame& frame, int64_t task) {
+  const bool follows =
+      std::exchange(frame.last_task, {&launch, task}) == std::pair(&launch, task - 1);
   if (run_leaf(launch, frame, task)) return;
   const int depth = frame.depth;
   const plan::For* innermost = nullptr;
@@ -109,8 +111,8 @@ void run_launch(const Node& launch, Frame& frame, int64_t task) {
   for (const auto* loop = &std::get<plan::For>(launch.work); loop != nullptr;
        loop = loop->inner_parallel()) {
     inside /= loop->parts;
-    enter(frame, 0,
-          plan::Cut{loop->turns.span.size, loop->parts, loop->turns.unit}.part(task / inside), 0);
+    const plan::Cut blocks{loop->turns.span.size, loop->parts, loop->turns.unit};
+    enter(frame, 0, blocks.part(task / inside), follows && inside == 1 && task > 0 ? 1 : 0);
     task %= inside;
     innermost = loop;
   }
@@ -135,7 +137,7 @@ class Run {
         spare_bytes = std::max(spare_bytes, plan.weights[i].spare_bytes);
     }
     if (spare_bytes > 0) spare_ = memory::workspace(spare_bytes);
-    for (char* own = arena + plan.arena_bytes; Frame& frame : frames_) {
+    for (char* own = arena + plan.arena_bytes; Frame & frame : frames_) {
       frame = {kernels, arguments.inputs, arguments.outputs, arguments.params, arguments.weights,
                arena,   spare_.get()};
       frame.counters = std::bit_cast<int64_t*>(own);
@@ -237,6 +239,7 @@ class Run {
   // Each thread that takes part first learns where the leader is in its Fors.
   void share(Team& team, int threads, int64_t tasks, const auto& run) {
     frame_.held = {};
+    frame_.last_task = {};
     frame_.barriers = ++barriers_;
     const auto run_one = [&run, frames = frames_.data(), counters = frame_.counters,
                           depth = frame_.depth, barriers = barriers_](int64_t task, int thread) {
@@ -245,6 +248,7 @@ class Run {
         std::copy_n(counters, depth * plan::kCountersOfAFor, frame.counters);
         frame.depth = depth;
         frame.held = {};
+        frame.last_task = {};
       }
       run(task, frame);
     };

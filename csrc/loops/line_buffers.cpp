@@ -211,7 +211,7 @@ class LineFuser {
     return true;
   }
 
-  // Of a task. It makes the first lines of its window again, which then adds an eighth at most.
+  // For a thread. It makes the first lines of its window again, which then adds an eighth at most.
   static int64_t fewest_results(const Chain& chain) {
     return ceil_div(8 * (chain.window.size() - chain.step), chain.step);
   }
@@ -293,7 +293,8 @@ class LineFuser {
     return taken;
   }
 
-  // What a task does at each turn. The first few turns only fill the ring.
+  // What a task does at each turn. The first few turns only fill the ring, unless the
+  // task before has left it full.
   static Seq turn_of(Chain& chain, int64_t early) {
     const auto turns = [](int64_t offset, std::vector<plan::Place::Move> moves, int64_t count,
                           int64_t size) {
@@ -350,13 +351,14 @@ class LineFuser {
     const int64_t bytes = move_to_scratch(chain);
     Seq body = turn_of(chain, early);
     plan::Span turns = plan::Span::block_at(kTasks, chain.results + early);
+    turns.begin.moves.push_back({plan::parity_at(kTasks), early});
     turns.end.offset = early;
     Statement tree = scoped(Statement::For, {{std::move(turns)}}, std::move(body));
     tree = scoped(Statement::Alloc, {.bytes = bytes}, std::move(tree));
-    // A few tasks for each thread let the others help one that is held up.
-    const int64_t tasks = std::min(ceil_div(4 * target_.threads, chain.images),
-                                   std::max<int64_t>(chain.results / fewest_results(chain), 1));
-    const int64_t block = ceil_div(chain.results, target_.threads > 1 ? tasks : 1);
+    // Short tasks let the threads end together, and cost nothing while they follow one another.
+    constexpr int64_t kTasksPerThread = 12;
+    const int64_t block = std::max(
+        ceil_div(chain.results, ceil_div(kTasksPerThread * target_.threads, chain.images)), early);
     tree = scoped(Statement::For, {{plan::Span::whole(chain.results), block, 1, 1, true}},
                   std::move(tree));
     tree = scoped(Statement::For, std::move(images), std::move(tree));

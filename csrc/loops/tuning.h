@@ -71,9 +71,9 @@ AttentionBlocks attention_blocks(int64_t heads, int64_t queries, int64_t keys, i
 // Of attention for few queries: into how many parts the keys of each of so many tasks are cut.
 int64_t parts_of_keys(int64_t tasks, int64_t keys, const Target& target);
 
-// Whether a window's operand would leave the threads' own caches, with what goes in and out.
+// Whether a window's operand would leave the threads' own caches.
 inline bool pays_to_buffer_lines(int64_t bytes, const Target& target) {
-  return 2 * bytes > target.l2_bytes * target.threads;
+  return bytes > target.l2_bytes * target.threads;
 }
 // Calling the kernels for a shorter line would take a tenth of its time.
 inline int64_t shortest_buffered_line(const Target& target) { return target.l2_bytes / 128; }

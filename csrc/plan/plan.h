@@ -24,7 +24,9 @@ constexpr int64_t kEpilogueRows = 8 * kTileRows;
 constexpr int64_t kStrayRows = 2;
 
 // The counters of the For that is inside `depth` others: where its current block starts, how long
-// that is, and 0 and 1 in turn, for a double buffer. Numbers from 0 up are the params of the run.
+// that is, and 0 and 1 in turn, for a double buffer. For a parallel one, the last is 1 if the
+// thread comes straight from the block before, whose scratch memory it then finds. Numbers from 0
+// up are the params of the run.
 constexpr int kCountersOfAFor = 3;
 constexpr int64_t position_at(int depth) { return ~(kCountersOfAFor * depth); }
 constexpr int64_t extent_at(int depth) { return position_at(depth) - 1; }
