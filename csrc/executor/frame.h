@@ -17,7 +17,7 @@ inline int64_t as_number(const void* pointer) { return std::bit_cast<int64_t>(po
 // Processors fetch lines in pairs, so threads' frames stay two apart.
 struct alignas(2 * plan::kLine) Frame {
   std::span<const Code> kernels;
-  std::span<char*const> inputs, outputs;
+  std::span<char* const> inputs, outputs;
   std::span<const int64_t> params;
   std::span<char* const> weights;  // Null where one has not been packed.
   char* arena = nullptr;

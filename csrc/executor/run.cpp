@@ -137,7 +137,7 @@ class Run {
         spare_bytes = std::max(spare_bytes, plan.weights[i].spare_bytes);
     }
     if (spare_bytes > 0) spare_ = memory::workspace(spare_bytes);
-    for (char* own = arena + plan.arena_bytes; Frame & frame : frames_) {
+    for (char* own = arena + plan.arena_bytes; Frame& frame : frames_) {
       frame = {kernels, arguments.inputs, arguments.outputs, arguments.params, arguments.weights,
                arena,   spare_.get()};
       frame.counters = std::bit_cast<int64_t*>(own);

@@ -290,8 +290,7 @@ Expr direct_forward(Builder& b, const Conv& conv, Expr x, Expr filter, DimsRef p
   const Dims filter_shape = filter.shape;
   const bool by_rows = runs_along_rows(conv, x, filter_shape, b.target.lanes());
   const bool in_pairs =
-      x.dtype() == DType::BF16 && filter.dtype() == DType::BF16 &&
-      filter_shape[2] % 2 == 0 &&
+      x.dtype() == DType::BF16 && filter.dtype() == DType::BF16 && filter_shape[2] % 2 == 0 &&
       pays_to_pair({1, x.shape[0] * product(positions), filter_shape[2], filter_shape[1]}, false,
                    true, b.is_weight(filter), b.target);
   x = windows(b, conv, std::move(x), positions, filter_shape, in_pairs ? DType::BF16 : conv.dtype);

@@ -217,6 +217,9 @@ class LineFuser {
   }
 
   bool take_writers(Chain& chain) const {
+    // Each is asked at every turn. This is enough for a few arrays side by side, and their borders.
+    constexpr size_t kMostWriters = 12;
+    if (writers_[chain.operand].size() > kMostWriters) return false;
     for (const int position : writers_[chain.operand]) {
       std::optional<Statement> writer = copy_of(position, chain.operand);
       if (!writer || result_of(*writer) != chain.operand || position == chain.members[0] ||

@@ -5,19 +5,21 @@
 namespace lazuli::lower {
 namespace {
 
-// A depthwise convolution adds up its products of bytes as floats.
-bool holds_integers(Value x) {
-  const auto operand = [&](int i) { return Value(x.graph(), x.node().operands[i]); };
-  switch (x.node().op) {
-    case Op::Convert: return !is_float(operand(0).dtype());
-    case Op::Reshape:
-    case Op::Permute:
-    case Op::Reduce: return holds_integers(operand(0));
-    case Op::Mul:
-      return operand(0).node().op == Op::Convert && holds_integers(operand(0)) &&
-             operand(1).node().op == Op::Convert && holds_integers(operand(1));
-    default: return false;
-  }
+Value unviewed(Value x) {
+  while (is_view(x.node().op)) x = operand_of(x, 0);
+  return x;
+}
+
+bool is_converted_from(Value x, Op op) {
+  return x.node().op == Op::Convert && unviewed(operand_of(x, 0)).node().op == op;
+}
+
+// A depthwise one adds up its products as floats, and finds its filter's bytes in words.
+bool is_integer_convolution(Value x) {
+  x = unviewed(x);
+  if (x.node().op != Op::Reduce) return is_converted_from(x, Op::CodedDot);
+  const Value terms = operand_of(x, 0);
+  return terms.node().op == Op::Mul && is_converted_from(operand_of(terms, 1), Op::Bitcast);
 }
 
 }  // namespace
@@ -29,10 +31,10 @@ Affine Affine::of(Value x) {
   const Dims channels = with_size(Dims(x.rank(), 1), 1, x.size(1));
   Small<std::pair<Value, Value>, kMostSteps> steps;
   Value base = x;
-  while (!holds_integers(base)) {
+  while (!is_integer_convolution(base)) {
     const ir::Node node = base.node();
     if ((node.op != Op::Fma && node.op != Op::Add) || length(steps) == kMostSteps) return {x};
-    const auto operand = [&](int i) { return Value(x.graph(), node.operands[i]); };
+    const auto operand = [&](int i) { return operand_of(base, i); };
     for (int i = 1; i < length(node.operands); ++i) {
       if (ir::broadcast_shapes(operand(i).shape(), channels) != channels) return {x};
     }

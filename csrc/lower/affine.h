@@ -9,7 +9,7 @@ namespace lazuli::lower {
 struct Affine {
   Value base, scale, offset;
 
-  // Looks through such steps only if they start from integers, whose rounding hides any other.
+  // Looks through such steps only if they start from those sums, which are far less exact anyway.
   static Affine of(Value x);
   // Either may be absent.
   [[nodiscard]] Affine then(Value factor, Value addend) const;

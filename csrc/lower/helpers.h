@@ -20,6 +20,7 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 // The values of at::Reduction.
 enum LossReduction : uint8_t { kNoReduction, kMean, kSum };
 
+inline Value operand_of(Value x, int i) { return {x.graph(), x.node().operands[i]}; }
 inline Value at_least_1d(Value x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
 inline Value flatten(Value x) { return reshape(x, {x.numel()}); }
 

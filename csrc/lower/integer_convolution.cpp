@@ -74,12 +74,11 @@ struct Dequantized {
   Value bytes, zero, scale;
 
   static std::optional<Dequantized> of(Value x) {
-    const auto operand = [](Value v, int i) { return Value(v.graph(), v.node().operands[i]); };
     // None of these changes a byte, or its distance from a zero point.
     const auto unwidened = [&](Value v) {
       while (v.node().op == Op::Convert && size_of(v.dtype()) >= 4 &&
-             (is_float(v.dtype()) || !is_float(operand(v, 0).dtype())))
-        v = operand(v, 0);
+             (is_float(v.dtype()) || !is_float(operand_of(v, 0).dtype())))
+        v = operand_of(v, 0);
       return v;
     };
     const auto is_per_row = [&](Value v) {
@@ -87,10 +86,10 @@ struct Dequantized {
     };
     const Value product = unwidened(x);
     if (x.dtype() != DType::F32 || product.node().op != Op::Mul) return {};
-    Dequantized parts{unwidened(operand(product, 0)), {}, operand(product, 1)};
+    Dequantized parts{unwidened(operand_of(product, 0)), {}, operand_of(product, 1)};
     if (parts.bytes.node().op == Op::Sub && size_of(parts.bytes.dtype()) >= 4) {
-      parts.zero = unwidened(operand(parts.bytes, 1));
-      parts.bytes = unwidened(operand(parts.bytes, 0));
+      parts.zero = unwidened(operand_of(parts.bytes, 1));
+      parts.bytes = unwidened(operand_of(parts.bytes, 0));
       if (is_float(parts.zero.dtype()) || !is_per_row(parts.zero)) return {};
     } else {
       parts.zero = constant(x.graph(), DType::I64, 0);

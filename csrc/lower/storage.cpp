@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ir/custom_call.h"
 #include "ir/shaping.h"
+#include "lower/helpers.h"
 #include "lower/layouts.h"
 #include "lower/sharded_views.h"
 #include "observe/metrics.h"
@@ -184,7 +185,6 @@ Moves moves_of(const Layout& view, const Dims& order, bool stay_apart = false) {
   return moves;
 }
 
-Value operand_of(Value x, int i) { return {x.graph(), x.node().operands[i]}; }
 Value unshaped(Value x) { return x.node().op == ir::Op::Reshape ? operand_of(x, 0) : x; }
 
 bool is_same_view(Value a, Value b) {

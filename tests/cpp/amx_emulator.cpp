@@ -45,7 +45,8 @@ void configure(const uint8_t* shapes) {
   require(shapes[0] == 1);
   for (int64_t i = 0; i < kTiles; ++i) {
     const Tile& tile = tiles[i] = {shapes[48 + i], read<uint16_t>(shapes + 16 + 2 * i)};
-    require(tile.rows <= kMostRows && tile.bytes <= kRowBytes && (tile.rows > 0) == (tile.bytes > 0));
+    require(tile.rows <= kMostRows && tile.bytes <= kRowBytes &&
+            (tile.rows > 0) == (tile.bytes > 0));
   }
 }
 
@@ -62,7 +63,9 @@ void multiply(Tile& c, const Tile& a, const Tile& b, const auto& add) {
   }
 }
 
-float widened(const uint8_t* bf16) { return std::bit_cast<float>(uint32_t{read<uint16_t>(bf16)} << 16); }
+float widened(const uint8_t* bf16) {
+  return std::bit_cast<float>(uint32_t{read<uint16_t>(bf16)} << 16);
+}
 
 // A memory operand. Its index is the step between a tile's rows.
 struct Memory {
@@ -120,7 +123,8 @@ void on_illegal_instruction(int /*signal*/, siginfo_t* /*info*/, void* context) 
       sum += widened(x) * widened(y) + widened(x + 2) * widened(y + 2);
     };
     const auto add_bytes = [&](uint32_t& sum, const uint8_t* x, const uint8_t* y) {
-      for (int i = 0; i < 4; ++i) sum += (prefix == k66 ? x[i] : read<int8_t>(x + i)) * read<int8_t>(y + i);
+      for (int i = 0; i < 4; ++i)
+        sum += (prefix == k66 ? x[i] : read<int8_t>(x + i)) * read<int8_t>(y + i);
     };
     require(opcode == 0x5C ? prefix == kF3 : opcode == 0x5E && (prefix == k66 || prefix == kF2));
     opcode == 0x5C ? multiply<float>(configured(own), a, b, add_pairs)

@@ -178,7 +178,8 @@ TEST(Cpu, MultipliesInMatrixRegisters) {
   settings::cache_dir.set("");
   if (!target.has_matrices) emulate_amx();
   target.has_matrices = true;
-  target.features = std::regex_replace(target.features, std::regex("-(amx-(tile|int8|bf16))"), "+$1");
+  target.features =
+      std::regex_replace(target.features, std::regex("-(amx-(tile|int8|bf16))"), "+$1");
   std::vector<Graph> graphs = coded_products();
   for (const int64_t channels : {32, 40, 70}) {
     graphs.push_back(graph_of([&](Value x) {

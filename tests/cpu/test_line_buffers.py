@@ -11,7 +11,7 @@ import lazuli
 from support.compare import WIDTHS, assert_same, assuming_cache, count, using_threads
 from support.quantized import error_of
 
-CACHE = 128 << 10
+CACHE = 64 << 10
 
 
 class Block(nn.Sequential):
@@ -88,7 +88,7 @@ def test_a_stencil_goes_down_each_plane():
             x = nn.functional.pad(x.sin(), (1, 1, 1, 1))
             return x[..., :-2, 1:-1] + x[..., 2:, 1:-1] - x[..., 1:-1, :-2] * x[..., 1:-1, 2:]
 
-    assert fused_launches(Blur(), torch.randn(3, 40, 300), 2)
+    assert fused_launches(Blur(), torch.randn(3, 60, 300), 2)
 
 
 def test_an_operand_that_another_reads_stays_whole():
@@ -101,8 +101,17 @@ def test_an_operand_that_another_reads_stays_whole():
     assert fused_launches(model, torch.randn(1, 8, 53, 41)) == []
 
 
+def test_an_operand_of_many_pieces_stays_whole():
+    class Stacked(nn.Module):
+        def forward(self, x):
+            x = torch.stack([row * 2 for row in x])
+            return x[2:, 1:-1] + x[:-2, 1:-1]
+
+    assert fused_launches(Stacked(), torch.randn(80, 400)) == []
+
+
 def test_small_images_stay_whole():
-    assert fused_launches(Block(), torch.randn(1, 8, 14, 30)) == []
+    assert fused_launches(Block(), torch.randn(1, 8, 14, 26)) == []
 
 
 @torch.no_grad()

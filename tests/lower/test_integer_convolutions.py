@@ -153,3 +153,11 @@ def test_quantized_decomposed(dtype, groups):
         assert ("coded_dot" in lazuli.ir(got)) == (groups < 18)
         assert_same(got, run(decomposed_convolution), 1e-5)
         check_compiled(lambda compile, run=run: run(compile(decomposed_convolution)), 1e-5)
+
+
+def test_a_programs_own_integers_are_not_folded():
+    def program(device):
+        x = torch.randint(10**7, 10**7 + 10, (2, 4, 8, 8)).to(device)
+        return F.batch_norm(x.float() + -1e7, *(torch.rand(2, 4) + 1).to(device))
+
+    check_on_device(program)

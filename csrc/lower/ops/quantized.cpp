@@ -120,8 +120,8 @@ Value quantized_linear(Call& c) {
 // instead, so that only the result is stored.
 Value before_padding(Value x, llvm::function_ref<Value(Value)> each) {
   if (x.node().op != Op::Pad) return each(x);
-  const Value inner(x.graph(), x.node().operands[0]);
-  const Value fill(x.graph(), x.node().operands[1]);
+  const Value inner = operand_of(x, 0);
+  const Value fill = operand_of(x, 1);
   if (inner.size(1) != x.size(1) || inner.numel() == 0) return each(x);
   Box box = Box::whole(inner.shape());
   box.starts = x.node().attrs;
@@ -136,13 +136,12 @@ Value codes_of(Value x, Value factors, int64_t zero) {
   x = x.to(DType::F32);
   Value inner = x;
   const auto bound_by = [&](Op op) {
-    const ir::Node& node = inner.node();
-    const bool is_bounded = node.op == op && x.graph()[node.operands[1]].op == Op::Constant;
-    return is_bounded ? ir::to_double(x.graph()[node.operands[1]].attrs[0]) : kNaN;
+    const bool is_bounded = inner.node().op == op && operand_of(inner, 1).node().op == Op::Constant;
+    return is_bounded ? ir::to_double(operand_of(inner, 1).node().attrs[0]) : kNaN;
   };
   const double most = bound_by(Op::Min);
-  if (most > 0) inner = Value(x.graph(), inner.node().operands[0]);
-  if (zero == 0 && bound_by(Op::Max) == 0) inner = Value(x.graph(), inner.node().operands[0]);
+  if (most > 0) inner = operand_of(inner, 0);
+  if (zero == 0 && bound_by(Op::Max) == 0) inner = operand_of(inner, 0);
   const Affine of_sums = Affine::of(inner);
   const auto lesser = [](Value a, Value b) { return where(a < b, a, b); };
   Value highest = like(x, 255 - zero);
