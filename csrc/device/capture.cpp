@@ -54,8 +54,13 @@ bool Capture::is_stale() const {
       return true;
     }
   }
-  return !std::ranges::all_of(sightings_, &Sighting::holds) ||
-         !std::ranges::all_of(host_reads_, &HostRead::holds);
+  for (size_t i = 0; i < sightings_.size(); ++i) {
+    // After a step, each tensor misses the cache.
+    constexpr size_t kAhead = 6;
+    sightings_[std::min(i + kAhead, sightings_.size() - 1)].prefetch();
+    if (!sightings_[i].holds()) return true;
+  }
+  return !std::ranges::all_of(host_reads_, &HostRead::holds);
 }
 
 trace::Trace Capture::trace_for(std::span<const at::Tensor> arguments) const {

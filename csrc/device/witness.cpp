@@ -94,6 +94,12 @@ bool Sighting::holds() const {
          std::ranges::equal(now.strides(), layout.strides) && now.requires_grad() == requires_grad;
 }
 
+void Sighting::prefetch() const {
+  constexpr size_t kLine = 64;
+  const auto* bytes = reinterpret_cast<const char*>(tensor._unsafe_get_target());
+  for (size_t at = 0; at < sizeof(c10::TensorImpl); at += kLine) __builtin_prefetch(bytes + at);
+}
+
 bool HostRead::holds() const {
   const c10::intrusive_ptr<c10::StorageImpl> now = storage.lock();
   return now && is_kept() && begin + bytes <= static_cast<int64_t>(now->nbytes()) &&

@@ -18,6 +18,8 @@ struct Sighting {
   explicit Sighting(const at::Tensor& seen);
 
   [[nodiscard]] bool holds() const;
+  // What `holds` will read.
+  void prefetch() const;
   [[nodiscard]] bool is_on_device() const;
 
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
