@@ -11,7 +11,7 @@ namespace lazuli::loops {
 namespace {
 
 // The Fors, from the outside in. The last picks the lines for a writer, or skips the first turns.
-enum Depth : uint8_t { kImages, kTasks, kTurns, kOwn };
+enum Level : uint8_t { kImages, kTasks, kTurns, kOwn };
 // Of a window, in lines.
 constexpr int64_t kLongestStep = 4;
 
@@ -82,7 +82,7 @@ plan::Range lines_of(Statement& statement, int variable, int64_t pitch) {
 }
 
 // Statements that are narrowed to one line each.
-struct Chain {
+struct Pipeline {
   struct Writer {
     Statement statement;
     plan::Range lines;  // Of the window's operand.
@@ -115,11 +115,11 @@ class LineFuser {
     for (int variable = 0; variable < length(program_.variables); ++variable) {
       if (!is_large(program_.variables[variable]) || readers_[variable].size() != 1) continue;
       for (int64_t step = 1; step <= kLongestStep; ++step) {
-        Chain chain{.operand = variable, .step = step};
-        if (!take_window(chain) || !take_writers(chain)) continue;
-        while (take_reader(chain)) {
+        Pipeline pipeline{.operand = variable, .step = step};
+        if (!take_window(pipeline) || !take_writers(pipeline)) continue;
+        while (take_reader(pipeline)) {
         }
-        replace(std::move(chain));
+        replace(std::move(pipeline));
         break;
       }
     }
@@ -175,83 +175,86 @@ class LineFuser {
     return !line.gemm || line.gemm->operands.extent_of(kRow) >= 4 * plan::kTileRows;
   }
 
-  [[nodiscard]] int64_t image_bytes(const Chain& chain, int variable) const {
-    return program_.variables[variable].bytes / chain.images;
+  [[nodiscard]] int64_t image_bytes(const Pipeline& pipeline, int variable) const {
+    return program_.variables[variable].bytes / pipeline.images;
   }
 
-  [[nodiscard]] bool narrow_to_image(const Chain& chain, Statement& statement, int variable) const {
-    return narrow(statement, variable, image_bytes(chain, variable), kImages) == chain.images;
+  [[nodiscard]] bool narrow_to_image(const Pipeline& pipeline, Statement& statement,
+                                     int variable) const {
+    return narrow(statement, variable, image_bytes(pipeline, variable), kImages) == pipeline.images;
   }
 
-  bool take_window(Chain& chain) const {
-    const int position = readers_[chain.operand][0];
-    std::optional<Statement> window = copy_of(position, chain.operand);
+  bool take_window(Pipeline& pipeline) const {
+    const int position = readers_[pipeline.operand][0];
+    std::optional<Statement> window = copy_of(position, pipeline.operand);
     if (!window || window->gemm || window->nest.axes() < 2) return false;
     const auto outermost = [&] {
-      const Access& tap = access_to(*window, chain.operand);
+      const Access& tap = access_to(*window, pipeline.operand);
       const int64_t axis = stride_order(tap.strides)[0];
       return std::pair(window->nest.extents[axis], bytes_of(tap, tap.strides[axis]));
     };
     if (const auto [count, bytes] = outermost();
-        count * bytes == program_.variables[chain.operand].bytes) {
-      chain.images = count;
-      if (!narrow_to_image(chain, *window, chain.operand)) return false;
+        count * bytes == program_.variables[pipeline.operand].bytes) {
+      pipeline.images = count;
+      if (!narrow_to_image(pipeline, *window, pipeline.operand)) return false;
     }
     const int64_t bytes = outermost().second;
-    chain.pitch = bytes / chain.step;
-    if (bytes % chain.step != 0 || chain.pitch < shortest_buffered_line(target_)) return false;
-    chain.results = narrow(*window, chain.operand, bytes, kTurns);
-    chain.window = lines_of(*window, chain.operand, chain.pitch);
-    if (chain.results <= 1 || chain.window.size() <= chain.step ||
-        2 * chain.window.size() * chain.pitch > target_.l2_bytes ||
-        chain.images * chain.results < target_.threads * fewest_results(chain))
+    pipeline.pitch = bytes / pipeline.step;
+    if (bytes % pipeline.step != 0 || pipeline.pitch < shortest_buffered_line(target_))
       return false;
-    chain.members.push_back(position);
-    chain.readers.push_back(std::move(*window));
+    pipeline.results = narrow(*window, pipeline.operand, bytes, kTurns);
+    pipeline.window = lines_of(*window, pipeline.operand, pipeline.pitch);
+    if (pipeline.results <= 1 || pipeline.window.size() <= pipeline.step ||
+        2 * pipeline.window.size() * pipeline.pitch > target_.l2_bytes ||
+        pipeline.images * pipeline.results < target_.threads * fewest_results(pipeline))
+      return false;
+    pipeline.members.push_back(position);
+    pipeline.readers.push_back(std::move(*window));
     return true;
   }
 
   // For a thread. It makes the first lines of its window again, which then adds an eighth at most.
-  static int64_t fewest_results(const Chain& chain) {
-    return ceil_div(8 * (chain.window.size() - chain.step), chain.step);
+  static int64_t fewest_results(const Pipeline& pipeline) {
+    return ceil_div(8 * (pipeline.window.size() - pipeline.step), pipeline.step);
   }
 
-  bool take_writers(Chain& chain) const {
+  bool take_writers(Pipeline& pipeline) const {
     // Each is asked at every turn. This is enough for a few arrays side by side, and their borders.
     constexpr size_t kMostWriters = 12;
-    if (writers_[chain.operand].size() > kMostWriters) return false;
-    for (const int position : writers_[chain.operand]) {
-      std::optional<Statement> writer = copy_of(position, chain.operand);
-      if (!writer || result_of(*writer) != chain.operand || position == chain.members[0] ||
-          !narrow_to_image(chain, *writer, chain.operand))
+    if (writers_[pipeline.operand].size() > kMostWriters) return false;
+    for (const int position : writers_[pipeline.operand]) {
+      std::optional<Statement> writer = copy_of(position, pipeline.operand);
+      if (!writer || result_of(*writer) != pipeline.operand || position == pipeline.members[0] ||
+          !narrow_to_image(pipeline, *writer, pipeline.operand))
         return false;
-      const int64_t count = narrow(*writer, chain.operand, chain.pitch, kOwn);
-      const plan::Range first = lines_of(*writer, chain.operand, chain.pitch);
+      const int64_t count = narrow(*writer, pipeline.operand, pipeline.pitch, kOwn);
+      const plan::Range first = lines_of(*writer, pipeline.operand, pipeline.pitch);
       if (count == 0 || first.size() != 1 || !has_enough_rows(*writer)) return false;
-      chain.members.push_back(position);
-      chain.writers.push_back({std::move(*writer), {first.begin, first.begin + count}});
+      pipeline.members.push_back(position);
+      pipeline.writers.push_back({std::move(*writer), {first.begin, first.begin + count}});
     }
-    return !chain.writers.empty();
+    return !pipeline.writers.empty();
   }
 
-  bool take_reader(Chain& chain) const {
-    Statement& last = chain.readers.back();
+  bool take_reader(Pipeline& pipeline) const {
+    Statement& last = pipeline.readers.back();
     const int variable = result_of(last);
     if (variable < 0 || program_.variables[variable].home != Variable::Nowhere ||
         readers_[variable].size() != 1 || writers_[variable].size() != 1)
       return false;
     const int position = readers_[variable][0];
     std::optional<Statement> reader = copy_of(position, variable);
-    const int64_t pitch = image_bytes(chain, variable) / chain.results;
-    if (!reader || pitch * chain.results * chain.images != program_.variables[variable].bytes ||
+    const int64_t pitch = image_bytes(pipeline, variable) / pipeline.results;
+    if (!reader ||
+        pitch * pipeline.results * pipeline.images != program_.variables[variable].bytes ||
         4 * pitch > target_.l2_bytes)
       return false;
     // One that fills a padded array is better left for the next window.
     const int result = result_of(*reader);
     if (result >= 0 && writers_[result].size() > 1 && is_large(program_.variables[result]))
       return false;
-    if (!narrow_to_image(chain, *reader, variable) ||
-        narrow(*reader, variable, pitch, kTurns) != chain.results || !has_enough_rows(*reader))
+    if (!narrow_to_image(pipeline, *reader, variable) ||
+        narrow(*reader, variable, pitch, kTurns) != pipeline.results || !has_enough_rows(*reader))
       return false;
     const auto moves_of = [&](Statement& user) {
       Access access = access_to(user, variable);
@@ -263,15 +266,15 @@ class LineFuser {
       if (lines.begin != 0 || lines.end != 1 || access_to(*user, variable).indirect) return false;
     }
     if (moves_of(last) != moves_of(*reader)) return false;
-    chain.members.push_back(position);
-    chain.readers.push_back(std::move(*reader));
-    chain.passed_on.push_back(variable);
+    pipeline.members.push_back(position);
+    pipeline.readers.push_back(std::move(*reader));
+    pipeline.passed_on.push_back(variable);
     return true;
   }
 
   // Returns the bytes of the ring and of the lines that are passed on.
-  int64_t move_to_scratch(Chain& chain) const {
-    const int64_t ring = chain.window.size() * chain.pitch;
+  int64_t move_to_scratch(Pipeline& pipeline) const {
+    const int64_t ring = pipeline.window.size() * pipeline.pitch;
     int64_t taken = round_up(ring, plan::kLine);
     const auto move = [&](int variable, const auto& edit) {
       const auto visit = [&](Access& access) {
@@ -279,40 +282,40 @@ class LineFuser {
         access.variable = kScratch;
         edit(access);
       };
-      for (Chain::Writer& writer : chain.writers) for_each_access(writer.statement, visit);
-      for (Statement& reader : chain.readers) for_each_access(reader, visit);
+      for (Pipeline::Writer& writer : pipeline.writers) for_each_access(writer.statement, visit);
+      for (Statement& reader : pipeline.readers) for_each_access(reader, visit);
     };
-    move(chain.operand, [&](Access& access) {
-      if (chain.images > 1) access.moves.erase(access.moves.begin());
+    move(pipeline.operand, [&](Access& access) {
+      if (pipeline.images > 1) access.moves.erase(access.moves.begin());
       access.period = ring / size_of(access.dtype);
     });
-    for (const int variable : chain.passed_on) {
+    for (const int variable : pipeline.passed_on) {
       move(variable, [&](Access& access) {
         access.moves.clear();
         access.offset += taken / size_of(access.dtype);
       });
-      taken += round_up(image_bytes(chain, variable) / chain.results, plan::kLine);
+      taken += round_up(image_bytes(pipeline, variable) / pipeline.results, plan::kLine);
     }
     return taken;
   }
 
   // What a task does at each turn. The first few turns only fill the ring, unless the
   // task before has left it full.
-  static Seq turn_of(Chain& chain, int64_t early) {
-    const auto turns = [](int64_t offset, std::vector<plan::Place::Move> moves, int64_t count,
-                          int64_t size) {
+  static Seq turn_of(Pipeline& pipeline, int64_t early) {
+    const auto turns = [](int64_t offset, const std::vector<plan::Place::Move>& moves,
+                          int64_t count, int64_t size) {
       return Scope{{plan::Span{
           {.offset = offset, .moves = moves}, {.offset = offset + count, .moves = moves}, size}}};
     };
     const int64_t turn = plan::position_at(kTurns);
     Seq body;
-    for (auto& [statement, lines] : chain.writers) {
-      const int64_t first = chain.window.end - (early + 1) * chain.step - lines.begin;
+    for (auto& [statement, lines] : pipeline.writers) {
+      const int64_t first = pipeline.window.end - (early + 1) * pipeline.step - lines.begin;
       body.push_back(scoped(Statement::For,
-                            turns(first, {{turn, chain.step}}, chain.step, lines.size()),
+                            turns(first, {{turn, pipeline.step}}, pipeline.step, lines.size()),
                             std::move(statement)));
     }
-    for (Statement& statement : chain.readers) {
+    for (Statement& statement : pipeline.readers) {
       for_each_access(statement, [&](Access& access) {
         for (const auto& [counter, stride] : access.moves)
           access.offset -= counter == turn ? early * stride : 0;
@@ -320,15 +323,15 @@ class LineFuser {
     }
     body.push_back(
         scoped(Statement::For,
-               turns(-early, {{turn, 1}, {plan::position_at(kTasks), -1}}, 1, chain.results),
-               std::move(chain.readers)));
+               turns(-early, {{turn, 1}, {plan::position_at(kTasks), -1}}, 1, pipeline.results),
+               std::move(pipeline.readers)));
     return body;
   }
 
   // The name of the launch, and its cost.
-  [[nodiscard]] Scope summary(const Chain& chain, Nest& origins) const {
-    Scope scope{{.span = plan::Span::whole(chain.images), .parallel = true}, "lines of"};
-    Small<int, 8> members(chain.members.begin(), chain.members.end());
+  [[nodiscard]] Scope summary(const Pipeline& pipeline, Nest& origins) const {
+    Scope scope{{.span = plan::Span::whole(pipeline.images), .parallel = true}, "lines of"};
+    Small<int, 8> members(pipeline.members.begin(), pipeline.members.end());
     std::ranges::sort(members);
     for (const int position : members) {
       const Statement& member = program_.body[position];
@@ -339,21 +342,22 @@ class LineFuser {
       } else {
         scope.cycles += vectorize(member.nest, target_).cost;
       }
-      const bool is_border = member.nest.points() < chain.images * chain.results * chain.pitch / 32;
-      if (!is_border || !contains(writers_[chain.operand], position))
+      const bool is_border =
+          member.nest.points() < pipeline.images * pipeline.results * pipeline.pitch / 32;
+      if (!is_border || !contains(writers_[pipeline.operand], position))
         scope.name += str(scope.name.ends_with("of") ? " " : ", ", describe(member));
     }
     return scope;
   }
 
   // The launch takes the place of the last member: no other statement reads what the rest write.
-  void replace(Chain chain) {
+  void replace(Pipeline pipeline) {
     Nest origins;
-    Scope images = summary(chain, origins);
-    const int64_t early = ceil_div(chain.window.size() - chain.step, chain.step);
-    const int64_t bytes = move_to_scratch(chain);
-    Seq body = turn_of(chain, early);
-    plan::Span turns = plan::Span::block_at(kTasks, chain.results + early);
+    Scope images = summary(pipeline, origins);
+    const int64_t early = ceil_div(pipeline.window.size() - pipeline.step, pipeline.step);
+    const int64_t bytes = move_to_scratch(pipeline);
+    Seq body = turn_of(pipeline, early);
+    plan::Span turns = plan::Span::block_at(kTasks, pipeline.results + early);
     turns.begin.moves.push_back({plan::parity_at(kTasks), early});
     turns.end.offset = early;
     Statement tree = scoped(Statement::For, {{std::move(turns)}}, std::move(body));
@@ -361,14 +365,15 @@ class LineFuser {
     // Short tasks let the threads end together, and cost nothing while they follow one another.
     constexpr int64_t kTasksPerThread = 12;
     const int64_t block = std::max(
-        ceil_div(chain.results, ceil_div(kTasksPerThread * target_.threads, chain.images)), early);
-    tree = scoped(Statement::For, {{plan::Span::whole(chain.results), block, 1, 1, true}},
+        ceil_div(pipeline.results, ceil_div(kTasksPerThread * target_.threads, pipeline.images)),
+        early);
+    tree = scoped(Statement::For, {{plan::Span::whole(pipeline.results), block, 1, 1, true}},
                   std::move(tree));
     tree = scoped(Statement::For, std::move(images), std::move(tree));
     tree.nest = std::move(origins);
     // An empty Par marks each place that is left over.
-    for (const int position : chain.members) program_.body[position] = {.kind = Statement::Par};
-    program_.body[std::ranges::max(chain.members)] = std::move(tree);
+    for (const int position : pipeline.members) program_.body[position] = {.kind = Statement::Par};
+    program_.body[std::ranges::max(pipeline.members)] = std::move(tree);
   }
 
   Program& program_;
