@@ -130,7 +130,7 @@ def test_a_function_keeps_working_after_its_trace_is_evicted(configure):
 WORK = """
 import torch, lazuli
 x = torch.randn(40, 40)
-def work(t): return (t @ t.t()).softmax(1) + t.tanh()
+def work(t): return ((t @ t.t()).softmax(1) + t.tanh()).cumsum(0).sin() @ t.amax(0)
 torch.testing.assert_close(work(x.to("lazuli")).cpu(), work(x), rtol=1e-4, atol=1e-4)
 print(lazuli.metrics.counter("kernels_compiled"), lazuli.metrics.counter("disk_hits"))
 """
