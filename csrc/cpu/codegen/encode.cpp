@@ -122,17 +122,21 @@ class Encoder {
 
   // It leaves each block's unit in the place of its start.
   void find_multipliers() {
-    Value* step = e.load(DType::F32, 1, header_);
-    Value* bound_of_a_step = e.CreateFMul(step, units_);
-    e.loop(e.integer(0), blocks_, 1, {}, [&](Value* block, const Values&) {
-      Value* steps = e.CreateUnaryIntrinsic(
-          intrinsic::ceil,
-          e.CreateFDiv(e.load(DType::F32, 1, word(multipliers_, block)), bound_of_a_step));
-      steps = e.CreateSelect(e.CreateFCmpOGT(steps, number(1)), steps, number(1));
-      steps = e.CreateSelect(e.CreateFCmpOLT(steps, most_), steps, most_);
-      e.store(DType::I32, e.CreateMul(e.CreateFPToSI(steps, e.getInt32Ty()), e.getInt32(0x10001)),
-              word(multipliers_, block));
-      e.store(DType::F32, e.CreateFMul(steps, step), word(starts_, block));
+    // Only groups that bound their sums are sure to have several blocks.
+    const int lanes = !kernel_.bounds_sums ? 1 : e.target.cheap_masks ? e.target.lanes() : 4;
+    Value* step = e.splat(e.load(DType::F32, 1, header_), lanes);
+    Value* bound_of_a_step = e.CreateFMul(step, e.splat(units_, lanes));
+    Value* least = e.splat(number(1), lanes);
+    Value* most = e.splat(most_, lanes);
+    e.vector_loop(e.integer(0), blocks_, lanes, {}, [&](Value* block, Value* mask, const Values&) {
+      Value* bounds = e.load(DType::F32, lanes, word(multipliers_, block), mask);
+      Value* steps = e.CreateUnaryIntrinsic(intrinsic::ceil, e.CreateFDiv(bounds, bound_of_a_step));
+      steps = e.CreateSelect(e.CreateFCmpOGT(steps, least), steps, least);
+      steps = e.CreateSelect(e.CreateFCmpOLT(steps, most), steps, most);
+      Value* whole = e.CreateFPToSI(steps, e.type_of(DType::I32, lanes));
+      e.store(DType::I32, e.CreateOr(whole, e.CreateShl(whole, 16)), word(multipliers_, block),
+              mask);
+      e.store(DType::F32, e.CreateFMul(steps, step), word(starts_, block), mask);
       return Values();
     });
   }
