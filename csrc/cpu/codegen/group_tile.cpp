@@ -133,8 +133,11 @@ class GroupTile : TileEmitter {
       return Values(kernel_.vectors,
                     products_.has_halves() ? broadcast(e.at(a_[i], starts)) : nullptr);
     };
-    // A short block of the panel stays in registers while the rows go by.
-    if (products_.has_halves() && halves_ == 1) {
+    // A short block of the panel stays in registers while the rows go by, which spreads the stores
+    // of their totals. With registers for all sums, a part of a tile does better to spread its
+    // loads.
+    const bool is_tall = length(a_) == plan::kTileRows;
+    if (kernel_.has_multipliers && halves_ == 1 && (products_.has_halves() || is_tall)) {
       Small<Small<Values>> b;
       for (int64_t k = 0; k < kernel_.block_words; ++k)
         b.push_back(load_right(e.at(at.b, k * row_bytes_), 0));
