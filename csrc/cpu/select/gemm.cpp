@@ -441,9 +441,11 @@ class GemmSelector {
     Nest nest = statement_.nest;
     nest.coalesce();
     if (nest.axes() == 1) nest.insert_axis(0, 1, loops::kRow);
+    // A mask makes a kernel of its own. Columns that are no weight's may change at every step.
+    const bool may_mask = s.target.cheap_masks && b_is_constant();
     // One or two rows gain nothing from a kernel of their own.
     if (makes_whole_sums() && p.rows.count > 2 && fits_in_registers(nest, work_.coding) &&
-        (p.columns % p.kernels.lanes == 0 || s.target.cheap_masks)) {
+        (p.columns % p.kernels.lanes == 0 || may_mask)) {
       fuse_epilogue(s, nest, micro_kernel(0), p.columns, p);
       p.kernels.panels_at_once = p.grain.widest_group;
       return;
