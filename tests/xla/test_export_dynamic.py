@@ -206,3 +206,17 @@ def test_resizing_picks_eagers_formula_for_each_size(rank):
     calls = [[torch.randn(1, 2, *sizes[:rank])] for sizes in sides]
     check_exported(resize, *calls, shapes=(dict.fromkeys(range(2, 2 + rank), Dim.DYNAMIC),))
     check_exported(resize, calls[1])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_a_grid_reflects_about_a_side_of_one_pixel(mode):
+    class Warp(nn.Module):
+        def forward(self, x, grid):
+            return nn.functional.grid_sample(x, grid, mode, "reflection", align_corners=True)
+
+    grid, sides = torch.randn(1, 3, 3, 2), {2: Dim.AUTO, 3: Dim.AUTO}
+    example = torch.randn(1, 2, 4, 5), grid
+    run = export(torch.export.export(Warp(), example, dynamic_shapes=(sides, {}))).load()
+    for size in [(6, 3), (1, 5), (4, 1), (1, 1)]:
+        x = torch.randn(1, 2, *size)
+        torch.testing.assert_close(run([x, grid])[0], Warp()(x, grid), rtol=0, atol=1e-5)

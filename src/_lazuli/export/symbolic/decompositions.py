@@ -32,6 +32,19 @@ def _batch_norm(*arguments: Any) -> Any:
     return aten._native_batch_norm_legit_functional(*arguments[:5], False, *arguments[5:])[:3]
 
 
+def _grid_sampler(
+    x: torch.Tensor, grid: torch.Tensor, mode: int = 0, padding: int = 0, aligned: bool = False
+) -> torch.Tensor:
+    """PyTorch's takes a symbolic side for more than 1, and reflects by the distance of its ends."""
+    reflects = padding == 2 and aligned
+    for dim, size in enumerate(x.shape[2:], 2):
+        if reflects and isinstance(size, torch.SymInt):
+            # Two copies of a single pixel. A maximum would be simplified away.
+            index = torch.arange(size + 1 // size, device=x.device)
+            x = x.index_select(dim, index % size)
+    return decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, padding, aligned)
+
+
 def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -59,6 +72,7 @@ _OWN: Table = {
     aten._is_any_true.default: torch.any,
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.grid_sampler_2d.default: _grid_sampler,
     aten.masked_scatter.default: _masked_scatter,
     convolution.OPERATOR: convolution.decomposed,
     operator.OPERATOR: operator.decomposed,
