@@ -210,13 +210,11 @@ def test_resizing_picks_eagers_formula_for_each_size(rank):
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 def test_a_grid_reflects_about_a_side_of_one_pixel(mode):
-    class Warp(nn.Module):
-        def forward(self, x, grid):
-            return nn.functional.grid_sample(x, grid, mode, "reflection", align_corners=True)
+    def warp(x, grid):
+        return nn.functional.grid_sample(x, grid, mode, "reflection", align_corners=True)
 
     grid, sides = torch.randn(1, 3, 3, 2), {2: Dim.AUTO, 3: Dim.AUTO}
-    example = torch.randn(1, 2, 4, 5), grid
-    run = export(torch.export.export(Warp(), example, dynamic_shapes=(sides, {}))).load()
+    run = loaded(warp, [torch.randn(1, 2, 4, 5), grid], (sides, {}))
     for size in [(6, 3), (1, 5), (4, 1), (1, 1)]:
         x = torch.randn(1, 2, *size)
-        torch.testing.assert_close(run([x, grid])[0], Warp()(x, grid), rtol=0, atol=1e-5)
+        torch.testing.assert_close(run([x, grid])[0], warp(x, grid), rtol=0, atol=1e-5)
